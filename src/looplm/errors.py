@@ -1,0 +1,9 @@
+"""What looplm raises and warns about."""
+
+
+class LooplmError(ValueError):
+    """Bad input. The message is one line that names the cause."""
+
+
+class LooplmWarning(UserWarning):
+    """Something that runs, but may not be what was meant."""
