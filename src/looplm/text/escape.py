@@ -1,0 +1,59 @@
+"""Keeps a special token's spelling as plain text on its way through a chat template.
+
+A mark goes inside each spelling. Special tokens are matched before normalisation, so the mark hides the spelling, and
+a normaliser then removes it. The chat is still encoded in one piece: encoding it in parts would change merges and
+SentencePiece's leading spaces at the seams.
+"""
+
+import re
+import uuid
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import tokenizers
+from tokenizers import normalizers
+
+
+class Escaper:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        added = dict(sorted(backend.get_added_tokens_decoder().items()))
+        self._special = {token_id: token.content for token_id, token in added.items() if token.special}
+        longest_first = sorted(self._special.values(), key=len, reverse=True)
+        # A lookahead finds overlapping spellings too.
+        self._spellings = re.compile(f"(?=({'|'.join(map(re.escape, longest_first)) or '(?!)'})).", re.DOTALL)
+        # Random, so that no message holds it; digits, so that tojson and case filters leave it alone.
+        self.mark = str(uuid.uuid4().int)
+
+        self._backend = tokenizers.Tokenizer(backend.model)  # shares the vocabulary
+        unmark = normalizers.Replace(self.mark, "")
+        own = backend.normalizer
+        self._backend.normalizer = unmark if own is None else normalizers.Sequence([unmark, own])
+        self._backend.pre_tokenizer = backend.pre_tokenizer
+        self._backend.add_tokens([_unnormalized(token) if token.special else token for token in added.values()])
+
+    def escape(self, value: Any, keep: Collection[str] = ()) -> Any:
+        """Marks the spellings, except those in `keep`, in every string of a JSON-like value."""
+        if isinstance(value, str):
+            return self._spellings.sub(lambda match: match[0] + ("" if match[1] in keep else self.mark), value)
+        if isinstance(value, Mapping):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(item) for item in value]
+        return value
+
+    def encode(self, text: str) -> list[int]:
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        ids = []
+        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token_id in self._special and self.mark in text[start:end]:
+                # The vocabulary's own merges rebuilt the special token, so spell it out.
+                ids += [token.id for char in self._special[token_id] for token in self._backend.model.tokenize(char)]
+            else:
+                ids.append(token_id)
+        return ids
+
+
+def _unnormalized(token: tokenizers.AddedToken) -> tokenizers.AddedToken:
+    return tokenizers.AddedToken(
+        token.content, single_word=token.single_word, lstrip=token.lstrip, rstrip=token.rstrip, special=True
+    )

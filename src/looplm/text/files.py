@@ -1,0 +1,89 @@
+"""Reads a checkpoint's tokenizer files, with the precedence that transformers gives them."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import tokenizers
+from tokenizers import AddedToken
+
+from looplm.errors import LooplmError
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+
+T = TypeVar("T")
+
+
+class TokenizerFiles(NamedTuple):
+    backend: tokenizers.Tokenizer
+    named_tokens: dict[str, str]  # "eos_token" -> its spelling
+    templates: dict[str, str]  # "default" or "tool_use" -> Jinja source
+
+
+def read_tokenizer_files(folder: Path) -> TokenizerFiles | None:
+    backend_path, config_path, map_path, template_path = (folder / name for name in TOKENIZER_FILES)
+    backend = _read(backend_path, tokenizers.Tokenizer.from_str)
+    if backend is None:
+        return None
+    backend.no_truncation()
+    backend.no_padding()
+    # As in transformers, add_bos_token has no effect: the post-processor in tokenizer.json decides.
+    config = _read(config_path, _json_object) or {}
+    if "added_tokens_decoder" not in config:  # which replaced the map
+        config |= _read(map_path, _json_object) or {}
+    template = _read(template_path, str) or config.get("chat_template") or []
+    try:
+        named_tokens = _add_configured_tokens(backend, config)
+        templates = {"default": template} if isinstance(template, str) else _named_templates(template)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        paths = " or ".join(str(path) for path in (config_path, map_path) if path.exists())
+        raise LooplmError(f"{paths} has a malformed token or chat template entry: {error!r}") from error
+    return TokenizerFiles(backend, named_tokens, templates)
+
+
+def _read(path: Path, parse: Callable[[str], T]) -> T | None:
+    if not path.exists():
+        return None
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if text.startswith("version https://git-lfs"):  # which would pass for a template
+            raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
+        return parse(text)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise LooplmError(f"cannot read {path}: {' '.join(str(error).split())}") from error
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    value = json.loads(text)
+    if not isinstance(value, dict):
+        raise ValueError("it is not a JSON object")
+    return value
+
+
+def _named_templates(entries: Any) -> dict[str, str]:
+    return entries if isinstance(entries, dict) else {entry["name"]: entry["template"] for entry in entries}
+
+
+def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> dict[str, str]:
+    """Adds the tokens that the config lists, and returns the spellings of those it names."""
+    named = {key: value for key, value in config.items() if key.endswith("_token") and isinstance(value, str | dict)}
+    unnamed = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    if isinstance(unnamed, dict):
+        named, unnamed = named | unnamed, []
+    spellings = {name: _added_token(entry).content for name, entry in named.items()}
+
+    listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    tokens = {token.content: token for _, token in sorted(backend.get_added_tokens_decoder().items())}
+    tokens |= {entry["content"]: _added_token(entry, special=False) for _, entry in listed}
+    for token in map(_added_token, [*named.values(), *unnamed]):
+        tokens.setdefault(token.content, token)
+    for spelling in spellings.values():
+        tokens[spelling].special = True
+    backend.add_tokens(list(tokens.values()))
+    return spellings
+
+
+def _added_token(entry: str | dict[str, Any], special: bool = True) -> AddedToken:
+    fields = {"content": entry} if isinstance(entry, str) else {key: entry[key] for key in entry if key != "__type"}
+    return AddedToken(**{"special": special, **fields})

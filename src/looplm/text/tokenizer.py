@@ -1,0 +1,96 @@
+"""A checkpoint's tokenizer: prompts and chats to ids, ids to text."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from looplm.errors import LooplmError
+from looplm.text.escape import Escaper
+from looplm.text.files import TokenizerFiles, read_tokenizer_files
+from looplm.text.template import Message, checked_messages, render_chat
+from looplm.text.token_bytes import token_bytes
+
+THINK_TAGS = ("<think>", "</think>")
+
+
+class Tokenizer:
+    def __init__(self, files: TokenizerFiles) -> None:
+        backend = files.backend
+        self._backend, self._named_tokens, self._templates = files
+        self._prefix_ids = _prefix_ids(backend)
+        self._bytes: dict[tuple[int, bool], bytes] = {}
+        self._hidden_ids = {
+            token_id
+            for token_id, token in backend.get_added_tokens_decoder().items()
+            if token.special and token.content not in THINK_TAGS
+        }
+        eos = files.named_tokens.get("eos_token")
+        eos_id = backend.token_to_id(eos) if eos else None
+        self.eos_ids: frozenset[int] = frozenset([] if eos_id is None else [eos_id])
+        self.think_start_id: int | None = backend.token_to_id(THINK_TAGS[0])
+        self.think_end_id: int | None = backend.token_to_id(THINK_TAGS[1])
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> "Tokenizer | None":
+        """None when the folder has no tokenizer.json."""
+        files = read_tokenizer_files(folder)
+        return None if files is None else cls(files)
+
+    def encode(self, text: str) -> list[int]:
+        """A raw prompt: with BOS where the tokenizer adds one, and never with an added end-of-text token."""
+        _check_unicode(text)
+        return self._prefix_ids + self._backend.encode(text, add_special_tokens=False).ids
+
+    def encode_chat(self, messages: Sequence[Message], **template_options: Any) -> list[int]:
+        """A chat, ready for the assistant's turn. Special tokens spelled in messages, tools or documents stay text."""
+        escaper = self._escaper
+        escaped = [self._escape_message(message) for message in checked_messages(messages)]
+        data = {key: escaper.escape(template_options.get(key)) for key in ("tools", "documents")}
+        text = render_chat(self._templates, escaped, self._named_tokens | template_options | data)
+        _check_unicode(text)
+        if escaper.mark in text:
+            return escaper.encode(text)
+        return self._backend.encode(text, add_special_tokens=False).ids  # the template writes its own BOS
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The inverse of `encode`, so special tokens are spelled out. `TextStream` gives the text for a reader."""
+        return self._backend.decode(list(ids), skip_special_tokens=False)
+
+    def visible_bytes(self, token_id: int, starts_text: bool = False) -> bytes:
+        """What a token adds to the output: nothing for unknown ids, or special tokens other than the think tags."""
+        key = (token_id, starts_text)
+        if key not in self._bytes:
+            token = None if token_id in self._hidden_ids else self._backend.id_to_token(token_id)
+            self._bytes[key] = b"" if token is None else token_bytes(self._backend.decoder, token, starts_text)
+        return self._bytes[key]
+
+    @cached_property
+    def _escaper(self) -> Escaper:
+        return Escaper(self._backend)
+
+    def _escape_message(self, message: Message) -> Message:
+        escaped = self._escaper.escape(message)
+        if message["role"] == "assistant" and "content" in message:
+            # The model wrote these tags as tokens, and templates split its earlier turns on them.
+            escaped["content"] = self._escaper.escape(message["content"], keep=THINK_TAGS)
+        return escaped
+
+
+def _prefix_ids(backend: tokenizers.Tokenizer) -> list[int]:
+    """What the post-processor puts before a text. What it puts after would tell the model that the text is over."""
+    stand_in = 2**32 - 1
+    probe = backend.encode("", add_special_tokens=False)
+    probe.pad(1, pad_id=stand_in)
+    ids = backend.post_process(probe).ids
+    return ids[: ids.index(stand_in)]
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        code = ord(text[error.start])
+        raise LooplmError(f"the prompt is not valid Unicode: it holds the lone surrogate U+{code:04X}") from error
