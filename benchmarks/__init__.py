@@ -1,0 +1,1 @@
+"""Speed comparisons, run from the repository root as `python -m benchmarks.NAME`."""
