@@ -1,0 +1,1 @@
+"""The operations that models are written in: `reference` defines them, `cpu` runs them fast."""

@@ -1,0 +1,136 @@
+"""Attention over a paged cache.
+
+A slot is the address of one token's record (its key, then its value) for the first head of the first block. A page
+holds PAGE_SLOTS records for each head in turn. A table lists a sequence's slots by position, with 0 for none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from looplm.ops.cpu.attention_tile import BLOCK, STATE_EXTRA, attend_tile
+from looplm.ops.cpu.kernel import Floats, Longs, helper
+from looplm.ops.cpu.scalar import address_of, ahead, f32, narrow, on_stack, pointer
+
+PAGE_SLOTS = 16
+TABLE_SLACK = 2 * BLOCK  # entries past a table's last position that prefetching may read
+TEAM_ROWS = 8
+
+# A row's view of the cache. It reads positions below SETTLED from TABLE, and the rest, up to its own, from the list at
+# TAIL. It writes to SLOT, unless that is 0.
+TABLE, SETTLED, TAIL, POSITION, SLOT = range(5)
+VIEW_WORDS = 5
+
+
+class Views:
+    """What each row of a pass reads and writes. Neighbours that read one table form a team, and share the reading."""
+
+    def __init__(self, max_rows: int) -> None:
+        self.rows = np.zeros((max_rows, VIEW_WORDS), np.int64)
+        self.team_starts = np.zeros(max_rows + 1, np.int64)
+        self.teams = np.zeros(1, np.int64)
+        self._tails = np.zeros(max_rows, np.int64)
+
+    def set(self, rows: list[tuple[int, int, int, int, int]], tails: list[int]) -> None:
+        """Each row's TAIL is given as an index into `tails`."""
+        self.rows[: len(rows)] = rows
+        if tails:
+            self._tails = np.array(tails, np.int64)
+            self.rows[: len(rows), TAIL] = self._tails.ctypes.data + 8 * self.rows[: len(rows), TAIL]
+        starts = [0]
+        for index, row in enumerate(rows):
+            if row[TABLE] != rows[starts[-1]][TABLE] or index - starts[-1] == TEAM_ROWS:
+                starts.append(index)
+        self.teams[0] = len(starts)
+        self.team_starts[: len(starts) + 1] = [*starts, len(rows)]
+
+
+def write(head_dim: int, size: int) -> Callable[..., None]:
+    def kernel(view: Longs, k: Floats, v: Floats, offset: int, heads: int) -> None:
+        for head in range(heads if view[SLOT] else 0):
+            record = view[SLOT] + offset + head * PAGE_SLOTS * 2 * head_dim * size
+            for part in range(2):
+                source = ahead(v if part else k, head * head_dim)
+                for i in range(head_dim):
+                    if size == 4:
+                        pointer(record, np.float32)[part * head_dim + i] = source[i]
+                    else:
+                        pointer(record, np.uint16)[part * head_dim + i] = narrow(source[i])
+
+    return kernel
+
+
+@helper
+def _gather(slots: Longs, view: Longs, start: int, window: int) -> int:
+    """List the slots that a row sees in the block of positions from `start`, and count them."""
+    table, tail, count = pointer(view[TABLE], np.int64), pointer(view[TAIL], np.int64), 0
+    for position in range(max(start, view[POSITION] + 1 - window), min(start + BLOCK, view[POSITION] + 1)):
+        slots[count] = table[position] if position < view[SETTLED] else tail[position - view[SETTLED]]
+        count += slots[count] != 0
+    for spare in range(count, BLOCK):  # the tile reads whole vectors of keys, and masks their scores
+        slots[spare] = slots[0]
+    return count
+
+
+def attend(head_dim: int, size: int, group: int) -> Callable[..., None]:
+    """One KV head for one team. `group` query heads share each KV head."""
+    span, scale = head_dim + STATE_EXTRA, head_dim**-0.5
+    query_room, state_room, score_room = TEAM_ROWS * group * head_dim, TEAM_ROWS * group * span, 4 * BLOCK
+
+    def kernel(
+        task: int,
+        views: Longs,
+        team_starts: Longs,
+        teams: Longs,
+        q: int,
+        q_stride: int,
+        out: int,
+        out_stride: int,
+        block_offset: int,
+        window: int,
+    ) -> None:
+        head, team = task // teams[0], task % teams[0]
+        first, rows = team_starts[team], team_starts[team + 1] - team_starts[team]
+        offset, column = block_offset + head * PAGE_SLOTS * 2 * head_dim * size, 4 * head * group * head_dim
+        queries, states = on_stack(query_room, np.float32), on_stack(state_room, np.float32)
+        scores, slots = on_stack(score_room, np.float32), on_stack(BLOCK, np.int64)
+
+        # All rows see the same slots from common_start to common_end; some row sees one from `earliest` to `latest`.
+        common_start, common_end, earliest, latest = 0, 1 << 62, 1 << 62, 0
+        for row in range(rows):
+            view = ahead(views, (first + row) * VIEW_WORDS)
+            oldest = max(0, view[POSITION] + 1 - window)
+            common_start, common_end = max(common_start, oldest), min(common_end, view[SETTLED], view[POSITION] + 1)
+            earliest, latest = min(earliest, oldest), max(latest, view[POSITION])
+            source = pointer(q + (first + row) * q_stride + column, np.float32)
+            for i in range(group * head_dim):
+                queries[row * group * head_dim + i] = source[i] * f32(scale)
+        for i in range(rows * group * span):
+            states[i] = 0
+        for query in range(rows * group):
+            states[query * span + head_dim] = -3e38
+
+        for start in range(earliest // BLOCK * BLOCK, latest + 1, BLOCK):
+            together = rows if common_start <= start and start + BLOCK <= common_end else 1
+            for row in range(0, rows, together):
+                view = ahead(views, (first + row) * VIEW_WORDS)
+                keys, upcoming = _gather(slots, view, start, window), view[TABLE] + 8 * (start + BLOCK)
+                query, end = row * group, (row + together) * group
+                while keys and query < end:
+                    count = 4 if end - query >= 4 else 2 if end - query >= 2 else 1
+                    tile = address_of(queries) + 4 * query * head_dim, address_of(states) + 4 * query * span
+                    attend_tile(
+                        head_dim, size, count, (*tile, address_of(slots), keys, upcoming, offset, address_of(scores))
+                    )
+                    query += count
+
+        for query in range(rows * group):
+            state = ahead(states, query * span)
+            target = pointer(out + (first + query // group) * out_stride + column, np.float32)
+            share = f32(1) / state[head_dim + 1] if state[head_dim + 1] != 0 else f32(0)
+            for i in range(head_dim):
+                target[query % group * head_dim + i] = state[i] * share
+
+    return kernel

@@ -1,0 +1,89 @@
+"""Gated DeltaNet, one position at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from looplm.ops.cpu.kernel import Floats, Longs
+from looplm.ops.cpu.scalar import ahead, exp, f32, on_stack, pointer, sigmoid
+
+
+def delta_rule(head_dim: int, taps: int) -> Callable[..., None]:
+    """One head, for every row in order: a row may start from the state that an earlier one wrote.
+
+    `links` holds each row's (source, target) state address. They may be equal, and a source of 0 is the empty state.
+    A head's state is its matrix [key channel, value channel], then the last taps - 1 inputs of q, k and v.
+    """
+    channels, state_floats = 3 * head_dim, head_dim * (head_dim + 3 * (taps - 1))
+
+    def kernel(
+        head: int,
+        rows: Longs,
+        links: Longs,
+        offset: int,
+        heads: int,
+        filters: Floats,
+        qkv: int,
+        qkv_stride: int,
+        gates: int,
+        gates_stride: int,
+        out: int,
+        out_stride: int,
+    ) -> None:
+        q, update, output = (
+            on_stack(channels, np.float32),
+            on_stack(head_dim, np.float32),
+            on_stack(head_dim, np.float32),
+        )
+        k, v = ahead(q, head_dim), ahead(q, 2 * head_dim)
+        for row in range(rows[0]):
+            source, target = links[2 * row], links[2 * row + 1]
+            state = pointer(target + offset + 4 * head * state_floats, np.float32)
+            if source != target:
+                earlier = pointer(source + offset + 4 * head * state_floats, np.float32)
+                for i in range(state_floats):
+                    state[i] = earlier[i] if source else f32(0)
+
+            for part in range(3):
+                column = (part * heads + head) * head_dim
+                x, history = pointer(qkv + row * qkv_stride + 4 * column, np.float32), head_dim * (head_dim + part)
+                filtered, squares = ahead(q, part * head_dim), f32(0)
+                for i in range(head_dim):
+                    filtered[i] = x[i] * filters[(taps - 1) * heads * channels + column + i]
+                for tap in range(taps - 1):
+                    past, weights = (
+                        ahead(state, history + tap * channels),
+                        ahead(filters, tap * heads * channels + column),
+                    )
+                    newer = ahead(past, channels) if tap < taps - 2 else x
+                    for i in range(head_dim):
+                        filtered[i] += past[i] * weights[i]
+                        past[i] = newer[i]
+                for i in range(head_dim):
+                    filtered[i] *= sigmoid(filtered[i])
+                    squares += filtered[i] * filtered[i]
+                if part < 2:
+                    scale = f32(1) / np.sqrt((squares + f32(1e-6)) * f32(1 if part else head_dim))
+                    for i in range(head_dim):
+                        filtered[i] *= scale
+
+            gate = pointer(gates + row * gates_stride, np.float32)
+            strength, decay = gate[head], exp(gate[heads + head])
+            for j in range(head_dim):
+                update[j] = output[j] = 0
+            for i in range(head_dim):
+                for j in range(head_dim):
+                    update[j] += k[i] * state[i * head_dim + j]
+            for j in range(head_dim):
+                update[j] = strength * (v[j] - decay * update[j])
+            for i in range(head_dim):
+                for j in range(head_dim):
+                    value = decay * state[i * head_dim + j] + k[i] * update[j]
+                    state[i * head_dim + j] = value
+                    output[j] += q[i] * value
+            for j in range(head_dim):
+                pointer(out + row * out_stride, np.float32)[head * head_dim + j] = output[j]
+
+    return kernel

@@ -1,0 +1,112 @@
+"""Writes LLVM vector instructions, for the inner loops that must keep their sums in registers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from llvmlite import ir
+from numba.core import cgutils
+
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+CACHE_LINE = 64
+
+
+def vector(element: ir.Type, lanes: int) -> ir.Type:
+    return ir.VectorType(element, lanes)
+
+
+def filled(kind: ir.Type, value: float) -> ir.Value:
+    """A constant scalar, or a vector with `value` in every lane."""
+    return kind([value] * kind.count if isinstance(kind, ir.VectorType) else value)
+
+
+class Emitter:
+    """Shorthand over an IR builder. Addresses are 64-bit integers, and offsets are in bytes."""
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self.b = builder
+
+    def call(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), args)
+
+    def math(self, name: str, *args: ir.Value) -> ir.Value:
+        kind = args[0].type
+        suffix = f"v{kind.count}f32" if isinstance(kind, ir.VectorType) else "f32"
+        return self.call(f"llvm.{name}.{suffix}", kind, *args)
+
+    def step(self, address: ir.Value, index: ir.Value | int, stride: ir.Value | int) -> ir.Value:
+        """address + index * stride"""
+        index, stride = (I64(x) if isinstance(x, int) else x for x in (index, stride))
+        return self.b.add(address, self.b.mul(index, stride))
+
+    def _pointer(self, kind: ir.Type, address: ir.Value, offset: int) -> ir.Value:
+        byte = self.b.gep(self.b.inttoptr(address, I8.as_pointer()), [I64(offset)])
+        return self.b.bitcast(byte, kind.as_pointer())
+
+    def load(self, kind: ir.Type, address: ir.Value, offset: int = 0) -> ir.Value:
+        return self.b.load(self._pointer(kind, address, offset), align=1)
+
+    def store(self, value: ir.Value, address: ir.Value, offset: int = 0) -> None:
+        self.b.store(value, self._pointer(value.type, address, offset), align=1)
+
+    def load_floats(self, lanes: int, size: int, address: ir.Value, offset: int = 0) -> ir.Value:
+        """Load float32 (`size` 4) or bfloat16 (`size` 2) values as float32."""
+        if size == 4:
+            return self.load(vector(F32, lanes), address, offset)
+        bits = self.b.zext(self.load(vector(I16, lanes), address, offset), vector(I32, lanes))
+        return self.b.bitcast(self.b.shl(bits, filled(bits.type, 16)), vector(F32, lanes))
+
+    def prefetch(self, address: ir.Value, size: int, offset: int = 0) -> None:
+        for line in range(offset, offset + size, CACHE_LINE):
+            self.call("llvm.prefetch.p0", ir.VoidType(), self._pointer(I8, address, line), I32(0), I32(3), I32(1))
+
+    def pick(self, first: ir.Value, second: ir.Value, lanes: Sequence[int]) -> ir.Value:
+        return self.b.shuffle_vector(first, second, vector(I32, len(lanes))(list(lanes)))
+
+    def splat(self, value: ir.Value, lanes: int) -> ir.Value:
+        single = self.b.insert_element(vector(value.type, 1)(ir.Undefined), value, I32(0))
+        return self.pick(single, single, [0] * lanes)
+
+    def variable(self, value: ir.Value) -> ir.Value:
+        return cgutils.alloca_once_value(self.b, value)
+
+    def accumulate(self, variable: ir.Value, left: ir.Value, right: ir.Value) -> None:
+        self.b.store(self.math("fmuladd", left, right, self.b.load(variable)), variable)
+
+    @contextmanager
+    def repeat(self, count: ir.Value | int) -> Iterator[ir.Value]:
+        with cgutils.for_range(self.b, I64(count) if isinstance(count, int) else count) as loop:
+            yield loop.index
+
+    def cases(self, value: ir.Value, options: Sequence[int]) -> Iterator[int]:
+        """Yield each option, with the builder in the branch that runs when `value` equals it."""
+        end = self.b.append_basic_block()
+        switch = self.b.switch(value, end)
+        for option in options:
+            branch = self.b.append_basic_block()
+            switch.add_case(I64(option), branch)
+            self.b.position_at_end(branch)
+            yield option
+            self.b.branch(end)
+        self.b.position_at_end(end)
+
+    def larger(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        return self.b.select(self.b.fcmp_ordered(">", left, right), left, right)
+
+    def exp(self, x: ir.Value) -> ir.Value:
+        """e^x to about one unit in the last place; 0 below -87. Unlike libm's, it vectorises."""
+        b, kind = self.b, x.type
+        whole = vector(I32, kind.count) if isinstance(kind, ir.VectorType) else I32
+        underflows = b.fcmp_ordered("<", x, filled(kind, -87.0))
+        x = b.select(b.fcmp_ordered(">", x, filled(kind, 88.0)), filled(kind, 88.0), x)
+        x = b.select(underflows, filled(kind, 0.0), x)
+        power = self.math("rint", b.fmul(x, filled(kind, 1 / math.log(2))))
+        for part in (0.693359375, math.log(2) - 0.693359375):  # ln 2 in two parts, so that the first product is exact
+            x = self.math("fmuladd", power, filled(kind, -part), x)
+        series = filled(kind, 1 / math.factorial(7))
+        for order in range(6, -1, -1):
+            series = self.math("fmuladd", series, x, filled(kind, 1 / math.factorial(order)))
+        power = b.select(b.fcmp_ordered("ord", power, power), power, filled(kind, 0.0))  # a NaN stays in the series
+        exponent = b.shl(b.add(b.fptosi(power, whole), filled(whole, 127)), filled(whole, 23))
+        return b.select(underflows, filled(kind, 0.0), b.fmul(series, b.bitcast(exponent, kind)))

@@ -1,0 +1,68 @@
+"""Kernels for a linear layer: round each row of inputs to the weights' format, then multiply panel by panel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from looplm.ops.cpu.kernel import Floats, Longs
+from looplm.ops.cpu.linear_tile import (
+    QUANTIZED_GROUP_BYTES,
+    input_group_bytes,
+    level_offset,
+    multiply_tile,
+    quantize_group,
+    tile_rows,
+)
+from looplm.ops.cpu.packing import GROUP, PANEL, group_bytes
+from looplm.ops.cpu.scalar import ahead, f32, narrow, on_stack, pointer, widen
+
+
+_PREFETCH_DISTANCE = 4096  # bytes
+
+
+def round_inputs(bits: int) -> Callable[..., None]:
+    offset = level_offset(bits)
+    as_halves = input_group_bytes(bits) == 2 * GROUP
+
+    def to_floats(out: int, x: Floats, width: int, groups: int) -> None:
+        for i in range(groups * GROUP):
+            value = x[i] if i < width else f32(0)
+            if as_halves:
+                pointer(out, np.uint16)[i] = narrow(value)
+            else:
+                pointer(out, np.float32)[i] = widen(narrow(value)) if bits == 16 else value
+
+    def to_levels(out: int, x: Floats, width: int, groups: int) -> None:
+        padded = on_stack(GROUP, np.float32)
+        for group in range(groups):
+            values = ahead(x, group * GROUP)
+            if (group + 1) * GROUP > width:
+                for i in range(GROUP):
+                    padded[i] = values[i] if group * GROUP + i < width else f32(0)
+                values = padded
+            quantize_group(out + group * QUANTIZED_GROUP_BYTES, values, offset)
+
+    return to_floats if bits > 8 else to_levels
+
+
+def multiply(bits: int) -> Callable[..., None]:
+    """One panel of one matrix. A segment is (matrix, first row, row count): one in all, or one for each busy expert."""
+    most, size = tile_rows(bits), group_bytes(bits)
+
+    def kernel(
+        task: int, segments: Longs, weights: int, panels: int, groups: int, x: int, x_stride: int, out: int, stride: int
+    ) -> None:
+        segment, column = ahead(segments, 3 * (task // panels)), task % panels
+        panel, rows = weights + (segment[0] * panels + column) * groups * size, segment[2]
+        tiles = (rows + most - 1) // most
+        for tile in range(tiles):
+            first, end = segment[1] + rows * tile // tiles, segment[1] + rows * (tile + 1) // tiles
+            # With several tiles, each fetches its share of the next panel, so that memory is never idle.
+            upcoming = panel + (_PREFETCH_DISTANCE if tiles == 1 else groups * size * (tiles + tile) // tiles)
+            inputs, outputs = x + first * x_stride, out + first * stride + 4 * PANEL * column
+            arguments = (panel, groups, inputs, x_stride, outputs, stride, upcoming, size // tiles)
+            multiply_tile(bits, end - first, arguments)
+
+    return kernel

@@ -1,0 +1,220 @@
+"""Implements the operations by recording kernel calls on a tape."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partialmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from looplm.ops.cpu import attention, experts, linear, rowwise, sampling
+from looplm.ops.cpu.delta_rule import delta_rule
+from looplm.ops.cpu.kernel import compiled
+from looplm.ops.cpu.linear_tile import input_group_bytes
+from looplm.ops.cpu.packing import PackedMatrix
+from looplm.ops.cpu.tape import TASK, Each, Storage, Tape
+from looplm.ops.interface import Function
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """Stands in for a float32 activation while a model is recorded. Any use that cannot be recorded raises."""
+
+    recorder: Recorder
+    storage: Storage
+    width: int
+    start: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.recorder.tape.max_rows, self.width
+
+    @property
+    def each_row(self) -> Each:
+        return Each(self.storage, self.storage.stride, 4 * self.start)
+
+    @property
+    def all_rows(self) -> tuple[Each, int]:
+        return Each(self.storage, 0, 4 * self.start), self.storage.stride
+
+    def host(self) -> np.ndarray:
+        """The memory, [max_rows, width], for the host to fill or read. Ask before the tape is sealed."""
+        return self.recorder.tape.pin(self.storage).view(np.float32)[:, self.start : self.start + self.width]
+
+    def __getitem__(self, key: tuple[Any, slice]) -> Value:
+        start, end, step = key[1].indices(self.width)
+        assert key[0] is ... and step == 1
+        return Value(self.recorder, self.storage, end - start, self.start + start)
+
+    def to(self, _dtype: torch.dtype) -> Value:
+        return self
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def _combine(self, operator: int, reflected: bool, other: Operand) -> Value:
+        return self.recorder.binary(operator, *((other, self) if reflected else (self, other)))
+
+    __add__ = __radd__ = partialmethod(_combine, rowwise.ADD, False)
+    __mul__ = __rmul__ = partialmethod(_combine, rowwise.MULTIPLY, False)
+    __sub__ = partialmethod(_combine, rowwise.SUBTRACT, False)
+    __rsub__ = partialmethod(_combine, rowwise.SUBTRACT, True)
+    __truediv__ = partialmethod(_combine, rowwise.DIVIDE, False)
+    __rtruediv__ = partialmethod(_combine, rowwise.DIVIDE, True)
+    __ge__ = partialmethod(_combine, rowwise.AT_LEAST, False)
+
+
+Operand = Value | Tensor | float
+
+
+def _constant(value: Tensor | float) -> np.ndarray:
+    return torch.as_tensor(value).detach().to(torch.float32).reshape(-1).contiguous().numpy()
+
+
+def _each_row(value: Operand | np.ndarray) -> Each:
+    if isinstance(value, np.ndarray):  # filled by the host, one entry for each row
+        return Each(value, value.strides[0])
+    return value.each_row if isinstance(value, Value) else Each(_constant(value), 0)
+
+
+class Recorder:
+    """`Ops` over `Value`s. Indices are int64 arrays that the host fills, and linear weights are packed."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+
+    def new(self, width: int) -> Value:
+        return Value(self, Storage.of(4 * width), width)
+
+    def _rowwise(self, kernel: Any, width: int, operands: tuple[Operand | np.ndarray, ...], *settings: Any) -> Value:
+        out = self.new(width)
+        self.tape.add(kernel, out.each_row, *map(_each_row, operands), *settings)
+        return out
+
+    def lookup(self, table: Tensor, index: np.ndarray) -> Value:
+        table = table.detach().contiguous() if table.dtype == torch.bfloat16 else table.detach().float().contiguous()
+        kernel = compiled(rowwise.lookup, table.element_size())
+        return self._rowwise(kernel, table.shape[1], (index,), table.view(torch.uint8).numpy(), *table.shape)
+
+    def rms_norm(self, x: Value, gain: Value | Tensor, eps: float) -> Value:
+        width = gain.shape[-1]
+        return self._rowwise(compiled(rowwise.rms_norm), x.width, (x, gain, eps), x.width // width, width)
+
+    def swiglu(self, x: Value) -> Value:
+        return self._rowwise(compiled(rowwise.swiglu), x.width // 2, (x,), x.width // 2)
+
+    def apply(self, function: Function, x: Value) -> Value:
+        return self._rowwise(compiled(rowwise.unary, rowwise.FUNCTIONS[function]), x.width, (x,), x.width)
+
+    def binary(self, operator: int, x: Operand, y: Operand) -> Value:
+        widths = [side.width if isinstance(side, Value) else len(_constant(side)) for side in (x, y)]
+        assert min(widths) in (1, max(widths))
+        kernel = compiled(rowwise.binary, operator, *(int(width == max(widths)) for width in widths))
+        return self._rowwise(kernel, max(widths), (x, y), max(widths))
+
+    def minimum(self, x: Value, y: Value) -> Value:
+        return self.binary(rowwise.MINIMUM, x, y)
+
+    def total(self, x: Value, parts: int = 1) -> Value:
+        return self._rowwise(compiled(rowwise.total), parts, (x,), parts, x.width // parts)
+
+    def largest(self, x: Value) -> Value:
+        return self._rowwise(compiled(rowwise.largest), 1, (x,), x.width)
+
+    def repeat(self, x: Value, times: int) -> Value:
+        return self._rowwise(compiled(rowwise.repeat), x.width * times, (x,), x.width, times)
+
+    def concat(self, *parts: Value) -> Value:
+        if len(parts) == 1:
+            return parts[0]
+        out, start = self.new(sum(part.width for part in parts)), 0
+        for part in parts:
+            self.tape.add(compiled(rowwise.copy), out[..., start:].each_row, part.each_row, part.width)
+            start += part.width
+        return out
+
+    def waves(self, index: np.ndarray, frequencies: Tensor) -> Value:
+        return self._rowwise(compiled(rowwise.waves), 2 * len(frequencies), (index, frequencies), len(frequencies))
+
+    def rotate(self, x: Value, waves: Value, adjacent: bool) -> Value:
+        kernel = compiled(rowwise.rotate, waves.width // 2, int(adjacent))
+        return self._rowwise(kernel, x.width, (x, waves), x.width // waves.width)
+
+    def _round(self, x: Each, weight: PackedMatrix, per_row: int = 1) -> tuple[Storage, int]:
+        """Inputs in the form that `weight` multiplies, and their stride. There are `per_row` of them for each row."""
+        stride = Storage.of(weight.groups * input_group_bytes(weight.bits)).stride
+        out, kernel = Storage(per_row * stride), compiled(linear.round_inputs, weight.bits)
+        self.tape.add(kernel, Each(out, stride), x, weight.shape[-1], weight.groups, tasks=per_row)
+        return out, stride
+
+    def _multiply(
+        self, x: tuple[Storage, int], weight: PackedMatrix, segments: np.ndarray, count: np.ndarray, per_row: int = 1
+    ) -> tuple[Storage, int]:
+        assert weight.data is not None
+        stride = Storage.of(4 * weight.shape[-2]).stride
+        out, kernel = Storage(per_row * stride), compiled(linear.multiply, weight.bits)
+        matrix = weight.data, weight.panels, weight.groups
+        self.tape.add(kernel, TASK, segments, *matrix, *x, out, stride, per=count, tasks=weight.panels)
+        return out, stride
+
+    def linear(self, x: Value, weight: PackedMatrix) -> Value:
+        assert x.width == weight.shape[-1]
+        out, _ = self._multiply(self._round(x.each_row, weight), weight, self.tape.all_rows, self.tape.once)
+        return Value(self, out, weight.shape[-2])
+
+    def experts(
+        self, x: Value, scores: Value, gate_up: PackedMatrix, down: PackedMatrix, top_k: int, renormalize: bool
+    ) -> Value:
+        tape, count, weights = self.tape, scores.width, self.new(top_k)
+        chosen, places = np.zeros((2, tape.max_rows, top_k), np.int64)
+        segments, busy, starts = (np.zeros(size, np.int64) for size in (3 * count, 1, count))
+        settings = count, top_k, int(renormalize)
+        tape.add(compiled(experts.route), _each_row(chosen), weights.each_row, scores.each_row, *settings)
+        sort = compiled(experts.sort_pairs)
+        tape.add(sort, places, segments, busy, starts, chosen, tape.rows, count, top_k, per=tape.once)
+        rounded, stride = self._round(x.each_row, gate_up)
+        inputs = Storage(top_k * stride), stride
+        tape.add(compiled(experts.dispatch), *inputs, _each_row(places), Each(rounded, stride), top_k)
+        projected = self._multiply(inputs, gate_up, segments, busy, top_k)
+        stride = Storage.of(4 * down.shape[-1]).stride
+        hidden = Each(Storage(top_k * stride), stride)
+        tape.add(compiled(rowwise.swiglu), hidden, Each(*projected), down.shape[-1], tasks=top_k)
+        outputs = self._multiply(self._round(hidden, down, top_k), down, segments, busy, top_k)
+        settings = _each_row(places), weights.each_row, top_k, x.width
+        return self._rowwise(compiled(experts.combine), x.width, (), *outputs, *settings)
+
+    def attend(
+        self, q: Value, k: Value, v: Value, head_dim: int, window: int, views: attention.Views, offset: int, size: int
+    ) -> Value:
+        """Write every row's key and value, `size` bytes a number, at `offset` from its slot. Then attend."""
+        out, heads = self.new(q.width), k.width // head_dim
+        self.tape.add(
+            compiled(attention.write, head_dim, size), _each_row(views.rows), k.each_row, v.each_row, offset, heads
+        )
+        kernel = compiled(attention.attend, head_dim, size, q.width // k.width)
+        teams = views.rows, views.team_starts, views.teams
+        self.tape.add(kernel, TASK, *teams, *q.all_rows, *out.all_rows, offset, window, per=views.teams, tasks=heads)
+        return out
+
+    def delta_rule(
+        self, qkv: Value, taps: Tensor, strength: Value, log_decay: Value, links: np.ndarray, offset: int
+    ) -> Value:
+        out, heads, gates = self.new(qkv.width // 3), strength.width, self.concat(strength, log_decay)
+        kernel = compiled(delta_rule, out.width // heads, len(taps))
+        state = self.tape.rows, links, offset, heads, _constant(taps)
+        operands = *qkv.all_rows, *gates.all_rows, *out.all_rows
+        self.tape.add(kernel, TASK, *state, *operands, per=self.tape.once, tasks=heads)
+        return out
+
+    def sample(self, logits: Value, rules: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's best tokens and their scores, [max_rows, CANDIDATES]."""
+        tokens, scores = (np.zeros((self.tape.max_rows, sampling.CANDIDATES), kind) for kind in (np.int64, np.float32))
+        results = _each_row(tokens), _each_row(scores), self.new(logits.width).each_row
+        self.tape.add(
+            compiled(sampling.sample), *results, logits.each_row, logits.width, _each_row(rules), _each_row(keys)
+        )
+        return tokens, scores

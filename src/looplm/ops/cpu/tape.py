@@ -1,0 +1,96 @@
+"""A recorded list of kernel calls over rows, to be replayed for any number of rows."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from looplm.ops.cpu.memory import allocate, round_up
+from looplm.ops.cpu.pool import HEADER, INSTRUCTION_WORDS, Pool
+
+
+@dataclass(eq=False)
+class Storage:
+    """Room for one value per row. It gets its memory when the tape is sealed."""
+
+    stride: int  # bytes
+    pinned: bool = False  # the host reads or writes it, so no other value may share its memory
+    memory: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, size: int) -> "Storage":
+        # Whole vectors may be written past the end. The odd line keeps rows out of each other's cache sets.
+        return cls(round_up(size, 128) + 64)
+
+
+class Each(NamedTuple):
+    """An argument that moves on by `step` with each task."""
+
+    start: "Storage | np.ndarray | int"
+    step: int
+    offset: int = 0
+
+
+TASK = Each(0, 1)
+Argument = Each | Storage | np.ndarray | int | float
+
+
+class Tape:
+    def __init__(self, pool: Pool, max_rows: int) -> None:
+        self.max_rows = max_rows
+        self.all_rows = np.zeros(3, np.int64)  # as a segment of the linear kernel
+        self.rows = self.all_rows[2:]
+        self.once = np.ones(1, np.int64)
+        self._pool = pool
+        self._calls: list[tuple[Any, np.ndarray, int, list[Each]]] = []
+
+    def add(self, kernel: Any, *arguments: Argument, per: np.ndarray | None = None, tasks: int = 1) -> None:
+        """Call `kernel` for `tasks` times the count in `per`, which is the number of rows unless given."""
+        assert len(arguments) == len(kernel.ctypes.argtypes)
+        values = [np.array([x], np.float32) if isinstance(x, float) else x for x in arguments]
+        moving = [x if isinstance(x, Each) else Each(x, 0) for x in values]
+        self._calls.append((kernel, self.rows if per is None else per, tasks, moving))
+
+    def pin(self, storage: Storage) -> np.ndarray:
+        """The bytes of a value that the host reads or writes: [max_rows, stride]."""
+        if storage.memory is None:
+            storage.pinned, storage.memory = True, allocate(self.max_rows * storage.stride)
+        return storage.memory.reshape(self.max_rows, storage.stride)
+
+    def seal(self) -> None:
+        """Give each value memory, reusing that of dead values so that a pass stays in the processor's cache."""
+        last_use = {x: index for index, call in enumerate(self._calls) for x in _storages(call[3])}
+        free: dict[int, list[Any]] = defaultdict(list)
+        words = np.zeros((len(self._calls), INSTRUCTION_WORDS), np.int64)
+        for index, (kernel, count, tasks, arguments) in enumerate(self._calls):
+            used = _storages(arguments)
+            for storage in used:
+                if storage.memory is None:
+                    spare = free[storage.stride]
+                    storage.memory = spare.pop() if spare else allocate(self.max_rows * storage.stride)
+            words[index, :HEADER] = kernel.address, count.ctypes.data, tasks
+            pairs = [word for x in arguments for word in (_address(x.start) + x.offset, x.step)]
+            words[index, HEADER : HEADER + len(pairs)] = pairs
+            for storage in used:
+                if last_use[storage] == index and not storage.pinned:
+                    free[storage.stride].append(storage.memory)
+        self._instructions = words.ctypes.data_as(ctypes.POINTER(ctypes.c_int64))
+
+    def run(self, rows: int) -> None:
+        assert 0 < rows <= self.max_rows
+        if self._calls:
+            self.all_rows[2] = rows
+            self._pool.run(self._instructions, len(self._calls))
+
+
+def _storages(arguments: Sequence[Each]) -> list[Storage]:
+    return list(dict.fromkeys(x.start for x in arguments if isinstance(x.start, Storage)))
+
+
+def _address(value: Storage | np.ndarray | int) -> int:
+    memory = value.memory if isinstance(value, Storage) else value
+    assert memory is not None
+    return memory if isinstance(memory, int) else memory.ctypes.data

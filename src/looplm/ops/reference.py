@@ -1,0 +1,167 @@
+"""Every operation in plain PyTorch. Training runs on these, and the kernels are tested against them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from looplm.ops.interface import Function
+
+_FUNCTIONS = {
+    "exp": torch.exp,
+    "gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "silu": F.silu,
+    "softplus": F.softplus,
+    "sqrt": torch.sqrt,
+}
+
+
+def lookup(table: Tensor, index: Tensor) -> Tensor:
+    """Rows of `table`. Past its end the last row stands, so per-loop tables serve any depth."""
+    return F.embedding(index.clamp(max=len(table) - 1), table)
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    return F.linear(x.to(weight.dtype), weight)
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """Normalise each run of len(gain) channels: the whole row, or each head."""
+    runs = x.float().unflatten(-1, (-1, gain.shape[-1]))
+    return (F.rms_norm(runs, gain.shape[-1:], eps=eps).to(gain.dtype) * gain.unsqueeze(-2)).flatten(-2)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def apply(function: Function, x: Tensor) -> Tensor:
+    return _FUNCTIONS[function](x)  # type: ignore[operator]
+
+
+def minimum(x: Tensor, y: Tensor) -> Tensor:
+    return torch.minimum(x, y)
+
+
+def total(x: Tensor, parts: int = 1) -> Tensor:
+    """The float32 sum of each of `parts` equal runs of channels."""
+    return x.unflatten(-1, (parts, -1)).sum(-1, dtype=torch.float32)
+
+
+def largest(x: Tensor) -> Tensor:
+    return x.amax(-1, keepdim=True)
+
+
+def repeat(x: Tensor, times: int) -> Tensor:
+    return x.repeat_interleave(times, -1)
+
+
+def concat(*parts: Tensor) -> Tensor:
+    return torch.cat(parts, -1)
+
+
+def waves(index: Tensor, frequencies: Tensor) -> Tensor:
+    """The cosines, then the sines, of index * frequencies."""
+    angles = index.unsqueeze(-1).float() * frequencies.to(index.device)
+    return torch.cat([angles.cos(), angles.sin()], -1)
+
+
+def rotate(x: Tensor, waves: Tensor, adjacent: bool) -> Tensor:
+    """RoPE on each head. It pairs channels 2i and 2i + 1 if `adjacent`, else i and i + head_dim / 2."""
+    cos, sin = waves.unsqueeze(-2).chunk(2, -1)
+    half, axis = cos.shape[-1], -1 if adjacent else -2
+    first, second = x.unflatten(-1, (-1, half, 2) if adjacent else (-1, 2, half)).unbind(axis)
+    return torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(-3).to(x.dtype)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None = None) -> Tensor:
+    """Attention over [batch, position, heads * head_dim]. `visible` is [..., query, key], or None for causal."""
+    q, k, v = (x.unflatten(-1, (-1, head_dim)).transpose(1, 2) for x in (q, k, v))
+    mask = None if visible is None else visible.unsqueeze(-3)
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.shape != k.shape)
+    return mixed.transpose(1, 2).flatten(-2)
+
+
+def experts(x: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, top_k: int, renormalize: bool) -> Tensor:
+    """Each row's `top_k` SwiGLU experts, weighted by softmax(scores). The weights are [expert, out, in]."""
+    weights, chosen = scores.flatten(0, -2).float().softmax(-1).topk(top_k)
+    if renormalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    order = chosen.flatten().argsort(stable=True)
+    rows = order // top_k
+    batches = x.flatten(0, -2)[rows].split(chosen.flatten().bincount(minlength=len(down)).tolist())
+    outputs = [linear(swiglu(linear(part, a)), b) for part, a, b in zip(batches, gate_up, down, strict=True)]
+    weighted = (torch.cat(outputs) * weights.flatten()[order, None]).to(x.dtype)
+    return torch.zeros_like(x).flatten(0, -2).index_add(0, rows, weighted).view_as(x)
+
+
+def delta_rule(qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor, chunk: int = 64) -> Tensor:
+    """Gated DeltaNet from a zero state, a chunk of positions at a time.
+
+    `qkv` is [batch, position, 3 * heads * head_dim], `taps` is its causal filter [tap, channel], oldest tap first, and
+    `strength` and `log_decay` are [batch, position, heads].
+    """
+    length, heads = strength.shape[1:]
+    padded = F.pad(qkv.float(), (0, 0, len(taps) - 1, 0))
+    filtered = F.silu(torch.stack([padded[:, i : i + length] * tap for i, tap in enumerate(taps)]).sum(0))
+    q, k, v = filtered.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [batch, head, position, channel]
+    q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    beta, g = (x.float().transpose(1, 2).unsqueeze(-1) for x in (strength, log_decay))
+    state, outputs = q.new_zeros(*q.shape[:2], q.shape[-1], v.shape[-1]), []
+    for qs, ks, vs, betas, gs in zip(
+        *(x.split(chunk, 2) for x in (q * q.shape[-1] ** -0.5, k, v, beta, g)), strict=True
+    ):
+        decay = gs.cumsum(2)
+        later = torch.ones(qs.shape[2], qs.shape[2], dtype=torch.bool, device=q.device).triu(1)
+        between = (decay - decay.mT).masked_fill(later, -torch.inf).exp()
+        overlap = (betas * (ks @ ks.mT) * between).tril(-1)
+        errors = betas * (vs - decay.exp() * ks @ state)
+        updates = torch.linalg.solve_triangular(overlap, errors, upper=False, unitriangular=True)
+        outputs.append(decay.exp() * qs @ state + (qs @ ks.mT * between) @ updates)
+        state = decay[:, :, -1:].exp() * state + ((decay[:, :, -1:] - decay).exp() * ks).mT @ updates
+    return torch.cat(outputs, 2).transpose(1, 2).flatten(-2).to(qkv.dtype)
+
+
+def quantize(weight: Tensor, bits: int, group: int) -> Tensor:
+    """`weight` as int8 or int4 holds it: each `group` inputs share a bfloat16 scale."""
+    groups = F.pad(weight.float(), (0, -weight.shape[-1] % group)).unflatten(-1, (-1, group))
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    # There is one more negative level than positive ones. A signed scale gives it to the weight of largest size.
+    lowest = -(1 << bits - 1)
+    scales = (torch.where(-low > high, low, high) / lowest).bfloat16().float()
+    levels = (groups / scales.where(scales != 0, 1)).round().clamp(lowest, -lowest - 1)
+    if bits == 4:  # coarse levels gain from a least-squares scale
+        scales = (groups * levels).sum(-1, keepdim=True) / levels.square().sum(-1, keepdim=True).clamp(min=1)
+    return (levels * scales.bfloat16()).flatten(-2)[..., : weight.shape[-1]]
+
+
+def quantize_inputs(x: Tensor, group: int) -> Tensor:
+    """`x` as int8 and int4 weights see it: int8, with a float32 scale for each `group` channels."""
+    groups = F.pad(x, (0, -x.shape[-1] % group)).unflatten(-1, (-1, group))
+    scales = groups.abs().amax(-1, keepdim=True) / 127
+    return ((groups * (1 / scales.clamp(min=1e-30))).round() * scales).flatten(-2)[..., : x.shape[-1]]
+
+
+def gumbel(key: int, count: int) -> Tensor:
+    """Standard Gumbel noise for tokens 0 to `count` - 1, a pure function of a 64-bit key."""
+    bits = torch.arange(count)
+    for word in (key, key >> 32):
+        bits = bits ^ word & 0xFFFFFFFF
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):  # MurmurHash3's finaliser
+            bits = (bits ^ bits >> shift) * factor & 0xFFFFFFFF
+    return -(-torch.log1p(-((bits >> 1).double() + 0.5) / 2**31)).log().float()
+
+
+def sampling_scores(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, key: int) -> Tensor:
+    """Scores over one row of logits whose argmax is a sample. A `top_k` of 0 keeps every token."""
+    if temperature == 0:
+        return logits - logits.max()
+    scaled = (logits - logits.max()) / temperature
+    weights = scaled.exp()
+    if 0 < top_k < len(weights):
+        weights = weights.where(weights >= weights.topk(top_k).values[-1], 0)
+    ranked = weights.sort(descending=True).values.double()
+    floor = ranked[ranked.cumsum(0) - ranked < top_p * ranked.sum()][-1] if top_p < 1 else 0
+    kept = (weights > 0) & (weights >= floor) & (weights >= min_p)
+    return (scaled + gumbel(key, len(logits))).where(kept, -torch.inf)
