@@ -1,18 +1,15 @@
 """Reads a checkpoint's tokenizer files, with the precedence that transformers gives them."""
 
-import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import AddedToken
 
 from looplm.errors import LooplmError
+from looplm.files import read_json, read_text, reading
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-
-T = TypeVar("T")
 
 
 class TokenizerFiles(NamedTuple):
@@ -23,16 +20,16 @@ class TokenizerFiles(NamedTuple):
 
 def read_tokenizer_files(folder: Path) -> TokenizerFiles | None:
     backend_path, config_path, map_path, template_path = (folder / name for name in TOKENIZER_FILES)
-    backend = _read(backend_path, tokenizers.Tokenizer.from_str)
-    if backend is None:
+    if not backend_path.exists():
         return None
+    backend = _read_tokenizer(backend_path)
     backend.no_truncation()
     backend.no_padding()
     # As in transformers, add_bos_token has no effect: the post-processor in tokenizer.json decides.
-    config = _read(config_path, _json_object) or {}
-    if "added_tokens_decoder" not in config:  # which replaced the map
-        config |= _read(map_path, _json_object) or {}
-    template = _read(template_path, str) or config.get("chat_template") or []
+    config = read_json(config_path) if config_path.exists() else {}
+    if "added_tokens_decoder" not in config and map_path.exists():  # which replaced the map
+        config |= read_json(map_path)
+    template = (template_path.exists() and read_text(template_path)) or config.get("chat_template") or []
     try:
         named_tokens = _add_configured_tokens(backend, config)
         templates = {"default": template} if isinstance(template, str) else _named_templates(template)
@@ -42,23 +39,9 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles | None:
     return TokenizerFiles(backend, named_tokens, templates)
 
 
-def _read(path: Path, parse: Callable[[str], T]) -> T | None:
-    if not path.exists():
-        return None
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if text.startswith("version https://git-lfs"):  # which would pass for a template
-            raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
-        return parse(text)
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise LooplmError(f"cannot read {path}: {' '.join(str(error).split())}") from error
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    value = json.loads(text)
-    if not isinstance(value, dict):
-        raise ValueError("it is not a JSON object")
-    return value
+def _read_tokenizer(path: Path) -> tokenizers.Tokenizer:
+    with reading(path):
+        return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
 
 
 def _named_templates(entries: Any) -> dict[str, str]:

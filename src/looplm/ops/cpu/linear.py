@@ -18,7 +18,6 @@ from looplm.ops.cpu.linear_tile import (
 from looplm.ops.cpu.packing import GROUP, PANEL, group_bytes
 from looplm.ops.cpu.scalar import ahead, f32, narrow, on_stack, pointer, widen
 
-
 _PREFETCH_DISTANCE = 4096  # bytes
 
 

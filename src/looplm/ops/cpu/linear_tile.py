@@ -14,7 +14,6 @@ from looplm.ops.cpu.emit import CACHE_LINE, F32, I8, I16, I32, I64, Emitter, fil
 from looplm.ops.cpu.packing import GROUP, group_bytes
 from looplm.ops.cpu.target import HAS_BF16_DOT, LANES, PATH
 
-
 WORDS, FLOATS = vector(I32, LANES), vector(F32, LANES)
 BYTES, SHORTS = vector(I8, 4 * LANES), vector(I16, 2 * LANES)
 VECTOR_BYTES = 4 * LANES

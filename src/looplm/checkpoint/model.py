@@ -1,0 +1,67 @@
+"""The model as users hold it: a network, with the files that go with it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from looplm.checkpoint import native
+from looplm.checkpoint.reader import COMPANION_FILES, Checkpoint
+from looplm.errors import LooplmError
+from looplm.machine import require_memory
+from looplm.model.network import Network
+from looplm.spec import ModelSpec, design
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+class Model(Network):
+    def __init__(self, spec: ModelSpec, companions: dict[str, bytes] | None = None) -> None:
+        super().__init__(spec)
+        self.companions = companions or {}  # the tokenizer's files and the generation config, by name
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a folder that `load` and `LLM` open. It replaces an earlier save, but never another checkpoint."""
+        native.save(self, {name: self.companions.get(name) for name in COMPANION_FILES}, Path(folder).expanduser())
+
+
+def checked_dtype(dtype: torch.dtype | str | None, stored: torch.dtype) -> torch.dtype:
+    """None is the checkpoint's own precision. float16 is widened, since bfloat16 would lose digits."""
+    if dtype is None:
+        return torch.bfloat16 if stored == torch.bfloat16 else torch.float32
+    if (found := DTYPES.get(str(dtype).removeprefix("torch.").lower())) is None:
+        raise LooplmError(f"dtype must be float32 or bfloat16, not {dtype!s:.40}")
+    return found
+
+
+def load(
+    model: str | os.PathLike[str],
+    dtype: torch.dtype | str | None = torch.float32,
+    *,
+    initial_state: str | None = None,
+    halting: str | dict[str, Any] | None = None,
+    kv: str | dict[str, Any] | None = None,
+) -> Model:
+    """A folder, a Hugging Face id or "demo", as a `torch.nn.Module` in eval mode."""
+    checkpoint = Checkpoint(model, initial_state=initial_state, halting=halting, kv=kv)
+    precision = checked_dtype(dtype, checkpoint.dtype)
+    loaded = Model(checkpoint.spec, checkpoint.companions())
+    _require_room(loaded, precision)
+    loaded.assign(lambda name: checkpoint.read(name).to(precision, copy=True))
+    return loaded.eval()
+
+
+def build(source: str | Path | ModelSpec, seed: int = 0, **changes: Any) -> Model:
+    """A random model of a preset, a TOML file or a spec, in eval mode. For `changes`, see `spec.design`."""
+    if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 1 << 64:
+        raise LooplmError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r:.40}")
+    model = Model(design(source, **changes))
+    _require_room(model, torch.float32)
+    model.initialize(seed)
+    return model.eval()
+
+
+def _require_room(model: Model, dtype: torch.dtype) -> None:
+    size = sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize
+    require_memory(size, f"the model in {str(dtype).removeprefix('torch.')}")

@@ -1,0 +1,1 @@
+"""Generation: sequences, the paged cache, the policies that fill each pass, and the runner that executes it."""

@@ -1,0 +1,213 @@
+"""The paged cache. A sequence has a track of slots for each store of each stage and each loop that keeps its own.
+
+A prompt token writes straight to its tracks. A generated token, which may be only a guess, holds its slots itself
+until `commit` adds them to the tracks or `roll_back` frees them. Neither copies anything.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from looplm.ops.cpu.attention import PAGE_SLOTS, TABLE_SLACK
+from looplm.ops.cpu.memory import allocate, round_up
+from looplm.spec import ModelSpec
+from looplm.spec.axes import Attention
+from looplm.spec.cache import Store, stage_loops, stores
+
+if TYPE_CHECKING:
+    from looplm.engine.sequence import Node
+
+_SLAB_BYTES = 8 << 20
+View = tuple[int, int, int, int, int]  # a row of `ops.cpu.attention.Views`
+
+
+class Pages:
+    """The memory of one store, for all sequences and loops."""
+
+    def __init__(self, store: Store, number_bytes: int, head_dim: int) -> None:
+        self.store = store
+        self.number_bytes = number_bytes if store.kv else 4  # a recurrent state adds up errors, so it stays float32
+        self.slots = PAGE_SLOTS if store.kv else 1
+        self.slot_stride = 2 * head_dim * self.number_bytes
+        self.page_bytes = self.slots * store.size * self.number_bytes
+        self.in_use = 0
+        self._free: list[int] = []
+        self._slabs: list[np.ndarray] = []
+
+    def block_offset(self, block: int) -> int:
+        return self.slots * self.store.offset(block) * self.number_bytes
+
+    def take(self) -> int:
+        if not self._free:
+            self._slabs.append(allocate(round_up(_SLAB_BYTES, self.page_bytes)))
+            start = self._slabs[-1].ctypes.data
+            self._free = list(reversed(range(start, start + len(self._slabs[-1]), self.page_bytes)))
+        self.in_use += 1
+        return self._free.pop()
+
+    def give_back(self, pages: list[int]) -> None:
+        self._free += reversed(pages)
+        self.in_use -= len(pages)
+        if not self.in_use:
+            self._free, self._slabs = [], []
+
+
+class Track:
+    """A sequence's own pages of one store, and which of their slots are free."""
+
+    def __init__(self, pages: Pages) -> None:
+        self.pages = pages
+        self.held: list[int] = []
+        self.free: list[int] = []
+
+    def new_slot(self, node: Node) -> int:
+        if not self.free:
+            self.held.append(page := self.pages.take())
+            self.free = [page + index * self.pages.slot_stride for index in reversed(range(self.pages.slots))]
+        node.owned.append((self, slot := self.free.pop()))
+        return slot
+
+    def assign(self, node: Node, slot: int) -> None:
+        node.slots[self] = slot
+
+    def commit(self, node: Node, slot: int) -> None:
+        raise NotImplementedError
+
+    def retire(self, position: int, slot: int) -> None:
+        """Take over a slot that a committed token owned."""
+
+
+class KvTrack(Track):
+    """Keys and values: a table from position to slot."""
+
+    def __init__(self, pages: Pages, positions: int) -> None:
+        super().__init__(pages)
+        self.table = np.zeros(positions + TABLE_SLACK, np.int64)
+        self.address = self.table.ctypes.data
+        self._aging: deque[tuple[int, int]] = deque()
+
+    def assign(self, node: Node, slot: int) -> None:
+        node.slots[self] = slot
+        if node.in_prompt:
+            self.table[node.position] = slot
+
+    def commit(self, node: Node, slot: int) -> None:
+        self.table[node.position] = slot
+
+    def retire(self, position: int, slot: int) -> None:
+        if window := self.pages.store.window:
+            self._aging.append((position, slot))
+            while self._aging and self._aging[0][0] <= position + 1 - window:
+                self.free.append(self._aging.popleft()[1])
+
+
+class StateTrack(Track):
+    """A recurrent state: the one after the last committed token. Each guess has a snapshot of its own."""
+
+    def __init__(self, pages: Pages) -> None:
+        super().__init__(pages)
+        self.latest = 0
+
+    def commit(self, node: Node, slot: int) -> None:
+        if self.latest and self.latest != slot:
+            self.free.append(self.latest)
+        self.latest = slot
+
+
+class Cache:
+    def __init__(self, spec: ModelSpec, number_bytes: int) -> None:
+        self.spec = spec
+        self.stages: list[list[Pages]] = []
+        for stage in spec.stages:
+            heads = {i: mixer.head_dim for i, mixer in enumerate(stage.mixers) if isinstance(mixer, Attention)}
+            self.stages.append([Pages(store, number_bytes, heads.get(min(store.sizes), 0)) for store in stores(stage)])
+
+    @property
+    def bytes_in_use(self) -> int:
+        return sum(pages.in_use * pages.page_bytes for stage in self.stages for pages in stage)
+
+    def bytes_needed(self, prompt: int, generated: int, loops: int, in_flight: int, guesses: int) -> int:
+        """The most that a sequence can hold, with that many prompt tokens in flight and that many guesses."""
+        total = 0
+        for stage, count in zip(self.stages, stage_loops(self.spec, loops), strict=True):
+            for pages in stage:
+                store = pages.store
+                for track in store.tracks(count):
+                    slots = prompt + (0 if store.merges_generated and track else generated)
+                    slots = min(slots, store.window + in_flight) if store.window else slots if store.kv else 2
+                    total += round_up(slots + guesses, pages.slots) // pages.slots * pages.page_bytes
+        return total
+
+
+class SequenceCache:
+    def __init__(self, cache: Cache, positions: int, loops: int) -> None:
+        self.tracks: dict[Pages, dict[int, Track]] = {}
+        self._by_loop: dict[Pages, list[tuple[Track | None, bool]]] = {}
+        for stage, count in zip(cache.stages, stage_loops(cache.spec, loops), strict=True):
+            for pages in stage:
+                store = pages.store
+                own = {i: KvTrack(pages, positions) if store.kv else StateTrack(pages) for i in store.tracks(count)}
+                self.tracks[pages] = own
+                by_loop = [store.track(loop) for loop in range(count)]
+                self._by_loop[pages] = [(None if i is None else own[i], store.writes(n)) for n, i in enumerate(by_loop)]
+        self._nothing = np.zeros(positions + TABLE_SLACK, np.int64)
+
+    def view(self, pages: Pages, node: Node, loop: int, tails: list[int]) -> View:
+        """What a row reads and writes. The slots of its uncommitted ancestors, and its own, are added to `tails`."""
+        track, writes = self._by_loop[pages][loop]
+        if not isinstance(track, KvTrack):
+            return self._nothing.ctypes.data, node.position + 1, 0, node.position, 0
+        slot = node.slots.get(track, 0)
+        if writes and not slot:
+            slot = track.new_slot(node)
+            merges = pages.store.merges_generated and not node.in_prompt
+            for each in self.tracks[pages].values() if merges else (track,):
+                each.assign(node, slot)
+        if node.in_prompt:
+            return track.address, node.position + 1, 0, node.position, slot if writes else 0
+        start, line = len(tails), node.uncommitted_line()
+        tails += [member.slots.get(track, 0) for member in line]
+        return track.address, node.position + 1 - len(line), start, node.position, slot if writes else 0
+
+    def link(self, pages: Pages, node: Node, loop: int) -> tuple[int, int]:
+        """The recurrent state that a row starts from, and where it leaves its own."""
+        track = self._by_loop[pages][loop][0]
+        assert isinstance(track, StateTrack)
+        source = track.latest
+        if node.in_prompt:  # never rolled back, so updated in place
+            track.latest = source or track.new_slot(node)
+            return source, track.latest
+        for ancestor in node.uncommitted_line()[:-1]:
+            source = ancestor.slots.get(track, source)
+        if track not in node.slots:
+            track.assign(node, track.new_slot(node))
+        return source, node.slots[track]
+
+    def fill_holes(self, stage: list[Pages], node: Node) -> None:
+        """Point the loops that a token skipped at its deepest entry, where the spec says so."""
+        for pages in stage:
+            if pages.store.fills_holes and len(by_loop := self._by_loop[pages]) > node.loop:
+                deepest = node.slots[by_loop[node.loop - 1][0]]  # type: ignore[index]
+                for track in self.tracks[pages].values():
+                    if track not in node.slots:
+                        track.assign(node, deepest)
+
+    def commit(self, node: Node) -> None:
+        """Keep a finished token. Tokens are committed in order."""
+        if not node.in_prompt:
+            for track, slot in node.slots.items():
+                track.commit(node, slot)
+        for track, slot in node.owned:
+            track.retire(node.position, slot)
+
+    def roll_back(self, node: Node) -> None:
+        for track, slot in node.owned:
+            track.free.append(slot)
+
+    def release(self) -> None:
+        for pages, tracks in self.tracks.items():
+            pages.give_back([page for track in tracks.values() for page in track.held])
+        self.tracks = {}

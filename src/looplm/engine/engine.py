@@ -1,0 +1,222 @@
+"""The engine's step: choose rows, run one pass, read predictions, and commit what is certain."""
+
+from collections import deque
+from itertools import takewhile
+from time import perf_counter
+
+import numpy as np
+
+from looplm.engine.cache import Cache, SequenceCache
+from looplm.engine.programs import PASS_ROWS
+from looplm.engine.runner import Prediction, Row, Runner
+from looplm.engine.sequence import Node, Request, Sequence, Token
+from looplm.engine.speculation import MAX_ROWS, Speculator, guess_limit
+from looplm.errors import LooplmError
+from looplm.machine import in_words
+from looplm.model.network import Network
+from looplm.ops.cpu.pool import Pool
+from looplm.spec.axes import OVERWRITING_KV
+
+MAX_RUNNING = 64
+
+
+class Engine:
+    def __init__(
+        self, network: Network, pool: Pool, number_bytes: int, budget: int, speculate: bool, chunk: int
+    ) -> None:
+        """The cache holds numbers of `number_bytes`, `budget` bytes at most. A pass starts `chunk` prompt tokens."""
+        self.spec, self.budget = network.spec, budget
+        self.cache = Cache(self.spec, number_bytes)
+        self.runner = Runner(network, self.cache, pool)
+        # With a slot that later loops overwrite, a token may start only when the one before has finished.
+        self.chunk = 1 if self.spec.kv.kind == "modulo" else chunk
+        can_speculate = self.spec.kv.kind not in OVERWRITING_KV and not self.runner.loops_at_once
+        self.speculator = Speculator() if speculate and can_speculate else None
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+
+    def bytes_needed(self, request: Request, guesses: int = 0) -> int:
+        return self.cache.bytes_needed(len(request.prompt), request.max_tokens - 1, request.loops, self.chunk, guesses)
+
+    def check(self, request: Request) -> None:
+        prompt, context = len(request.prompt), self.spec.context
+        asked = f"{prompt} prompt tokens and {request.max_tokens} new ones"
+        if prompt + request.max_tokens > context:
+            raise LooplmError(f"{asked} are more than the model's context of {context}")
+        if (needed := self.bytes_needed(request)) > self.budget:
+            raise LooplmError(f"{asked} need {in_words(needed)} of cache memory, and there is {in_words(self.budget)}")
+
+    def add(self, request: Request) -> Sequence:
+        self.check(request)
+        self.waiting.append(Sequence(request, list(request.prompt)))
+        return self.waiting[-1]
+
+    def finish(self, sequence: Sequence, reason: str) -> None:
+        """Take a sequence out and free all that it holds, whatever state it is in."""
+        sequence.finish_reason = sequence.finish_reason or reason
+        if sequence in self.running:
+            self.running.remove(sequence)
+            sequence.cache.release()
+            sequence.certain.clear()
+            sequence.newest = None
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def step(self) -> list[Sequence]:
+        """Run one pass. Returns the sequences that gained tokens or ended."""
+        try:
+            return self._step()
+        except BaseException:  # such as Ctrl-C: half a step has left them in no known state
+            for sequence in list(self.running):
+                self.finish(sequence, "cancelled")
+            raise
+
+    def _step(self) -> list[Sequence]:
+        self._admit()
+        start, speculator = perf_counter(), self.speculator
+        rows = self._certain_rows()
+        prefilling = any(node.in_prompt for node, _ in rows)
+        if speculator:
+            decoding = [node.sequence for node, _ in rows if not node.in_prompt]
+            rows += [(node, node.loop) for node in speculator.pick(decoding, MAX_ROWS - len(rows))]
+        nodes = list(dict.fromkeys(node for node, _ in rows))
+        if entering := [node for node in nodes if node.state is None]:
+            self.runner.enter(entering)
+        rank = {sequence: index for index, sequence in enumerate(self.running)}
+        rows.sort(key=lambda row: (rank[row[0].sequence], row[1]))  # neighbours share their reading of the cache
+        self.runner.advance(rows)
+        for node, _ in rows:
+            node.sequence.stats.rows += not node.in_prompt
+        for sequence in {node.sequence for node in nodes if not node.in_prompt}:
+            sequence.stats.passes += 1
+
+        read_start = perf_counter()
+        read = self._read(nodes)
+        read_seconds = perf_counter() - read_start
+        changed = [sequence for sequence in list(self.running) if self._commit(sequence)]
+        if speculator and rows and not prefilling:
+            speculator.pass_cost.observe(len(rows), perf_counter() - start - read_seconds)
+            if read:
+                speculator.read_cost.observe(read, read_seconds)
+        return changed
+
+    def _admit(self) -> None:
+        """Start waiting sequences while the most that they could need fits, so that none ever runs out."""
+        while self.waiting and len(self.running) < MAX_RUNNING:
+            sequence, free = self.waiting[0], self.budget - sum(each.reserved for each in self.running)
+            request = sequence.request
+            if self.bytes_needed(request) > free:
+                break
+            guesses = guess_limit(request.loops) if self.speculator else 0
+            if self.bytes_needed(request, guesses) <= (free / 2 if self.running else free):
+                sequence.guess_room = guesses
+            sequence.reserved = self.bytes_needed(request, sequence.guess_room)
+            sequence.cache = SequenceCache(self.cache, sequence.last_position + 1, request.loops)
+            sequence.clock = perf_counter()
+            self.running.append(self.waiting.popleft())
+
+    def _certain_rows(self) -> list[Row]:
+        """The next loop of every token that is not a guess: generated ones first, then a chunk of prompts."""
+        rows: list[Row] = []
+        room = self.chunk if self.chunk > 1 else PASS_ROWS
+        for sequence in sorted(self.running, key=lambda each: not each.output):
+            certain, prompt = sequence.certain, sequence.request.prompt
+            running = sum(not node.done for node in certain)
+            first = sequence.newest.position + 1 if sequence.newest else 0
+            for token in prompt[first : first + max(0, min(self.chunk - len(certain), room - running))]:
+                sequence.newest = Node(sequence, token, sequence.newest)
+                certain.append(sequence.newest)
+                running += 1
+            room -= 0 if sequence.output else running
+            rows += [(node, loop) for node in certain if not node.done for loop in self._ready_loops(node)]
+        return rows[:PASS_ROWS]
+
+    def _ready_loops(self, node: Node) -> range:
+        if not self.runner.loops_at_once:
+            return range(node.loop, node.loop + 1)
+        loops = node.sequence.request.loops
+        return range(node.loop, min(loops, node.parent.loop + 1) if node.parent else loops)
+
+    def _read(self, advanced: list[Node]) -> int:
+        """Take finished nodes out of the model, and draft from others. Returns how many predictions that took."""
+        if self.runner.logit_rule:  # it reads every row, to decide which have finished
+            nodes = advanced
+        else:
+            nodes = [node for sequence in self.running for node in _leaving(sequence)]
+            if self.speculator:
+                head_is_read = any(node.position + 1 >= len(node.sequence.request.prompt) for node in nodes)
+                unfinished = [node for node in advanced if not node.done and not node.in_prompt]
+                nodes += self.speculator.drafters(unfinished, head_is_read)
+        count = 0
+        for count, prediction in enumerate(self.runner.read(nodes), 1):  # noqa: B007
+            node = prediction.node
+            if node.dropped:  # by an ancestor's prediction, just now
+                continue
+            if node.done:
+                _conclude(prediction)
+            elif self.speculator and not node.in_prompt:
+                self.speculator.draft(prediction)
+        for node in nodes:
+            node.left = node.done
+        return count
+
+    def _commit(self, sequence: Sequence) -> bool:
+        """Commit the certain tokens that have left the model. A right guess becomes certain; the others go."""
+        certain, request, before = sequence.certain, sequence.request, len(sequence.output)
+        while certain and certain[0].left:
+            node = certain.popleft()
+            sequence.cache.commit(node)
+            node.committed, node.parent = True, None
+            if node.position + 1 < len(request.prompt):
+                continue
+            assert node.next
+            if node.next.id < 0:
+                self.finish(sequence, "error")
+                return True
+            sequence.output.append(node.next)
+            sequence.tokens.append(node.next.id)
+            if self.speculator:
+                self.speculator.learn(node, node.next.id)
+            if node.next.id in request.stop_ids or node.position == sequence.last_position:
+                self.finish(sequence, "stop" if node.next.id in request.stop_ids else "length")
+                break
+            sequence.newest = node.children.pop(node.next.id, None) or Node(sequence, node.next.id, node)
+            sequence.guess_room += sequence.newest.state is not None
+            certain.append(sequence.newest)
+        if len(sequence.output) == before:
+            return False
+        elapsed, stats = perf_counter() - sequence.clock, sequence.stats
+        stats.prefill_seconds = stats.prefill_seconds or elapsed
+        stats.decode_seconds = elapsed - stats.prefill_seconds
+        return True
+
+
+def _leaving(sequence: Sequence) -> list[Node]:
+    """The nodes that have left the loop, and all of whose ancestors have: a coda needs their final entries."""
+    line = list(takewhile(lambda node: node.done, sequence.certain))
+    for node in line:  # which grows: only generated tokens have children, and only one of those is certain at a time
+        line += [child for child in node.children.values() if child.done]
+    return [node for node in line if not node.left]
+
+
+def _conclude(prediction: Prediction) -> None:
+    """Record what a node finally predicts, and roll back the guesses that said otherwise."""
+    node, tokens, _, logits = prediction
+    sequence, token, count = node.sequence, tokens[0], node.sequence.request.logprobs
+    node.next = Token(token, node.loop, None if count is None or token < 0 else _logprobs(logits, token, count))
+    wrong = [node.children.pop(guess) for guess in list(node.children) if guess != token]
+    for guess in wrong:  # which grows by their descendants
+        wrong += guess.children.values()
+        sequence.cache.roll_back(guess)
+        sequence.guess_room += guess.state is not None
+        guess.children, guess.state, guess.dropped = {}, None, True
+    for child in node.children.values():
+        child.chance = 1.0
+
+
+def _logprobs(logits: np.ndarray, token: int, count: int) -> dict[int, float]:
+    """The chosen token's, then the likeliest tokens', before temperature and filters."""
+    shifted = logits - logits.max()
+    total = np.log(np.exp(shifted).sum(dtype=np.float64))
+    best = np.argpartition(-shifted, min(count, len(shifted) - 1))[:count].tolist() if count else []
+    return {each: float(shifted[each] - total) for each in [token, *sorted(best, key=lambda each: -shifted[each])]}

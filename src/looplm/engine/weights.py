@@ -1,0 +1,83 @@
+"""Gives a network its weights in the form that the kernels read, and keeps quantised copies on disk."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Callable
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+from torch import Tensor
+
+from looplm.errors import LooplmWarning
+from looplm.files import replacing
+from looplm.machine import require_memory
+from looplm.model.network import Network
+from looplm.ops.cpu.memory import allocate, round_up
+from looplm.ops.cpu.packing import LAYOUT, PackedMatrix
+from looplm.ops.cpu.pool import Pool
+
+
+def cache_file(folder: Path, fingerprint: str, bits: int, precise_bits: int) -> Path:
+    """Named by what it is a copy of, then by the state of that, so that a stale copy is never read and can be found."""
+    root = Path(os.environ.get("LOOPLM_CACHE") or platformdirs.user_cache_dir("looplm")).expanduser()
+    source, state = (
+        hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        for key in ((str(folder.resolve()), precise_bits), (fingerprint, LAYOUT))
+    )
+    return root / f"int{bits}-{source}-{state}.weights"
+
+
+def install(
+    network: Network, read: Callable[[str], Tensor], bits: int, precise_bits: int, pool: Pool, cache: Path | None
+) -> int:
+    """Pack each matrix to `bits`, or to `precise_bits` if it must stay precise. Returns the bytes that they take."""
+    matrices: dict[str, PackedMatrix] = {}
+    for name, part, attribute in network.places():
+        shape = tuple(getattr(part, attribute).shape)
+        delattr(part, attribute)
+        if attribute in part.matrices:
+            matrices[name] = PackedMatrix(shape, precise_bits if part.precise else bits)
+        # The rest stay as they are stored. Of an embedding, only the rows in use are then ever brought into memory.
+        setattr(part, attribute, matrices[name] if attribute in part.matrices else read(name))
+
+    # One block of memory in the order of use, so that prefetching runs on from one matrix into the next.
+    starts = list(accumulate((round_up(matrix.size, 64) for matrix in matrices.values()), initial=0))
+    require_memory(starts[-1], "the model", "; quantize it to int8 or int4" if bits > 8 else "")
+    arena = allocate(starts[-1])
+    for matrix, start in zip(matrices.values(), starts, strict=False):
+        matrix.data = arena[start : start + matrix.size]
+    if not (cache and _restore(cache, arena)):
+        # Largest first: its source is in memory while little else is.
+        for name in sorted(matrices, key=lambda name: -matrices[name].size):
+            matrices[name].fill(read(name), pool)
+        if cache:
+            _store(cache, arena)
+    return len(arena)
+
+
+def _restore(cache: Path, arena: np.ndarray) -> bool:
+    try:
+        with cache.open("rb") as file:
+            return file.readinto(arena.data) == len(arena) and file.read() == _checksum(arena)
+    except OSError:
+        return False
+
+
+def _store(cache: Path, arena: np.ndarray) -> None:
+    try:
+        cache.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        for stale in cache.parent.glob(cache.name.rpartition("-")[0] + "-*.weights"):
+            stale.unlink(missing_ok=True)
+        with replacing(cache) as partial, partial.open("wb") as file:
+            file.write(arena.data)
+            file.write(_checksum(arena))
+    except OSError as error:
+        warnings.warn(f"the quantised weights were not cached in {cache.parent}: {error.strerror}", LooplmWarning, 4)
+
+
+def _checksum(arena: np.ndarray) -> bytes:
+    """Catches a damaged file, at the speed of memory."""
+    return arena.view(np.uint64).sum().tobytes()

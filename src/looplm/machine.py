@@ -1,0 +1,36 @@
+"""How much memory and how many cores this process may use."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+from looplm.errors import LooplmError
+
+_CGROUPS = (  # versions 2 and 1: the folder, its limit, and the statistic of memory that cannot be reclaimed
+    (Path("/sys/fs/cgroup"), "memory.max", "anon"),
+    (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "total_rss"),
+)
+
+
+def available_memory() -> int:
+    """Bytes free on the machine, or under its container's limit if that is less."""
+    free = psutil.virtual_memory().available
+    for folder, limit_file, held in _CGROUPS:
+        if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()).isdigit():
+            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            free = min(free, int(limit) - int(statistics.get(held, 0)))
+    return free
+
+
+def require_memory(size: int, what: str, advice: str = "") -> None:
+    if size > (free := available_memory()):
+        raise LooplmError(f"{what} needs {in_words(size)} of memory, and {in_words(free)} is free{advice}")
+
+
+def in_words(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

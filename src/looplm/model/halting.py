@@ -1,0 +1,149 @@
+"""Rules that decide from a row's state when it leaves the loop, and what it leaves with.
+
+A rule adds entries to the state. "stop" is 1 for a row that leaves now. "mass", where a rule has it, is the exit
+probability used up so far.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from looplm.model.layers import Part, constant, device_of, normal
+from looplm.model.rows import Rows, State
+from looplm.spec import ModelSpec
+
+
+def _zero(x: Tensor, rows: Rows) -> Tensor:
+    """A float32 column: in bfloat16, a sum of probabilities would reach 1 too early."""
+    return rows.ops.total(x[..., :1]) * 0.0
+
+
+class Halting(Part):
+    """Every row runs every loop."""
+
+    averages_in_training = False  # whether training runs every loop and weighs them, instead of leaving
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+
+    def begin(self, x: Tensor, rows: Rows) -> State:
+        return {}
+
+    def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
+        """The entries that change, given the state before a loop and that loop's result."""
+        return {"hidden": hidden}
+
+    def readout(self, state: State) -> Tensor:
+        return state["hidden"]
+
+
+class Gate(Halting):
+    """Ouro and PonderNet: each loop takes a share of the probability left. A row leaves at a quantile of that."""
+
+    averages_in_training = True
+    initial_bias = 0.0
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self.weight = self.declare("weight", (spec.width,), normal(spec.width**-0.5))
+        self.bias = self.declare("bias", (1,), constant(self.initial_bias))
+
+    def probability(self, hidden: Tensor, rows: Rows) -> Tensor:
+        return rows.ops.apply("sigmoid", rows.ops.total(hidden * self.weight) + self.bias)
+
+    def begin(self, x: Tensor, rows: Rows) -> State:
+        return dict.fromkeys(("mass", "stop"), _zero(x, rows))
+
+    def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
+        mass = state["mass"] + (1 - state["mass"]) * self.probability(hidden, rows)
+        return {"hidden": hidden, "mass": mass, "stop": mass >= rows.cutoff}
+
+
+class Act(Gate):
+    """Adaptive Computation Time: the output is a mean of the states, and the last one takes the remainder."""
+
+    averages_in_training = False
+    initial_bias = 1.0
+
+    def begin(self, x: Tensor, rows: Rows) -> State:
+        return super().begin(x, rows) | dict.fromkeys(("sum", "output"), x * 0.0)
+
+    def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
+        remainder = 1 - state["mass"]
+        share = rows.ops.minimum(self.probability(hidden, rows), remainder)
+        mass = state["mass"] + share
+        sums = {"sum": state["sum"] + share * hidden, "output": state["sum"] + remainder * hidden}
+        return {"hidden": hidden, "mass": mass, "stop": mass >= rows.cutoff} | sums
+
+    def readout(self, state: State) -> Tensor:
+        return state["output"]
+
+
+class ExpertChoice(Halting):
+    """MoR: each loop's router scores the rows, and scales what the loop adds to them.
+
+    In training a loop takes a fixed share of the sequence, which looks at later tokens. Otherwise each row goes on
+    while its own score is high enough.
+    """
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self.routers = self.declare("routers", (spec.loops, spec.width), normal(spec.width**-0.5))
+
+    def begin(self, x: Tensor, rows: Rows) -> State:
+        return {"score": rows.ops.total(x * self.routers[0]), "stop": _zero(x, rows)}
+
+    def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
+        ops = rows.ops
+        hidden = state["hidden"] + 0.1 * ops.apply("sigmoid", state["score"]) * hidden
+        score = ops.total(hidden * ops.lookup(self.routers[min(1, len(self.routers) - 1) :], rows.loop))
+        stop = 1 - ops.apply("sigmoid", score) >= rows.cutoff
+        if self.training and rows.cutoff != math.inf:
+            ranks = score.masked_fill(state["stop"].bool(), -math.inf).argsort(1, descending=True).argsort(1)
+            stop = ranks >= (score.shape[1] * (rows.loop_limit - 1 - rows.loop) // rows.loop_limit).clamp(min=1)
+        return {"hidden": hidden, "score": score, "stop": stop}
+
+
+class TokenChoice(Halting):
+    """MoR: one router picks each row's depth before the first loop, and its probability scales the result."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self.router = self.declare("router", (spec.loops, spec.width), normal(spec.width**-0.5))
+
+    def begin(self, x: Tensor, rows: Rows) -> State:
+        scores = rows.ops.concat(*(rows.ops.total(x * direction) for direction in self.router))
+        weight = 1 / rows.ops.total(rows.ops.apply("exp", scores - rows.ops.largest(scores)))
+        return {"scores": scores, "weight": weight, "start": x, "stop": _zero(x, rows)}
+
+    def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
+        ops, scores = rows.ops, state["scores"]
+        here = ops.total(scores * ops.lookup(torch.eye(len(self.router), device=device_of(rows)), rows.loop))
+        return {"hidden": hidden, "stop": 1.0 * (here >= ops.largest(scores)) >= rows.cutoff}
+
+    def readout(self, state: State) -> Tensor:
+        return state["start"] + state["weight"] * state["hidden"]
+
+
+class LatentChange(Halting):
+    """Huginn's cheapest rule: leave when a loop changes the state by less than a share of its size."""
+
+    def begin(self, x: Tensor, rows: Rows) -> State:
+        return {"stop": _zero(x, rows)}
+
+    def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
+        ops, change = rows.ops, hidden - state["hidden"]
+        moving = ops.apply("sqrt", ops.total(change * change) / ops.total(hidden * hidden)) >= rows.cutoff
+        return {"hidden": hidden, "stop": 1 - 1.0 * moving}
+
+
+# The rules that read logits keep the state as it is; see logit_rules.py.
+HALTINGS: dict[str, type[Halting]] = dict.fromkeys(("fixed", "entropy", "kl", "minp-kl", "argmax"), Halting) | {
+    "gate": Gate,
+    "ponder": Gate,
+    "act": Act,
+    "expert-choice": ExpertChoice,
+    "token-choice": TokenChoice,
+    "latent": LatentChange,
+}

@@ -1,0 +1,108 @@
+"""Linear maps and norms, shared by all loops or relaxed with a small part for each."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from looplm.model.rows import Rows
+
+Initializer = Callable[[Tensor], object]
+
+
+def normal(std: float) -> Initializer:
+    return partial(nn.init.trunc_normal_, std=std, a=-3 * std, b=3 * std)
+
+
+def constant(value: float) -> Initializer:
+    return partial(nn.init.constant_, val=value)
+
+
+def fan_in(inputs: int) -> Initializer:
+    return normal(math.sqrt(2 / (5 * inputs)))
+
+
+class Part(nn.Module):
+    """A module whose parameters are declared without values, so that loading a checkpoint never draws any."""
+
+    matrices: tuple[str, ...] = ()  # parameters that only `ops.linear` or `ops.experts` read: the engine packs them
+    precise = False  # whether those must never be quantised
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.initializers: dict[str, Initializer] = {}
+
+    def declare(self, name: str, shape: tuple[int, ...], initializer: Initializer) -> nn.Parameter:
+        self.initializers[name] = initializer
+        self.register_parameter(name, nn.Parameter(torch.empty(shape, device="meta")))
+        return self.get_parameter(name)
+
+
+class Linear(Part):
+    matrices = ("weight",)
+
+    def __init__(
+        self, inputs: int, outputs: int, initializer: Initializer | None = None, precise: bool = False
+    ) -> None:
+        super().__init__()
+        self.precise = precise
+        self.weight = self.declare("weight", (outputs, inputs), initializer or fan_in(inputs))
+
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        return rows.ops.linear(x, self.weight)
+
+
+class RelaxedLinear(Linear):
+    """W + B_r A_r at loop r. All loops' factors are stacked and a mask picks each row's, so rows may mix loops."""
+
+    def __init__(self, inputs: int, outputs: int, loops: int, rank: int) -> None:
+        super().__init__(inputs, outputs)
+        self.loops, self.rank = loops, rank
+        self.lora_a = Linear(inputs, loops * rank)
+        self.lora_b = Linear(loops * rank, outputs, constant(0))
+
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        masks = torch.eye(self.loops, device=device_of(rows)).repeat_interleave(self.rank, 1)
+        return super().forward(x, rows) + self.lora_b(self.lora_a(x, rows) * rows.ops.lookup(masks, rows.loop), rows)
+
+
+class Norm(Part):
+    """RMSNorm. With `loops`, each loop has its own gain."""
+
+    def __init__(self, width: int, eps: float, loops: int | None = None) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = self.declare("weight", (loops, width) if loops else (width,), constant(1))
+
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        gain = self.weight if self.weight.ndim == 1 else rows.ops.lookup(self.weight, rows.loop)
+        return rows.ops.rms_norm(x, gain, self.eps)
+
+
+@dataclass(frozen=True)
+class Layers:
+    """Makes a stage's linear maps and norms."""
+
+    eps: float
+    relaxed_loops: int | None = None
+    rank: int = 0
+
+    def linear(self, inputs: int, outputs: int) -> Linear:
+        if self.relaxed_loops:
+            return RelaxedLinear(inputs, outputs, self.relaxed_loops, self.rank)
+        return Linear(inputs, outputs)
+
+    def norm(self, width: int) -> Norm:
+        return Norm(width, self.eps, self.relaxed_loops)
+
+
+def device_of(rows: Rows) -> torch.device:
+    return torch.device(rows.loop.device)
+
+
+def loop_table(rows: Rows, values: list[float]) -> Tensor:
+    """values[loop] for each row, as a column. The last value stands for all later loops."""
+    return rows.ops.lookup(torch.tensor(values, device=device_of(rows)).unsqueeze(1), rows.loop)

@@ -1,0 +1,38 @@
+"""Huginn's training-free exit rules, which compare the predictions of successive loops.
+
+A rule maps (logits [..., vocab], its memo from the loop before or None, cutoff) to (whether to leave, its new memo).
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+LogitRule = Callable[[Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
+
+
+def _entropy(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
+    entropy = torch.special.entr(logits.softmax(-1)).sum(-1)
+    return (entropy - (math.inf if before is None else before)).abs() < cutoff, entropy
+
+
+def _kl(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
+    now = logits.double().log_softmax(-1)  # the cutoffs lie near float32's rounding of this sum
+    before = torch.full_like(now, -math.log(now.shape[-1])) if before is None else before
+    return (before.exp() * (before - now)).sum(-1).clamp(min=0) < cutoff, now
+
+
+def _min_p_kl(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
+    probabilities = logits.double().softmax(-1)
+    unlikely = probabilities < 0.1 * probabilities.amax(-1, keepdim=True)
+    return _kl(probabilities.masked_fill(unlikely, 1 / logits.shape[-1]).log(), before, cutoff)
+
+
+def _stable_argmax(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
+    token = logits.argmax(-1)
+    steady = torch.zeros_like(token) if before is None else (before[..., 1] + 1) * (before[..., 0] == token)
+    return steady >= cutoff, torch.stack([token, steady], -1)
+
+
+LOGIT_RULES: dict[str, LogitRule] = {"entropy": _entropy, "kl": _kl, "minp-kl": _min_p_kl, "argmax": _stable_argmax}

@@ -1,0 +1,112 @@
+"""The whole model: embedding, stages and head."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from looplm.errors import LooplmError
+from looplm.model.forward import Output, Run
+from looplm.model.layers import Linear, Norm, Part, fan_in
+from looplm.model.logit_rules import LOGIT_RULES
+from looplm.model.noise import position_key, state_noise
+from looplm.model.rows import Rows
+from looplm.model.stage import Stage
+from looplm.spec import ModelSpec
+
+
+class Network(Part):
+    """Made without values: `initialize` or `assign` gives them."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.embedding = self.declare("embedding", (spec.vocab_size, spec.width), fan_in(spec.width))
+        if spec.positions.kind == "learned":
+            self.positions = self.declare("positions", (spec.context, spec.width), fan_in(spec.width))
+        # Where the last loop ends in a norm, that is the final norm.
+        self.norm = None if spec.carry.kind == "norm" and not spec.shape.coda else Norm(spec.width, spec.norm_eps)
+        self.stages = nn.ModuleList(Stage(spec, stage, self.norm) for stage in spec.stages)
+        self.head = Linear(spec.width, spec.vocab_size)
+        if spec.tied_head:
+            self.head.weight = self.embedding
+        self.logit_rule = LOGIT_RULES.get(spec.halting.kind)
+
+    def places(self) -> Iterator[tuple[str, Part, str]]:
+        """(name, owner, attribute) for each use of a parameter. A tied one has the same name at each."""
+        names = {id(parameter): name for name, parameter in self.named_parameters()}
+        uses = [(part, *entry) for part in self.modules() for entry in part.named_parameters(recurse=False)]
+        for part, attribute, parameter in uses:
+            assert isinstance(part, Part)
+            yield names[id(parameter)], part, attribute
+
+    def assign(self, value: Callable[[str], Tensor]) -> None:
+        """Set each parameter to value(name), keeping ties."""
+        made: dict[str, nn.Parameter] = {}
+        for name, part, attribute in self.places():
+            if name not in made:
+                made[name] = nn.Parameter(value(name))
+            setattr(part, attribute, made[name])
+
+    def initialize(self, seed: int) -> None:
+        self.assign(lambda name: torch.empty(self.get_parameter(name).shape))
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(seed)
+            for _, part, attribute in self.places():
+                part.initializers[attribute](getattr(part, attribute))
+
+    def embed(self, tokens: Tensor, rows: Rows) -> Tensor:
+        x = rows.ops.lookup(self.embedding, tokens)
+        if self.spec.embed_scale != 1:
+            x = x * self.spec.embed_scale
+        return x + rows.ops.lookup(self.positions, rows.position) if self.spec.positions.kind == "learned" else x
+
+    def logits(self, x: Tensor, rows: Rows) -> Tensor:
+        return self.head(self.norm(x, rows) if self.norm else x, rows)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        loops: int | None = None,
+        *,
+        exit_threshold: float | None = None,
+        attention_mask: Tensor | None = None,
+        initial_state: Tensor | None = None,
+        seed: int | None = None,
+        keep_states: bool = False,
+    ) -> Output:
+        """Run whole sequences. `attention_mask` is 0 at padding, on either side.
+
+        A random initial state is keyed by `seed` and position as in the engine. Without a seed it is that of seed 0,
+        or in training a fresh draw.
+        """
+        self._check(input_ids, attention_mask, initial_state)
+        run = Run(self, input_ids, attention_mask, self.spec.checked_loops(loops), exit_threshold, keep_states)
+        x = self.embed(input_ids.long(), run.rows[0])
+        noise = self._noise(x, run.rows[0].position, seed) if initial_state is None else initial_state.to(x)
+        return run.through_stages(x, noise)
+
+    def _noise(self, x: Tensor, position: Tensor, seed: int | None) -> Tensor:
+        if not (std := self.spec.state_std):
+            return x.new_zeros(()).expand_as(x)
+        if seed is None and self.training:
+            return std * nn.init.trunc_normal_(torch.empty_like(x), a=-3, b=3)
+        table = [state_noise(position_key(seed or 0, 0, index), self.spec.width) for index in range(x.shape[1])]
+        return (std * torch.from_numpy(np.stack(table))).to(x)[position].expand_as(x)
+
+    def _check(self, ids: Tensor, mask: Tensor | None, state: Tensor | None) -> None:
+        spec = self.spec
+        if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
+            raise LooplmError("input_ids must be a tensor of integers, [batch, position], and not empty")
+        if ids.shape[1] > spec.context:
+            raise LooplmError(f"{ids.shape[1]} tokens are more than the model's context of {spec.context}")
+        spec.check_tokens(int(ids.min()), int(ids.max()))
+        if mask is not None and mask.shape != ids.shape:
+            raise LooplmError(f"attention_mask has shape {list(mask.shape)}, but input_ids has {list(ids.shape)}")
+        if state is not None and spec.state_std is None:
+            raise LooplmError(
+                f"this model takes no initial_state: with carry '{spec.carry.kind}' it starts from its input"
+            )
+        if state is not None and (not isinstance(state, Tensor) or state.shape != (*ids.shape, spec.width)):
+            raise LooplmError(f"initial_state must be a tensor of shape {[*ids.shape, spec.width]}")

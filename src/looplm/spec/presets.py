@@ -1,0 +1,93 @@
+"""The published designs, each as a few choices over a plain transformer."""
+
+from typing import Any
+
+from looplm.errors import LooplmError
+from looplm.spec.model import ModelSpec
+
+PRESETS = (
+    "vanilla",
+    "nanbeige",
+    "ouro",
+    "huginn",
+    "universal",
+    "ponder",
+    "tmlt",
+    "mor-expert",
+    "mor-token",
+    "relaxed",
+    "plt",
+    "lt2-linear",
+    "lt2-sparse",
+    "lt2-hybrid",
+    "loopie",
+    "parcae",
+)
+DEFAULT_SIZE = 2
+
+
+def preset(name: str, size: int = DEFAULT_SIZE) -> ModelSpec:
+    """A named design. `size` is the one dial: the width is 64 * size, and there are about `size` looped blocks."""
+    if name not in PRESETS:
+        raise LooplmError(f"unknown design {name!r}; the presets are {', '.join(PRESETS)}")
+    if isinstance(size, bool) or not isinstance(size, int) or not 1 <= size <= 256:
+        raise LooplmError(f"size must be a whole number from 1 to 256, not {size!r}")
+    width, head_dim = 64 * size, 32 if size < 4 else 64 if size < 16 or size % 2 else 128
+    heads = width // head_dim
+    full = {"kind": "attention", "heads": heads, "kv_heads": heads, "head_dim": head_dim}
+    grouped = full | {"kv_heads": heads if heads % 2 else heads // 2}
+    gated, linear = full | {"output_gate": True}, {"kind": "deltanet", "heads": heads, "head_dim": head_dim}
+    gelu, ends, any_depth = (
+        {"kind": "gelu", "width": 4 * width},
+        max(1, size // 4),
+        {"loops": 4, "trained_loops": (1, 4)},
+    )
+    recurrent = {"shape": {"prelude": ends, "core": size, "coda": ends}, "tied_head": True}
+    routed = {"shape": {"prelude": 1, "core": size, "coda": 1}, "loops": 3, "trained_loops": (1, 3), "kv": "active"}
+    universal = any_depth | {"mlp": gelu, "norms": "after-sum", "positions": "none", "conditioning": "step-code"}
+    designs: dict[str, dict[str, Any]] = {
+        "vanilla": {},
+        "nanbeige": {"loops": 2, "carry": "norm", "mixers": [grouped]},
+        "ouro": any_depth | {"carry": "norm", "norms": "around-branch", "halting": "gate"},
+        "huginn": recurrent
+        | {
+            "loops": 8,
+            "trained_loops": (1, 32),
+            "carry": {"kind": "adapter", "norm_output": True},
+            "norms": "around-sum",
+            "mixers": [full | {"qk_bias": True}],
+            "positions": {"kind": "rope", "theta": 50000, "adjacent": True},
+            "embed_scale": width**0.5,
+        },
+        "universal": universal | {"halting": "act"},
+        "ponder": universal | {"halting": "ponder"},
+        "tmlt": {"loops": 4, "mlp": gelu, "positions": "learned", "conditioning": "modulation", "tied_head": True},
+        "mor-expert": routed | {"halting": "expert-choice"},
+        "mor-token": routed | {"halting": "token-choice"},
+        "relaxed": {"loops": 2, "conditioning": {"kind": "lora", "rank": 4 * size}},
+        "plt": {"loops": 2, "carry": "shift", "kv": "shared-window"},
+        "lt2-linear": {"loops": 4, "carry": "gated", "mixers": [linear], "positions": "none"},
+        "lt2-sparse": {"loops": 4, "carry": "gated", "mixers": [gated | {"window": 128}]},
+        "lt2-hybrid": {
+            "loops": 4,
+            "carry": "gated",
+            "shape": {"core": 5 * max(1, round(size / 5))},
+            "mixers": [linear] * 4 + [gated],
+        },
+        "loopie": {
+            "loops": 2,
+            "shape": {"core": size, "order": "sequence"},
+            "mixers": [grouped | {"qk_norm": "head"}],
+            "mlp": {"kind": "experts", "width": 32 * size, "count": 8, "top_k": 2},
+        },
+        "parcae": recurrent | {"loops": 8, "trained_loops": (1, 16), "carry": "decay", "mlp": gelu},
+    }
+    plain = {
+        "vocab_size": 256 if size <= DEFAULT_SIZE else min(32768, 256 * size**2),
+        "width": width,
+        "context": 1024 * min(size, 32),
+        "shape": {"core": size},
+        "mixers": [full],
+        "mlp": {"kind": "swiglu", "width": 32 * round(width / 12)},
+    }
+    return ModelSpec(**(plain | designs[name]))
