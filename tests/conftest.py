@@ -1,4 +1,5 @@
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -10,3 +11,7 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LOOPLM_CACHE", str(tmp_path / "cache"))
+
+
+def pytest_configure(config):
+    torch.set_num_threads(1)  # the tensors are tiny, and test processes would spin against each other

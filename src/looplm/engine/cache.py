@@ -20,7 +20,8 @@ from looplm.spec.cache import Store, stage_loops, stores
 if TYPE_CHECKING:
     from looplm.engine.sequence import Node
 
-_SLAB_BYTES = 8 << 20
+_SLAB_BYTES = 16 << 20
+_IDLE_BYTES = 1 << 30  # kept between requests, since fresh memory is slow to touch
 View = tuple[int, int, int, int, int]  # a row of `ops.cpu.attention.Views`
 
 
@@ -51,7 +52,7 @@ class Pages:
     def give_back(self, pages: list[int]) -> None:
         self._free += reversed(pages)
         self.in_use -= len(pages)
-        if not self.in_use:
+        if not self.in_use and len(self._free) * self.page_bytes > _IDLE_BYTES:
             self._free, self._slabs = [], []
 
 

@@ -18,7 +18,7 @@ from looplm.ops.cpu.linear_tile import (
 from looplm.ops.cpu.packing import GROUP, PANEL, group_bytes
 from looplm.ops.cpu.scalar import ahead, f32, narrow, on_stack, pointer, widen
 
-_PREFETCH_DISTANCE = 4096  # bytes
+_PREFETCH_DISTANCE = 8192  # bytes
 
 
 def round_inputs(bits: int) -> Callable[..., None]:
@@ -48,14 +48,14 @@ def round_inputs(bits: int) -> Callable[..., None]:
 
 def multiply(bits: int) -> Callable[..., None]:
     """One panel of one matrix. A segment is (matrix, first row, row count): one in all, or one for each busy expert."""
-    most, size = tile_rows(bits), group_bytes(bits)
+    (most, best), size = tile_rows(bits), group_bytes(bits)
 
     def kernel(
         task: int, segments: Longs, weights: int, panels: int, groups: int, x: int, x_stride: int, out: int, stride: int
     ) -> None:
         segment, column = ahead(segments, 3 * (task // panels)), task % panels
         panel, rows = weights + (segment[0] * panels + column) * groups * size, segment[2]
-        tiles = (rows + most - 1) // most
+        tiles = 1 if rows <= most else (rows + best - 1) // best
         for tile in range(tiles):
             first, end = segment[1] + rows * tile // tiles, segment[1] + rows * (tile + 1) // tiles
             # With several tiles, each fetches its share of the next panel, so that memory is never idle.

@@ -29,9 +29,11 @@ class _BFloat(ir.Type):
 _BFLOATS = vector(_BFloat(), 2 * LANES)
 
 
-def tile_rows(bits: int) -> int:
-    """The most rows whose sums fit the registers."""
-    return 8 if PATH == "avx512" else 6 if bits > 8 else 4
+def tile_rows(bits: int) -> tuple[int, int]:
+    """The most rows that one sweep takes, and how many make the best use of the registers when there are more."""
+    if PATH == "avx512":
+        return (8, 8) if bits > 8 else (12, 6)
+    return (6, 6) if bits > 8 else (4, 4)
 
 
 def input_group_bytes(bits: int) -> int:
@@ -142,7 +144,7 @@ def multiply_tile(_: Any, bits: Any, count: Any, arguments: Any) -> Any:
     def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> None:
         values = [b.extract_value(args[2], index) for index in range(len(arguments))]
         e = Emitter(b)
-        for rows in e.cases(args[1], range(1, tile_rows(bits.literal_value) + 1)):
+        for rows in e.cases(args[1], range(1, tile_rows(bits.literal_value)[0] + 1)):
             _emit_tile(e, bits.literal_value, rows, values)
 
     return types.void(bits, types.int64, arguments), emit

@@ -1,0 +1,47 @@
+"""The `looplm` command. Nothing here imports torch until a command runs."""
+
+import os
+import sys
+import warnings
+from typing import NoReturn
+
+import typer
+
+from looplm.cli.chat import chat
+from looplm.cli.generate import generate
+from looplm.cli.output import note
+from looplm.errors import LooplmError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(generate)
+app.command()(chat)
+
+
+@app.callback(invoke_without_command=True)
+def overview(context: typer.Context) -> None:
+    """Run looped (recurrent-depth) transformers."""
+    if not context.invoked_subcommand:
+        print(context.get_help())
+
+
+def main() -> NoReturn:
+    warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        sys.exit(app(standalone_mode=False))
+    except typer.TyperException as error:
+        _fail(error.format_message(), 2)
+    except LooplmError as error:
+        _fail(str(error), 1)
+    except MemoryError:
+        _fail("out of memory", 1)
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except BrokenPipeError:  # the reader has gone, as `head` does; flushing at exit would fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    note(f"error: {' '.join(message.split())}")
+    sys.exit(status)

@@ -1,0 +1,71 @@
+"""Fixtures and helpers that several test files share."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import looplm
+from looplm.checkpoint.locate import DEMO
+from looplm.engine.costs import Cost
+
+FIXTURES = Path(__file__).parent / "fixtures"
+TINY = ["nanbeige", "nanbeige-skip-loop-norm", "ouro", "huginn", "retrofit-llama", "retrofit-olmo", "loopie"]
+TRAINED = ["trained-ouro", "trained-nanbeige"]
+
+
+def folder(name):
+    return DEMO if name == "trained-ouro" else FIXTURES / name
+
+
+def expected(name):
+    return load_file(FIXTURES / "expected" / f"{name}.safetensors")
+
+
+def edited(tmp_path, name, tensors=None, **config):
+    """A copy of a fixture with config keys set, and `tensors(dict)` applied to its weights."""
+    copy = shutil.copytree(folder(name), tmp_path / name)
+    (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | config))
+    if tensors:
+        weights = {key: value.clone() for key, value in load_file(copy / "model.safetensors").items()}
+        tensors(weights)
+        save_file(weights, copy / "model.safetensors")
+    return copy
+
+
+def lively(design, seed=0, **changes):
+    """A model with noise on every parameter, so that gates and adapters that start at zero do something."""
+    model, generator = looplm.build(design, seed, **changes), torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            scale = 0.2 if parameter.ndim == 1 and "halting" not in name else 0.03
+            parameter += scale * torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+def random_ids(*shape, seed=0, vocab=256):
+    return torch.randint(vocab, shape, generator=torch.Generator().manual_seed(seed))
+
+
+class SetCost(Cost):
+    """A cost that ignores the clock, so that a test of speculation repeats exactly."""
+
+    def __init__(self, fixed, per_row):
+        self.fixed, self.per_row = fixed, per_row
+
+    def observe(self, rows, seconds):
+        pass
+
+
+def with_costs(llm, row=0.002, read=0.0):
+    """Make speculation believe that a row and the head cost these shares of a pass. The default is reckless."""
+    if speculator := llm.engine.speculator:
+        speculator.pass_cost, speculator.read_cost = SetCost(1, row), SetCost(read, row / 20)
+    return llm
+
+
+def logprob_table(result):
+    """[new token, vocab], from a result with `logprobs` set to the vocabulary's size."""
+    return torch.tensor([[row[token] for token in range(len(row))] for row in result.logprobs])
