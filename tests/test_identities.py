@@ -117,7 +117,9 @@ def test_preset_survives_saving(name, tmp_path):
     model, ids = lively(name), random_ids(1, 9)
     model.save(tmp_path)
     assert torch.equal(looplm.load(tmp_path)(ids).logits, model(ids).logits)
-    assert looplm.LLM(tmp_path).generate(ids, max_tokens=4, **SAMPLED) == looplm.LLM(model).generate(ids, max_tokens=4, **SAMPLED)
+    assert looplm.LLM(tmp_path).generate(ids, max_tokens=4, **SAMPLED) == looplm.LLM(model).generate(
+        ids, max_tokens=4, **SAMPLED
+    )
 
 
 @pytest.mark.parametrize("precision", [{"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}], ids=str)
@@ -160,19 +162,38 @@ specs = st.fixed_dictionaries(
         "context": st.just(128),
         "loops": options(3, 4, 2, 1),
         "shape": st.fixed_dictionaries(
-            {"prelude": options(0, 1), "core": options(2, 1), "coda": options(0, 1), "order": options(*["cycle"] * 4, "sequence")}
+            {
+                "prelude": options(0, 1),
+                "core": options(2, 1),
+                "coda": options(0, 1),
+                "order": options(*["cycle"] * 4, "sequence"),
+            }
         ),
-        "mixers": st.lists(st.one_of(attention, attention, st.just({"kind": "deltanet", "heads": 2, "head_dim": 16})), min_size=1, max_size=2),
+        "mixers": st.lists(
+            st.one_of(attention, attention, st.just({"kind": "deltanet", "heads": 2, "head_dim": 16})),
+            min_size=1,
+            max_size=2,
+        ),
         "mlp": options(
-            {"kind": "swiglu", "width": 48}, {"kind": "gelu", "width": 50}, {"kind": "experts", "width": 20, "count": 4, "top_k": 2}
+            {"kind": "swiglu", "width": 48},
+            {"kind": "gelu", "width": 50},
+            {"kind": "experts", "width": 20, "count": 4, "top_k": 2},
         ),
         "norms": options("before", "around-branch", "around-sum", "after-branch", "after-sum"),
         "positions": options("rope", "learned", "none"),
         "tied_head": st.booleans(),
         "carry": options("none", "norm", "input", "adapter", "decay", "shift", "gated"),
         "conditioning": options("none", "step-code", "modulation", "lora", "residual-scale"),
-        "halting": st.just("fixed") | options(*({"kind": kind, "threshold": value} for kind, value in HALTINGS.items())),
-        "kv": options("per-loop", "active", "shared", "last-loop", {"kind": "shared-window", "window": 4}, {"kind": "modulo", "slots": 2}),
+        "halting": st.just("fixed")
+        | options(*({"kind": kind, "threshold": value} for kind, value in HALTINGS.items())),
+        "kv": options(
+            "per-loop",
+            "active",
+            "shared",
+            "last-loop",
+            {"kind": "shared-window", "window": 4},
+            {"kind": "modulo", "slots": 2},
+        ),
     }
 )
 

@@ -17,8 +17,9 @@ _BOOKKEEPING = GENERATION_KEYS | set(
     begin_suppress_tokens bos_token_id chunk_size_feed_forward cross_attention_hidden_size decoder_start_token_id
     diversity_penalty dtype early_stopping encoder_no_repeat_ngram_size exponential_decay_length_penalty
     finetuning_task forced_bos_token_id forced_eos_token_id gradient_checkpointing id2label initializer_range
-    is_decoder is_encoder_decoder is_llama_config label2id length_penalty max_length max_new_tokens min_length model_name model_type
-    name_or_path no_repeat_ngram_size num_beam_groups num_beams num_return_sequences output_attentions
+    is_decoder is_encoder_decoder is_llama_config label2id length_penalty max_length max_new_tokens min_length
+    model_name model_type name_or_path no_repeat_ngram_size num_beam_groups num_beams num_return_sequences
+    output_attentions
     output_hidden_states output_scores pad_token_id prefix pretraining_tp problem_type remove_invalid_values
     repetition_penalty return_dict return_dict_in_generate sep_token_id suppress_tokens task_specific_params
     tf_legacy_loss tie_encoder_decoder tokenizer_class torch_dtype torchscript transformers.js_config

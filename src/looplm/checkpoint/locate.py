@@ -23,9 +23,11 @@ def locate(model: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
         raise LooplmError(f"{path} is a file; give the checkpoint's folder")
     if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
         raise LooplmError(f"no such folder: {path} (a model is a folder, a Hugging Face id like owner/name, or 'demo')")
-    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
+    from huggingface_hub import hf_hub_download, snapshot_download  # slow to import, and a folder does not need it
 
     try:
+        if len(patterns) == 1:  # a snapshot would show a progress bar even when the file is cached
+            return Path(hf_hub_download(model, patterns[0])).parent
         return Path(snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
     except Exception as error:  # the client passes on its HTTP library's errors as well as its own
         cause = " ".join(str(error).split())[:300]

@@ -37,8 +37,14 @@ def show(stream: "Stream", as_json: bool, as_ids: bool = False) -> "Result":
     count = len(result.token_ids)
     parts = [f"{count} token{'s' * (count > 1)}{' (the limit)' * (result.finish_reason == 'length')}"]
     if count > 1:
-        parts += [f"{result.tokens_per_second:.1f} tokens per second", f"{result.passes_per_token:.2f} passes per token"]
-    parts += [f"{sum(result.loops) / count:.3g} loops per token", f"first token after {result.stats.prefill_seconds:.2f} s"]
+        parts += [
+            f"{result.tokens_per_second:.1f} tokens per second",
+            f"{result.passes_per_token:.2f} passes per token",
+        ]
+    parts += [
+        f"mean depth {sum(result.loops) / count:.3g}",
+        f"first token after {result.stats.prefill_seconds:.2f} s",
+    ]
     note(", ".join(parts))
     return result
 

@@ -18,7 +18,9 @@ JsonOption = Annotated[bool, Option("--json", help="Print each result, with its 
 @dataclass
 class Sampling:
     max_tokens: Annotated[int | None, Option(help="The most new tokens: by default 256, or 4096 in a chat.")] = None
-    temperature: Annotated[float | None, Option(help="0 is greedy. By default the checkpoint's, as are the next three.")] = None
+    temperature: Annotated[
+        float | None, Option(help="0 is greedy. By default the checkpoint's, as are the next three.")
+    ] = None
     top_k: Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")] = None
     top_p: Annotated[float | None, Option(help="Sample from the likeliest tokens that make up this share.")] = None
     min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest.")] = None
@@ -37,14 +39,17 @@ class Loading:
     speculate: Annotated[bool, Option(help="Guess ahead. Changes only the speed.")] = True
     threads: Annotated[int | None, Option(help="By default one for each core.")] = None
     initial_state: Annotated[str | None, Option(help="zeros, for a model that starts from a random state.")] = None
-    halting: Annotated[str | None, Option(help="Exit by latent, entropy, kl, minp-kl or argmax. Changes the output.")] = None
+    halting: Annotated[
+        str | None, Option(help="Exit by latent, entropy, kl, minp-kl or argmax. Changes the output.")
+    ] = None
     kv: Annotated[str | None, Option(help="Share the cache, such as last-loop or modulo:4. Changes the output.")] = None
 
     def open(self, model: str) -> "LLM":
         from looplm.llm import LLM
 
         kind, _, slots = (self.kv or "").partition(":")
-        return LLM(model, **(asdict(self) | {"kv": {"kind": kind, "slots": slots} if slots else self.kv}))
+        choices: dict[str, Any] = asdict(self) | {"kv": {"kind": kind, "slots": slots} if slots else self.kv}
+        return LLM(model, **choices)
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -58,7 +63,9 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
         command(**given, **grouped)
 
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name not in groups]
-    everything = [p.replace(kind=p.KEYWORD_ONLY) for p in [*own, *(p for each in fields.values() for p in each.values())]]
+    everything = [
+        p.replace(kind=p.KEYWORD_ONLY) for p in [*own, *(p for each in fields.values() for p in each.values())]
+    ]
     expanded.__signature__ = inspect.Signature(everything)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in everything}
     return expanded

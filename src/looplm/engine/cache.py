@@ -150,8 +150,9 @@ class SequenceCache:
         for stage, count in zip(cache.stages, stage_loops(cache.spec, loops), strict=True):
             for pages in stage:
                 store = pages.store
-                own = {i: KvTrack(pages, positions) if store.kv else StateTrack(pages) for i in store.tracks(count)}
-                self.tracks[pages] = own
+                own = self.tracks[pages] = {}
+                for index in store.tracks(count):
+                    own[index] = KvTrack(pages, positions) if store.kv else StateTrack(pages)
                 by_loop = [store.track(loop) for loop in range(count)]
                 self._by_loop[pages] = [(None if i is None else own[i], store.writes(n)) for n, i in enumerate(by_loop)]
         self._nothing = np.zeros(positions + TABLE_SLACK, np.int64)

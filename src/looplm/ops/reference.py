@@ -37,7 +37,7 @@ def swiglu(x: Tensor) -> Tensor:
 
 
 def apply(function: Function, x: Tensor) -> Tensor:
-    return _FUNCTIONS[function](x)  # type: ignore[operator]
+    return _FUNCTIONS[function](x)
 
 
 def minimum(x: Tensor, y: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -78,7 +79,7 @@ def _pack_panel(bits: int, source_size: int) -> Callable[..., None]:
                     pointer(out + (group + 1) * size - 2 * PANEL, np.uint16)[output] = narrow(scales[output])
             for step in range(bits):
                 for output in range(PANEL):
-                    word = 0
+                    word: Any = 0
                     for i in range(per_word):
                         value = values[(step * per_word + i) * PANEL + output]
                         if bits > 8:

@@ -184,8 +184,8 @@ class Recorder:
         hidden = Each(Storage(top_k * stride), stride)
         tape.add(compiled(rowwise.swiglu), hidden, Each(*projected), down.shape[-1], tasks=top_k)
         outputs = self._multiply(self._round(hidden, down, top_k), down, segments, busy, top_k)
-        settings = _each_row(places), weights.each_row, top_k, x.width
-        return self._rowwise(compiled(experts.combine), x.width, (), *outputs, *settings)
+        shares = _each_row(places), weights.each_row, top_k, x.width
+        return self._rowwise(compiled(experts.combine), x.width, (), *outputs, *shares)
 
     def attend(
         self, q: Value, k: Value, v: Value, head_dim: int, window: int, views: attention.Views, offset: int, size: int

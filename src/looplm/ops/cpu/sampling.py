@@ -47,7 +47,7 @@ def _measure(weights: Floats, count: int, floor: Any, by_mass: bool) -> Any:
 @helper
 def _lowest_floor(weights: Floats, count: int, limit: Any, by_mass: bool) -> Any:
     """The smallest weight with less than `limit` above it, by bisection over float32's bit patterns."""
-    low, high = 0, np.int64(bits_of(f32(1)))
+    low, high = 0, 0x3F800000  # the bits of 0.0 and 1.0
     while low < high:
         middle = (low + high) // 2
         if _measure(weights, count, from_bits(middle), by_mass) < limit:
