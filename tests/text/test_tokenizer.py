@@ -26,6 +26,15 @@ def test_folder_without_tokenizer(tmp_path):
     assert Tokenizer.from_folder(tmp_path) is None
 
 
+def test_files_in_memory(make_folder):
+    folder = make_folder()
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert Tokenizer.from_files(files).encode_chat(CHAT) == Tokenizer.from_folder(folder).encode_chat(CHAT)
+    assert Tokenizer.from_files({"generation_config.json": b"{}"}) is None
+    with pytest.raises(LooplmError, match=r"cannot read tokenizer\.json"):
+        Tokenizer.from_files({"tokenizer.json": b"{"})
+
+
 def test_tokenizer_json_is_enough(make_folder):
     folder = make_folder()
     (folder / "tokenizer_config.json").unlink()

@@ -1,15 +1,17 @@
 """A checkpoint's tokenizer: prompts and chats to ids, ids to text."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import tokenizers
 
 from looplm.errors import LooplmError
 from looplm.text.escape import Escaper
-from looplm.text.files import TokenizerFiles, read_tokenizer_files
+from looplm.text.files import TOKENIZER_FILES, TokenizerFiles, read_tokenizer_files
 from looplm.text.template import Message, checked_messages, render_chat
 from looplm.text.token_bytes import token_bytes
 
@@ -38,6 +40,17 @@ class Tokenizer:
         """None when the folder has no tokenizer.json."""
         files = read_tokenizer_files(folder)
         return None if files is None else cls(files)
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> "Tokenizer | None":
+        """The same from the files' contents by name, such as a model's `companions`."""
+        with TemporaryDirectory() as folder:
+            for name in files.keys() & TOKENIZER_FILES:
+                Path(folder, name).write_bytes(files[name])
+            try:
+                return cls.from_folder(Path(folder))
+            except LooplmError as error:
+                raise LooplmError(str(error).replace(folder + os.sep, "")) from error
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt: with BOS where the tokenizer adds one, and never with an added end-of-text token."""
