@@ -7,14 +7,12 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from looplm.checkpoint.families.common import Translation
-from looplm.checkpoint.tensors import INDEX, WEIGHTS, Piece, is_file_name
+from looplm.checkpoint.tensors import INDEX, WEIGHTS, is_file_name
+from looplm.checkpoint.translation import CONFIG, FORMAT_VERSION, MODEL_TYPE
 from looplm.errors import LooplmError
 from looplm.files import read_json, replacing
 from looplm.model.network import Network
-from looplm.spec import ModelSpec
 
-CONFIG, MODEL_TYPE, FORMAT_VERSION = "config.json", "looplm", 1
 _SPARE_WEIGHTS = "model-b.safetensors"
 
 
@@ -23,15 +21,6 @@ def weights_file(config: dict[str, Any]) -> str:
     if not is_file_name(name):
         raise LooplmError(f"{CONFIG}: weights must name a file in the same folder")
     return str(name)
-
-
-def translate(config: dict[str, Any]) -> Translation:
-    if (version := config.get("format_version")) != FORMAT_VERSION:
-        raise LooplmError(f"format_version is {version!r}, and this looplm reads {FORMAT_VERSION}; upgrade looplm")
-    if not isinstance(config.get("spec"), dict):
-        raise LooplmError("spec is missing")
-    spec = ModelSpec(**config["spec"])
-    return Translation(spec, {name: [Piece(name)] for name, _ in Network(spec).named_parameters()})
 
 
 def save(network: Network, companions: dict[str, bytes | None], folder: Path) -> None:

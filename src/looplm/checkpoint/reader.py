@@ -3,71 +3,41 @@
 import json
 import math
 import os
-from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from looplm.checkpoint import native
-from looplm.checkpoint.config import Config
-from looplm.checkpoint.families import huginn, llama, nanbeige, ouro, qwen3_moe
-from looplm.checkpoint.families.common import Translation
+from looplm.checkpoint.families.common import Piece, Translation
 from looplm.checkpoint.generation import GENERATION_CONFIG, generation_config
 from looplm.checkpoint.locate import locate
 from looplm.checkpoint.tensors import INDEX, WEIGHTS, list_tensors
+from looplm.checkpoint.translation import CONFIG, MODEL_TYPE, translate
 from looplm.errors import LooplmError
 from looplm.files import read_json, reading
 from looplm.model.network import Network
 from looplm.text import TOKENIZER_FILES
 
-FAMILIES = {
-    "huginn_raven": huginn.huginn,
-    "llama": llama.llama,
-    "nanbeige": nanbeige.nanbeige,
-    "ouro": ouro.ouro,
-    "qwen3": llama.qwen3,
-    "qwen3_moe": qwen3_moe.qwen3_moe,
-}
 COMPANION_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG)
-
-
-def translate(config: dict[str, Any], tensors: Collection[str] = ()) -> Translation:
-    model_type = config.get("model_type")
-    if model_type == native.MODEL_TYPE:
-        return native.translate(config)
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        known = ", ".join([*FAMILIES, native.MODEL_TYPE])
-        raise LooplmError(f"unknown model_type {model_type!r:.60}; these work: {known}")
-    strict = Config(config)
-    translation = FAMILIES[model_type](strict, tensors)
-    strict.finish()
-    return translation
 
 
 class Checkpoint:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """`options` are those of `ModelSpec.with_options`."""
-        folder = locate(model, [native.CONFIG])  # a config that we refuse should cost no download of weights
-        self.config = read_json(folder / native.CONFIG)
-        self._translate(folder)
-        self.folder = locate(model, [native.CONFIG, INDEX, "model*.safetensors", *COMPANION_FILES])
-        is_native = self.config["model_type"] == native.MODEL_TYPE
+        folder = locate(model, [CONFIG])  # a config that we refuse should cost no download of weights
+        self.config = read_json(folder / CONFIG)
+        translate(self.config, folder=folder)
+        self.folder = locate(model, [CONFIG, INDEX, "model*.safetensors", *COMPANION_FILES])
+        is_native = self.config["model_type"] == MODEL_TYPE
         self._tensors = list_tensors(self.folder, native.weights_file(self.config) if is_native else WEIGHTS)
-        translation = self._translate(self.folder, self._tensors)
-        self._sources = translation.sources
+        translation = translate(self.config, self._tensors, self.folder)
         self._shapes = {name: value.shape for name, value in Network(translation.spec).named_parameters()}
+        self._sources = translation.sources or {name: [Piece(name)] for name in self._shapes}
         self._check(translation)
         self.spec = translation.spec.with_options(**options)
         if self.spec != translation.spec:
             check_fits(Network(self.spec), self._shapes)
-
-    def _translate(self, folder: Path, tensors: Collection[str] = ()) -> Translation:
-        try:
-            return translate(self.config, tensors)
-        except LooplmError as error:
-            raise LooplmError(f"{folder / native.CONFIG}: {error}") from None
 
     def _check(self, translation: Translation) -> None:
         tensors = self._tensors

@@ -1,9 +1,7 @@
 """The tensors in a folder, and how they make up our parameters."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -68,14 +66,3 @@ def list_tensors(folder: Path, single: str = WEIGHTS) -> dict[str, Stored]:
 
 def is_file_name(name: object) -> bool:
     return isinstance(name, str) and Path(name).name == name
-
-
-class Piece(NamedTuple):
-    """A stored tensor that is one of our parameters, or the next rows of one."""
-
-    name: str
-    shape: tuple[int, ...] | None = None  # None: our parameter's
-    padded: bool = False  # whether unused rows may follow
-
-
-Sources = dict[str, Sequence[Piece]]  # our parameter's name -> its pieces

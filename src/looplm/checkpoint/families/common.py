@@ -1,17 +1,28 @@
 """What the adapters share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from looplm.checkpoint.config import Config
-from looplm.checkpoint.tensors import Sources
 from looplm.spec import ModelSpec
+
+
+class Piece(NamedTuple):
+    """A stored tensor that is one of our parameters, or the next rows of one."""
+
+    name: str
+    shape: tuple[int, ...] | None = None  # None: our parameter's
+    padded: bool = False  # whether unused rows may follow
+
+
+Sources = dict[str, Sequence[Piece]]  # our parameter's name -> its pieces
 
 
 @dataclass
 class Translation:
     spec: ModelSpec
-    sources: Sources
+    sources: Sources  # empty where each parameter is stored under its own name
     copies: dict[str, str] = field(default_factory=dict)  # a tied tensor that may be stored twice -> its twin
     derived: tuple[str, ...] = ()  # endings of the names of stored tables that we compute
 

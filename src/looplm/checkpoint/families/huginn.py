@@ -5,8 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from looplm.checkpoint.config import Config
-from looplm.checkpoint.families.common import Translation, block_names, rope
-from looplm.checkpoint.tensors import Piece, Sources
+from looplm.checkpoint.families.common import Piece, Sources, Translation, block_names, rope
 from looplm.spec import ModelSpec
 from looplm.spec.axes import MAX_LOOPS, Attention
 

@@ -4,8 +4,7 @@ from collections.abc import Collection
 
 from looplm.checkpoint.config import Config
 from looplm.checkpoint.families import llama
-from looplm.checkpoint.families.common import Translation
-from looplm.checkpoint.tensors import Piece
+from looplm.checkpoint.families.common import Piece, Translation
 from looplm.spec import ModelSpec
 
 
