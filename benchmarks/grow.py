@@ -16,10 +16,10 @@ from torch import Tensor
 
 from benchmarks.eager import Eager
 
-ROOT = Path(__file__).parent.parent
-FIXTURES = ROOT / "tests/fixtures"
+
+FIXTURES = Path(__file__).parent.parent / "tests/fixtures"
 SOURCES = {  # released name -> small model, its recorded outputs
-    "Ouro-1.4B": (ROOT / "src/looplm/demo", FIXTURES / "expected/trained-ouro.safetensors"),
+    "Ouro-1.4B": (FIXTURES / "trained-ouro", FIXTURES / "expected/trained-ouro.safetensors"),
     "Nanbeige4.2-3B": (FIXTURES / "trained-nanbeige", FIXTURES / "expected/trained-nanbeige.safetensors"),
 }
 

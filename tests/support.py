@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import looplm
-from looplm.checkpoint.locate import DEMO
 from looplm.engine.costs import Cost
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -17,7 +16,7 @@ TRAINED = ["trained-ouro", "trained-nanbeige"]
 
 
 def folder(name):
-    return DEMO if name == "trained-ouro" else FIXTURES / name
+    return FIXTURES / name
 
 
 def expected(name):

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from looplm.errors import LooplmError
 
 
@@ -49,3 +51,8 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def cache_root() -> Path:
+    """Where things that can be made again are kept."""
+    return Path(os.environ.get("LOOPLM_CACHE") or platformdirs.user_cache_dir("looplm")).expanduser()

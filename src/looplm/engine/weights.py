@@ -1,18 +1,16 @@
 """Gives a network its weights in the form that the kernels read, and keeps quantised copies on disk."""
 
 import hashlib
-import os
 import warnings
 from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 from torch import Tensor
 
 from looplm.errors import LooplmWarning
-from looplm.files import replacing
+from looplm.files import cache_root, replacing
 from looplm.machine import require_memory
 from looplm.model.network import Network
 from looplm.ops.cpu.memory import allocate, round_up
@@ -22,12 +20,11 @@ from looplm.ops.cpu.pool import Pool
 
 def cache_file(folder: Path, fingerprint: str, bits: int, precise_bits: int) -> Path:
     """Named by what it is a copy of, then by the state of that, so that a stale copy is never read and can be found."""
-    root = Path(os.environ.get("LOOPLM_CACHE") or platformdirs.user_cache_dir("looplm")).expanduser()
     source, state = (
         hashlib.sha256(repr(key).encode()).hexdigest()[:16]
         for key in ((str(folder.resolve()), precise_bits), (fingerprint, LAYOUT))
     )
-    return root / f"int{bits}-{source}-{state}.weights"
+    return cache_root() / f"int{bits}-{source}-{state}.weights"
 
 
 def install(
