@@ -49,8 +49,11 @@ class Gate(Halting):
         self.weight = self.declare("weight", (spec.width,), normal(spec.width**-0.5))
         self.bias = self.declare("bias", (1,), constant(self.initial_bias))
 
+    def score(self, hidden: Tensor, rows: Rows) -> Tensor:
+        return rows.ops.total(hidden * self.weight) + self.bias
+
     def probability(self, hidden: Tensor, rows: Rows) -> Tensor:
-        return rows.ops.apply("sigmoid", rows.ops.total(hidden * self.weight) + self.bias)
+        return rows.ops.apply("sigmoid", self.score(hidden, rows))
 
     def begin(self, x: Tensor, rows: Rows) -> State:
         return dict.fromkeys(("mass", "stop"), _zero(x, rows))
@@ -100,8 +103,10 @@ class ExpertChoice(Halting):
         score = ops.total(hidden * ops.lookup(self.routers[min(1, len(self.routers) - 1) :], rows.loop))
         stop = 1 - ops.apply("sigmoid", score) >= rows.cutoff
         if self.training and rows.cutoff != math.inf:
-            ranks = score.masked_fill(state["stop"].bool(), -math.inf).argsort(1, descending=True).argsort(1)
-            stop = ranks >= (score.shape[1] * (rows.loop_limit - 1 - rows.loop) // rows.loop_limit).clamp(min=1)
+            real = torch.ones_like(stop) if rows.real is None else rows.real.unsqueeze(-1)
+            ranks = score.masked_fill(state["stop"].bool() | ~real, -math.inf).argsort(1, descending=True).argsort(1)
+            taken = real.sum(1, keepdim=True) * (rows.loop_limit - 1 - rows.loop) // rows.loop_limit
+            stop = ranks >= taken.clamp(min=1)
         return {"hidden": hidden, "score": score, "stop": stop}
 
 

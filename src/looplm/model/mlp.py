@@ -1,5 +1,6 @@
 """The part of a block that works on each row alone."""
 
+import torch
 from torch import Tensor
 
 from looplm.model.layers import Layers, Linear, Part, fan_in
@@ -32,16 +33,20 @@ class Experts(Part):
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         scores = self.router(x, rows)
         if rows.balance_losses is not None:
-            rows.balance_losses.append(balance_loss(scores, self.spec.top_k))
+            rows.balance_losses.append(balance_loss(scores, self.spec.top_k, rows.real))
         return rows.ops.experts(x, scores, self.up, self.down, self.spec.top_k, self.spec.renormalize)
 
 
-def balance_loss(scores: Tensor, top_k: int) -> Tensor:
-    """experts * sum(share of picks * mean probability): 1 when the load is even."""
-    probabilities = scores.flatten(0, -2).float().softmax(-1)
-    picks = probabilities.topk(top_k).indices.flatten()
-    shares = picks.bincount(minlength=scores.shape[-1]) / len(picks)
-    return scores.shape[-1] * (shares * probabilities.mean(0)).sum()
+def balance_loss(scores: Tensor, top_k: int, real: Tensor | None) -> Tensor:
+    """choices * sum(share of picks * mean probability), which is 1 when the load is even.
+
+    There is one for each sequence, so it does not depend on how a batch is split over steps or ranks.
+    """
+    probabilities = scores.float().softmax(-1)
+    picks = torch.zeros_like(probabilities).scatter(-1, probabilities.topk(top_k).indices, 1 / top_k)
+    counted = torch.ones_like(picks[..., :1]) if real is None else real.unsqueeze(-1)
+    shares, means = ((x * counted).sum(-2) / counted.sum(-2).clamp(min=1) for x in (picks, probabilities))
+    return scores.shape[-1] * (shares * means).sum(-1)
 
 
 def make_mlp(spec: ModelSpec, layers: Layers) -> Part:

@@ -62,8 +62,11 @@ class Network(Part):
             x = x * self.spec.embed_scale
         return x + rows.ops.lookup(self.positions, rows.position) if self.spec.positions.kind == "learned" else x
 
+    def normed(self, x: Tensor, rows: Rows) -> Tensor:
+        return self.norm(x, rows) if self.norm else x
+
     def logits(self, x: Tensor, rows: Rows) -> Tensor:
-        return self.head(self.norm(x, rows) if self.norm else x, rows)
+        return self.head(self.normed(x, rows), rows)
 
     def forward(
         self,
@@ -72,17 +75,20 @@ class Network(Part):
         *,
         exit_threshold: float | None = None,
         attention_mask: Tensor | None = None,
+        positions: Tensor | None = None,
         initial_state: Tensor | None = None,
         seed: int | None = None,
         keep_states: bool = False,
     ) -> Output:
         """Run whole sequences. `attention_mask` is 0 at padding, on either side.
 
+        `positions` packs documents in a row: it restarts at 0 with each, and none sees another.
         A random initial state is keyed by `seed` and position as in the engine. Without a seed it is that of seed 0,
         or in training a fresh draw.
         """
-        self._check(input_ids, attention_mask, initial_state)
-        run = Run(self, input_ids, attention_mask, self.spec.checked_loops(loops), exit_threshold, keep_states)
+        self._check(input_ids, initial_state, attention_mask=attention_mask, positions=positions)
+        depth = self.spec.checked_loops(loops)
+        run = Run(self, input_ids, attention_mask, depth, exit_threshold, keep_states, positions)
         x = self.embed(input_ids.long(), run.rows[0])
         noise = self._noise(x, run.rows[0].position, seed) if initial_state is None else initial_state.to(x)
         return run.through_stages(x, noise)
@@ -92,18 +98,20 @@ class Network(Part):
             return x.new_zeros(()).expand_as(x)
         if seed is None and self.training:
             return std * nn.init.trunc_normal_(torch.empty_like(x), a=-3, b=3)
-        table = [state_noise(position_key(seed or 0, 0, index), self.spec.width) for index in range(x.shape[1])]
+        keys = (position_key(seed or 0, 0, index) for index in range(int(position.max()) + 1))
+        table = [state_noise(key, self.spec.width) for key in keys]
         return (std * torch.from_numpy(np.stack(table))).to(x)[position].expand_as(x)
 
-    def _check(self, ids: Tensor, mask: Tensor | None, state: Tensor | None) -> None:
+    def _check(self, ids: Tensor, state: Tensor | None, **per_token: Tensor | None) -> None:
         spec = self.spec
         if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
             raise LooplmError("input_ids must be a tensor of integers, [batch, position], and not empty")
         if ids.shape[1] > spec.context:
             raise LooplmError(f"{ids.shape[1]} tokens are more than the model's context of {spec.context}")
         spec.check_tokens(int(ids.min()), int(ids.max()))
-        if mask is not None and mask.shape != ids.shape:
-            raise LooplmError(f"attention_mask has shape {list(mask.shape)}, but input_ids has {list(ids.shape)}")
+        for name, given in per_token.items():
+            if given is not None and given.shape != ids.shape:
+                raise LooplmError(f"{name} has shape {list(given.shape)}, but input_ids has {list(ids.shape)}")
         if state is not None and spec.state_std is None:
             raise LooplmError(
                 f"this model takes no initial_state: with carry '{spec.carry.kind}' it starts from its input"

@@ -1,4 +1,9 @@
-"""`Memory` for whole sequences at once, [batch, position, ...], one loop after another."""
+"""`Memory` for whole sequences at once, [batch, position, ...], one loop after another.
+
+Each visit has a memory of its own, made from what the visit before it left. So a visit can be recomputed.
+"""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -7,57 +12,131 @@ from torch import Tensor
 from looplm.ops import reference
 from looplm.spec import StageSpec
 from looplm.spec.axes import OVERWRITING_KV, Attention, PlainKv
-from looplm.spec.cache import stores
+from looplm.spec.cache import Store, stores
+
+Entries = dict[int, tuple[Tensor, Tensor]]  # block -> the keys and values that a later loop may read
+Attend = Callable[[Tensor, Tensor, Tensor, int, Tensor | None], Tensor]
+
+_FORGET = -20.0  # a log decay that leaves less of a state than float32 resolves
 
 
-class PackedMemory:
-    def __init__(self, stage: StageSpec, position: Tensor, real: Tensor | None) -> None:
-        """`real` marks the tokens that are not padding."""
-        self.stage, self.position, self.real = stage, position, real
-        if stage.kv.kind in OVERWRITING_KV:  # overwriting is defined token by token, so only the engine does it
-            stage = StageSpec(stage.mixers, kv=PlainKv())
-        self.stores = {(block, store.local): store for store in stores(stage) for block in store.sizes}
-        self.loop = 0
-        self.active = real  # the rows that run this loop; None for all
-        self._deepest: dict[int, tuple[Tensor, Tensor]] = {}
+class Layout:
+    """Where the tokens stand. `real` is False at padding, and `document` numbers the texts that share a row."""
 
-    def attend(self, block: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
-        store, mixer = self.stores[block, local], self.stage.mixers[block]
-        assert isinstance(mixer, Attention)
-        if store.track(self.loop) is None:
-            return torch.zeros_like(q)
-        if not store.writes(self.loop):
-            k, v = self._deepest[block]
-        elif store.fills_holes:
-            if self.loop and self.active is not None:
-                kept_k, kept_v = self._deepest[block]
-                k, v = k.where(self.active[..., None], kept_k), v.where(self.active[..., None], kept_v)
-            self._deepest[block] = k, v
-        present = self.real if store.fills_holes else self.active
-        return reference.attend(q, k.to(q.dtype), v.to(q.dtype), mixer.head_dim, self._visible(store.window, present))
+    def __init__(self, position: Tensor, real: Tensor | None = None, document: Tensor | None = None) -> None:
+        self.position, self.real, self.document = position, real, document
+        self._visible: dict[int | None, Tensor | None] = {}
 
-    def _visible(self, window: int | None, present: Tensor | None) -> Tensor | None:
+    def visible(self, window: int | None, present: Tensor | None) -> Tensor | None:
+        """[..., query, key], or None for all earlier tokens."""
+        if present is not self.real:
+            return self._mask(window, present)
+        if window not in self._visible:
+            self._visible[window] = self._mask(window, present)
+        return self._visible[window]
+
+    def _mask(self, window: int | None, present: Tensor | None) -> Tensor | None:
         length = self.position.shape[-1]
-        if present is None and (window is None or window >= length):
+        if present is None and self.document is None and (window is None or window >= length):
             return None
         itself = torch.eye(length, dtype=torch.bool, device=self.position.device)
         visible = torch.ones_like(itself).tril()
         if window is not None:
             visible = visible & (self.position.unsqueeze(-2) > self.position.unsqueeze(-1) - window)
+        if self.document is not None:
+            visible = visible & (self.document.unsqueeze(-2) == self.document.unsqueeze(-1))
         return visible if present is None else visible & present.unsqueeze(-2) | itself  # no softmax over nothing
+
+
+class BlockMemory:
+    """One block's part of a visit. It holds no block or loop number, so one compiled graph serves them all."""
+
+    def __init__(self, visit: "PackedMemory", block: int, own: dict[bool, Store]) -> None:
+        layout, mixer, store = visit.layout, visit.stage.mixers[block], own[False]
+        self.active, self.document, self.kernel = visit.active, layout.document, visit.kernel
+        self.head_dim, self.earlier, self.writes = mixer.head_dim, visit.earlier.get(block), store.writes(visit.loop)
+        self.keeps = store.fills_holes and (visit.exits or not store.writes(visit.loop + 1))
+        self.entry: tuple[Tensor, Tensor] | None = None
+        self.visible = {
+            local: layout.visible(each.window, layout.real if each.fills_holes else visit.active)
+            for local, each in own.items()
+            if isinstance(mixer, Attention) and each.track(visit.loop) is not None
+        }
+
+    def attend(self, block: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
+        if local not in self.visible:
+            return torch.zeros_like(q)
+        if not local:
+            if self.earlier is not None and not self.writes:
+                k, v = self.earlier
+            elif self.earlier is not None and self.active is not None:
+                k, v = (new.where(self.active[..., None], old) for new, old in zip((k, v), self.earlier, strict=True))
+            self.entry = (k, v) if self.keeps else None
+        return self.kernel(q, k.to(q.dtype), v.to(q.dtype), self.head_dim, self.visible[local])
 
     def recur(self, block: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
         if self.active is None:
-            return reference.delta_rule(qkv, taps, strength, log_decay)
+            return _delta_rule(qkv, taps, strength, log_decay, self.document)
         order = _marked_first(self.active)  # so the recurrence passes over the other rows
         qkv, strength, log_decay = (x.take_along_dim(order, 1) for x in (qkv, strength, log_decay))
-        return reference.delta_rule(qkv, taps, strength, log_decay).take_along_dim(order.argsort(1), 1)
+        document = None if self.document is None else self.document.take_along_dim(order[..., 0], 1)
+        return _delta_rule(qkv, taps, strength, log_decay, document).take_along_dim(order.argsort(1), 1)
+
+
+class PackedMemory:
+    def __init__(
+        self,
+        stage: StageSpec,
+        layout: Layout,
+        loop: int,
+        active: Tensor | None,
+        earlier: Entries,
+        exits: bool,
+        kernel: Attend = reference.attend,
+    ) -> None:
+        """`active` marks the rows that run this loop, or is None for all. `exits` says whether any may leave early."""
+        if stage.kv.kind in OVERWRITING_KV:  # overwriting is defined token by token, so only the engine does it
+            stage = StageSpec(stage.mixers, kv=PlainKv())
+        self.stage, self.layout, self.loop, self.active = stage, layout, loop, active
+        self.earlier, self.exits, self.kernel = earlier, exits, kernel
+        found = stores(stage)
+        self.blocks = [
+            BlockMemory(self, block, {store.local: store for store in found if block in store.sizes})
+            for block in range(len(stage.mixers))
+        ]
+
+    @property
+    def entries(self) -> Entries:
+        return {block: memory.entry for block, memory in enumerate(self.blocks) if memory.entry is not None}
+
+    def attend(self, block: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
+        return self.blocks[block].attend(block, q, k, v, local)
+
+    def recur(self, block: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
+        return self.blocks[block].recur(block, qkv, taps, strength, log_decay)
 
     def previous(self, hidden: Tensor) -> Tensor:
-        if self.real is None:
-            return F.pad(hidden, (0, 0, 1, -1))
-        order = _marked_first(self.real)
-        return F.pad(hidden.take_along_dim(order, 1), (0, 0, 1, -1)).take_along_dim(order.argsort(1), 1)
+        if self.layout.real is None:
+            shifted = _shift(hidden, 1)
+        else:
+            order = _marked_first(self.layout.real)
+            shifted = _shift(hidden.take_along_dim(order, 1), 1).take_along_dim(order.argsort(1), 1)
+        return shifted if self.layout.document is None else shifted * (self.layout.position > 0).unsqueeze(-1)
+
+
+def _delta_rule(qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor, document: Tensor | None) -> Tensor:
+    """Neither the filter nor the state reaches back into another document."""
+    if document is None:
+        return reference.delta_rule(qkv, taps, strength, log_decay)
+    number = document.unsqueeze(-1)
+    backs = enumerate(taps.flip(0))
+    filtered = torch.stack([_shift(qkv.float(), n) * (_shift(number, n) == number) * tap for n, tap in backs]).sum(0)
+    log_decay = log_decay.masked_fill(_shift(number, 1) != number, _FORGET)
+    return reference.delta_rule(filtered, torch.ones_like(taps[:1]), strength, log_decay).to(qkv.dtype)
+
+
+def _shift(x: Tensor, places: int) -> Tensor:
+    return F.pad(x, (0, 0, places, 0))[:, : x.shape[1]]
 
 
 def _marked_first(marked: Tensor) -> Tensor:

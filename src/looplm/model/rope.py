@@ -32,10 +32,14 @@ def frequencies(rope: Rope, size: int) -> Tensor:
     return plain.lerp(plain / scaling.factor, stretched)
 
 
-def rotate(x: Tensor, rope: Rope, head_dim: int, rows: Rows) -> Tensor:
+def rotation(rope: Rope, head_dim: int, rows: Rows) -> Tensor:
     if head_dim not in rows.rotations:
         waves = rows.ops.waves(rows.position, frequencies(rope, head_dim))
         if isinstance(rope.scaling, Yarn):
             waves = waves * (rope.scaling.attention_factor or 1 + 0.1 * math.log(max(1, rope.scaling.factor)))
         rows.rotations[head_dim] = waves
-    return rows.ops.rotate(x, rows.rotations[head_dim], rope.adjacent)
+    return rows.rotations[head_dim]
+
+
+def rotate(x: Tensor, rope: Rope, head_dim: int, rows: Rows) -> Tensor:
+    return rows.ops.rotate(x, rotation(rope, head_dim, rows), rope.adjacent)

@@ -30,3 +30,4 @@ class Rows:
     cutoff: Tensor | float  # for the halting rule
     balance_losses: list[Tensor] | None = None  # collected here, since a second visit would overwrite a module's
     rotations: dict[int, Tensor] = field(default_factory=dict)  # by head size, shared by the blocks
+    real: Tensor | None = None  # False at padding, which routers leave out of their counts
