@@ -9,7 +9,6 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
-import looplm
 from looplm.text import Tokenizer
 
 TEMPLATE = """\
@@ -63,7 +62,7 @@ def sentencepiece(layout):
 
 def write_folder(folder, layout, config):
     if layout == "byte-level":  # its think tags are special, as in Ouro
-        shutil.copy(Path(looplm.__file__).parent / "demo" / "tokenizer.json", folder)
+        shutil.copy(Path(__file__).parents[1] / "fixtures/trained-ouro/tokenizer.json", folder)
     else:
         sentencepiece(layout).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(CONFIG | config, indent=1))
@@ -85,3 +84,18 @@ def load_pair():
 @pytest.fixture(scope="session", params=["byte-level", "first", "always", "prepend"])
 def pair(request, tmp_path_factory, load_pair):
     return load_pair(write_folder(tmp_path_factory.mktemp("tokenizer"), request.param, {}))
+
+
+@pytest.fixture(scope="session", params=["byte-level", "prepend"])
+def tool_pair(request, tmp_path_factory, load_pair):
+    """With the tool template. The call tags are special tokens in one layout, and plain added ones in the other."""
+    special = request.param == "byte-level"
+    tags = ("<tool_call>", "</tool_call>")
+    config = {
+        "chat_template": (Path(__file__).parents[1] / "fixtures/tool_template.jinja").read_text(),
+        "added_tokens_decoder": {
+            str(9000 + index): {"content": tag, "special": special, "normalized": False}
+            for index, tag in enumerate(tags)
+        },
+    }
+    return load_pair(write_folder(tmp_path_factory.mktemp("tools"), request.param, config))

@@ -13,11 +13,19 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers
 
+from looplm.text.tags import MODEL_TAGS, RESPONSE_TAGS
+
+_LONG_TEXT = 50_000  # characters: about 20 ms of encoding
+
 
 class Escaper:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         added = dict(sorted(backend.get_added_tokens_decoder().items()))
-        self._special = {token_id: token.content for token_id, token in added.items() if token.special}
+        self._special = {
+            token_id: token.content
+            for token_id, token in added.items()
+            if token.special or token.content in MODEL_TAGS + RESPONSE_TAGS
+        }
         longest_first = sorted(self._special.values(), key=len, reverse=True)
         # A lookahead finds overlapping spellings too.
         self._spellings = re.compile(f"(?=({'|'.join(map(re.escape, longest_first)) or '(?!)'})).", re.DOTALL)
@@ -29,7 +37,7 @@ class Escaper:
         own = backend.normalizer
         self._backend.normalizer = unmark if own is None else normalizers.Sequence([unmark, own])
         self._backend.pre_tokenizer = backend.pre_tokenizer
-        self._backend.add_tokens([_unnormalized(token) if token.special else token for token in added.values()])
+        self._backend.add_tokens([_unnormalized(token) if i in self._special else token for i, token in added.items()])
 
     def escape(self, value: Any, keep: Collection[str] = ()) -> Any:
         """Marks the spellings, except those in `keep`, in every string of a JSON-like value."""
@@ -42,7 +50,7 @@ class Escaper:
         return value
 
     def encode(self, text: str) -> list[int]:
-        encoding = self._backend.encode(text, add_special_tokens=False)
+        encoding = encoded(self._backend, text)
         ids = []
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if token_id in self._special and self.mark in text[start:end]:
@@ -51,6 +59,12 @@ class Escaper:
             else:
                 ids.append(token_id)
         return ids
+
+
+def encoded(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
+    if len(text) > _LONG_TEXT:  # only the batch call releases the GIL, which a server's engine is waiting for
+        return backend.encode_batch([text], add_special_tokens=False)[0]
+    return backend.encode(text, add_special_tokens=False)
 
 
 def _unnormalized(token: tokenizers.AddedToken) -> tokenizers.AddedToken:

@@ -31,10 +31,10 @@ class TextStream:
         self._starts_text = not any(map(tokenizer.visible_bytes, prompt_ids))
 
         tags = (tokenizer.think_start_id, tokenizer.think_end_id)
-        self._tags = tags if split_reasoning and None not in tags else ()
-        last_id = next((i for i in reversed(prompt_ids) if not tokenizer.visible_bytes(i).isspace()), -1)
-        self._after_tag = last_id in self._tags
-        self._in_reasoning = self._after_tag and last_id == tokenizer.think_start_id
+        self._tags = tags if split_reasoning and tokenizer.has_think_tags else ()
+        final_tag = tokenizer.final_tag(prompt_ids)
+        self._after_tag = final_tag in self._tags
+        self._in_reasoning = self._after_tag and final_tag == tokenizer.think_start_id
         self._answer_begun = not self._tags
         self._held_newlines = 0  # padding, if a tag comes next
 

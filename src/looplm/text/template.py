@@ -1,9 +1,11 @@
 """Renders chat templates in a sandbox, in the Jinja dialect of transformers."""
 
 import json
+import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
+from os.path import commonprefix
 from typing import Any, NoReturn
 
 import jinja2
@@ -32,13 +34,56 @@ def checked_messages(messages: Sequence[Message]) -> list[Message]:
 
 def _normalized(message: Message) -> Message:
     fields = {key: value for key, value in message.items() if value is not None}  # a null would print as "None"
+    if isinstance(fields.get("tool_calls"), list):
+        fields["tool_calls"] = list(map(_with_parsed_arguments, fields["tool_calls"]))
     for key in ("reasoning_content", "thinking", "reasoning"):  # clients and templates disagree on the name
         if key in fields:
             return {"thinking": fields[key], **fields, "reasoning_content": fields[key]}
     return fields
 
 
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI's clients hold a call's arguments as JSON text, and templates expect a mapping."""
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            try:
+                arguments = json.loads(text.strip() or "{}")
+            except ValueError:
+                arguments = None
+            if not isinstance(arguments, dict):
+                raise LooplmError(f"messages hold a tool call whose arguments are not a JSON object: {text!r:.60}")
+            return {**call, "function": {**function, "arguments": arguments}}
+    return call
+
+
 def render_chat(templates: Mapping[str, str], messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    if variables.get("append_system") and len(messages) > 1 and messages[0]["role"] == "system":
+        return _after_default_system(templates, messages, variables) or _render(templates, messages, variables)
+    return _render(templates, messages, variables)
+
+
+def _after_default_system(
+    templates: Mapping[str, str], messages: Sequence[Message], variables: Mapping[str, Any]
+) -> str | None:
+    """The chat without its system message, which is then put in after the template's own. None if there is none.
+
+    Passing both as one message would not do: templates space a given message differently, and models notice.
+    """
+    mark = str(uuid.uuid4().int)
+    plain = _render(templates, messages[1:], variables)
+    before, found, after = _render(templates, [{**messages[0], "content": mark}, *messages[1:]], variables).partition(
+        mark
+    )
+    if not found or not plain.startswith(before):
+        return None
+    shared = len(commonprefix([plain[len(before) :][::-1], after[::-1]]))  # noqa: RUF071 (these are not paths)
+    end, spacing = len(plain) - shared, after[: len(after) - shared]
+    if end == len(before) or spacing.strip():
+        return None
+    return plain[:end] + "\n" + messages[0]["content"] + "\n" * bool(spacing) + plain[end:]
+
+
+def _render(templates: Mapping[str, str], messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
     name = "tool_use" if variables.get("tools") is not None and "tool_use" in templates else "default"
     if name not in templates:
         raise LooplmError("this model has no default chat template; use raw completion (generate) instead")
