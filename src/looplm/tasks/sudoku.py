@@ -1,0 +1,109 @@
+"""Sudoku: a grid as one run of digits, row by row, with 0 for a blank."""
+
+import math
+import re
+from functools import cache
+from random import Random
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from looplm.tasks.task import Problem, Task
+
+_BLANKS = {4: (8, 11), 6: (18, 24), 9: (40, 55)}  # by size: the default, and the most that are quick to reach
+
+
+class Sudoku(Task):
+    name = "sudoku"
+    size: int = 9
+    blanks: Annotated[int, Field(ge=1)] | None = None
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.size not in _BLANKS:
+            raise ValueError("size must be 4, 6 or 9")
+        if (self.blanks or 0) > (most := _BLANKS[self.size][1]):
+            raise ValueError(f"a grid of size {self.size} takes at most {most} blanks")
+        return self
+
+    def draw(self, random: Random) -> Problem:
+        """The puzzle has exactly one solution."""
+        cells, wanted = self.size**2, self.blanks or _BLANKS[self.size][0]
+        while True:
+            grid = _Grid(self.size)
+            grid.solve(list(range(cells)), random)
+            solution, blank = str(grid), list[int]()
+            for cell in random.sample(range(cells), cells):
+                digit = grid.digits[cell]
+                grid.toggle(cell, digit)
+                if any(grid.solves_with(cell, other, blank) for other in grid.options(cell) if other != digit):
+                    grid.toggle(cell, digit)
+                else:
+                    blank.append(cell)
+                if len(blank) == wanted:
+                    return Problem(f"sudoku {grid}=", solution)
+
+    def identity(self, problem: Problem) -> str | None:
+        return None if self.size == 9 else problem.prompt  # there are 7e21 full grids
+
+    def accepts(self, problem: Problem, answer: str) -> bool:
+        return re.sub(r"[,|/]", "", answer) == problem.answer
+
+    @property
+    def answer_length(self) -> int:
+        return self.size**2
+
+
+@cache
+def _units(size: int) -> list[tuple[int, int, int]]:
+    """Each cell's row, column and box, numbered in one series."""
+    height = math.isqrt(size)
+    places = [divmod(cell, size) for cell in range(size**2)]
+    return [(y, size + x, 2 * size + y // height * height + x // (size // height)) for y, x in places]
+
+
+@cache
+def _missing(size: int) -> list[list[int]]:
+    """For each set of digits, as bits, those that it lacks."""
+    return [[digit for digit in range(1, size + 1) if not used >> digit & 1] for used in range(2 << size)]
+
+
+class _Grid:
+    def __init__(self, size: int) -> None:
+        self.digits, self._used = [0] * size**2, [0] * 3 * size
+        self._units, self._missing = _units(size), _missing(size)
+
+    def __str__(self) -> str:
+        return "".join(map(str, self.digits))
+
+    def toggle(self, cell: int, digit: int) -> None:
+        """Write a digit in a blank cell, or take it out again."""
+        self.digits[cell] ^= digit
+        for unit in self._units[cell]:
+            self._used[unit] ^= 1 << digit
+
+    def options(self, cell: int) -> list[int]:
+        (row, column, box), used = self._units[cell], self._used
+        return self._missing[used[row] | used[column] | used[box]]
+
+    def solve(self, blank: list[int], random: Random | None = None) -> bool:
+        """Whether the blanks can be filled. With `random` they are, at random, and stay so."""
+        if not blank:
+            return True
+        cell, options = blank[0], self.options(blank[0])
+        for other in () if random else blank:  # an empty grid fills quickly in plain order
+            if len(options) < 2:
+                break
+            if len(fewer := self.options(other)) < len(options):
+                cell, options = other, fewer
+        rest = list(blank)
+        rest.remove(cell)
+        options = random.sample(options, len(options)) if random else options
+        return any(self.solves_with(cell, digit, rest, random) for digit in options)
+
+    def solves_with(self, cell: int, digit: int, blank: list[int], random: Random | None = None) -> bool:
+        self.toggle(cell, digit)
+        solved = self.solve(blank, random)
+        if not (solved and random):
+            self.toggle(cell, digit)
+        return solved
