@@ -10,6 +10,7 @@ import numpy as np
 from looplm.errors import LooplmError
 from looplm.text.tokenizer import Tokenizer
 
+UNENFORCEABLE = "the schema cannot be enforced"
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones would quote the whole grammar
 
 
@@ -63,7 +64,7 @@ class _Answer:
         mask = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8) != 0
         if self.matcher.is_error():
             cause = self.matcher.get_error().splitlines()[0].partition("failed to compile JSON schema: ")
-            raise LooplmError(f"the schema cannot be enforced: {cause[2] or cause[0]:.300}")
+            raise LooplmError(f"{UNENFORCEABLE}: {cause[2] or cause[0]:.300}")
         return mask
 
     def allowed(self) -> np.ndarray:

@@ -1,0 +1,58 @@
+"""`looplm serve`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from looplm.cli.output import introduce, note
+from looplm.cli.settings import Loading, ModelArgument, with_settings
+from looplm.serve.settings import API_KEY_VARIABLE, Settings
+
+
+@with_settings
+def serve(
+    model: ModelArgument,
+    loading: Loading,
+    host: Annotated[str, Option(help="Any but a loopback address needs --api-key or --no-auth.")] = Settings.host,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = Settings.port,
+    api_key: Annotated[str | None, Option(envvar=API_KEY_VARIABLE, help="The key that clients must send.")] = None,
+    no_auth: Annotated[bool, Option("--no-auth", help="Serve other machines without a key.")] = False,
+    allow_host: Annotated[list[str] | None, Option(help="Another name for this server. May be repeated.")] = None,
+    allow_origin: Annotated[list[str] | None, Option(help="A site whose pages may call it. May be repeated.")] = None,
+    name: Annotated[str | None, Option(help="The model's name, which requests must then give.")] = None,
+    max_queue: Annotated[int, Option(min=1, help="The most answers running or waiting.")] = Settings.max_queue,
+    max_loops: Annotated[int | None, Option(min=1, help="By default four times the trained depth.")] = None,
+    loops: Annotated[int | None, Option(help="The depth for requests that give none, as are the next three.")] = None,
+    exit_threshold: Annotated[float | None, Option(help="Let tokens leave the loop early. Changes the output.")] = None,
+    temperature: Annotated[float | None, Option(help="By default the checkpoint's.")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="By default 16, or 4096 in a chat.")] = None,
+    append_system: Annotated[
+        bool, Option("--append-system", help="Put system messages after the template's own, not in its place.")
+    ] = False,
+) -> None:
+    """Serve OpenAI's API and a chat page. Prints the URL once it is ready."""
+    defaults = {"loops": loops, "exit_threshold": exit_threshold, "temperature": temperature, "max_tokens": max_tokens}
+    folder = Path(model).expanduser()
+    settings = Settings(
+        name=name or (folder.resolve().name if folder.exists() else model),
+        any_name=not name,
+        host=host,
+        port=port,
+        api_key=api_key,
+        no_auth=no_auth,
+        allowed_hosts=tuple(allow_host or ()),
+        allowed_origins=tuple(origin.rstrip("/").lower() for origin in allow_origin or ()),
+        max_queue=max_queue,
+        max_loops=max_loops,
+        append_system=append_system,
+        defaults={key: value for key, value in defaults.items() if value is not None},
+    )
+    from looplm.serve.process import run
+
+    def ready(url: str) -> None:
+        introduce(model)
+        note(f"Serving {settings.name}: the API is under /v1, and a chat page at /. Ctrl-C ends it.")
+        print(url, flush=True)
+
+    run(lambda: loading.open(model), settings, ready, note)

@@ -1,0 +1,125 @@
+"""The response to a completion request: it queues the work, and sends the answer as events or in one piece."""
+
+import asyncio
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+
+from fastapi import Response
+from starlette.concurrency import run_in_threadpool
+from starlette.types import Receive, Scope, Send
+
+from looplm.serve.bodies import Body, ChatBody
+from looplm.serve.choices import Choice, Json
+from looplm.serve.errors import ApiError
+from looplm.serve.worker import Job, News, Worker
+
+_KEEP_ALIVE_SECONDS = 15  # a long prompt on a CPU outlasts the patience of proxies
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Answer(Response):
+    """All of it happens in one call, so that one `with` block frees the job wherever the client leaves."""
+
+    def __init__(self, worker: Worker, model: str, body: Body, count: int, prepare: Callable[[], list[Choice]]) -> None:
+        super().__init__()
+        self._worker, self._request, self._count, self._prepare = worker, body, count, prepare
+        prefix, kind = "cmpl", "text_completion"
+        if isinstance(body, ChatBody):
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+        self._choices: list[Choice] = []
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._worker.job(self._count, self._request.stream) as job:
+            self._choices = await run_in_threadpool(self._prepare)
+            self._worker.start(job, [choice.transcript for choice in self._choices])
+            watcher = asyncio.create_task(_abandon_on_disconnect(job, receive))
+            try:
+                if self._request.stream:
+                    await self._stream(job, send)
+                else:
+                    await (await self._whole(job))(scope, receive, send)
+            finally:
+                watcher.cancel()
+
+    async def _batches(self, job: Job) -> AsyncIterator[list[News]]:
+        """What the engine has added, until every choice has ended. Empty after a long silence."""
+        unfinished = len(self._choices)
+        while unfinished:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                    await job.changed.wait()
+            job.changed.clear()
+            if job.abandoned:
+                return
+            batch = []
+            while job.news:
+                if isinstance(news := job.news.popleft(), ApiError):
+                    raise news
+                batch.append(news)
+                unfinished -= news.ended
+            yield batch
+
+    async def _whole(self, job: Job) -> Response:
+        parts: list[list[Json]] = [[] for _ in self._choices]
+        async for batch in self._batches(job):
+            for index, chunk, ended in batch:
+                parts[index] += self._choices[index].parts(chunk, ended)
+        if job.abandoned:
+            return Response(status_code=499)  # only the metrics see this
+        choices = [{"index": index} | choice.whole(parts[index]) for index, choice in enumerate(self._choices)]
+        answer = self._head | {"choices": choices, "usage": self._usage()}
+        return Response(_to_json(answer), media_type="application/json")
+
+    async def _stream(self, job: Job, send: Send) -> None:
+        async def write(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        with_usage = self._request.stream_options.include_usage
+        head = self._head | ({"usage": None} if with_usage else {})
+
+        def event(index: int, part: Json) -> str:
+            return _event(head | {"choices": [{"index": index} | part]})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await write("".join(event(i, part) for i, choice in enumerate(self._choices) for part in choice.opening()))
+        try:
+            async for batch in self._batches(job):
+                events = [event(i, part) for i, chunk, ended in batch for part in self._choices[i].parts(chunk, ended)]
+                await write("".join(events) or ": waiting\n\n")
+            ending = _event(head | {"choices": [], "usage": self._usage()}) if with_usage else ""
+        except ApiError as error:
+            ending = _event(error.body())
+        await write(ending + "data: [DONE]\n\n", more=False)
+
+    def _usage(self) -> Json:
+        results = [choice.transcript.result for choice in self._choices]
+        firsts = results[:: self._request.n]  # a prompt counts once, however many samples it has
+        prompt, generated = sum(each.prompt_tokens for each in firsts), sum(len(each.token_ids) for each in results)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": sum(each.stats.cached_tokens for each in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in self._choices)},
+            "mean_depth": sum(sum(each.loops) for each in results) / generated if generated else None,
+        }
+
+
+def _event(value: Json) -> str:
+    return f"data: {_to_json(value)}\n\n"
+
+
+async def _abandon_on_disconnect(job: Job, receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    job.abandoned = True
+    job.changed.set()
