@@ -1,0 +1,99 @@
+"""`looplm eval`"""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+from looplm.cli.output import note
+from looplm.cli.settings import JsonOption
+
+_Swept = list[str] | None
+
+
+def evaluate(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Checkpoint folders, Hugging Face ids, or demo.")],
+    data: Annotated[list[str] | None, Option(help="Report the loss on this file or folder. May be repeated.")] = None,
+    task: Annotated[
+        str | None, Option(help="Report the accuracy on a generated task, or on tasks of lm-evaluation-harness.")
+    ] = None,
+    loops: Annotated[_Swept, Option(help="The depths to sweep, such as 1-4 or 2,4,8.")] = None,
+    exit_threshold: Annotated[_Swept, Option(help="The thresholds to sweep, such as 1,0.8,0.5.")] = None,
+    halting: Annotated[_Swept, Option(help="The exit rules to sweep: latent, entropy, kl, minp-kl, argmax.")] = None,
+    kv: Annotated[_Swept, Option(help="The KV rules to sweep, such as per-loop,last-loop,modulo:2.")] = None,
+    quantize: Annotated[_Swept, Option(help="Any of none,int8,int4.")] = None,
+    dtype: Annotated[_Swept, Option(help="By default float32 for --data, and the checkpoint's for --task.")] = None,
+    initial_state: Annotated[str | None, Option(help="zeros, for a model that starts from a random state.")] = None,
+    limit: Annotated[int | None, Option(help="The most problems, examples or windows of text.")] = None,
+    context: Annotated[int | None, Option(help="Tokens in a window. By default as trained, or else 1024.")] = None,
+    max_tokens: Annotated[int | None, Option(help="The longest answer. By default the task's.")] = None,
+    temperature: Annotated[float | None, Option(help="By default the task's, which is mostly greedy.")] = None,
+    fewshot: Annotated[int | None, Option(help="Examples in a harness prompt. By default the task's.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Put harness prompts in the chat template.")] = False,
+    include_path: Annotated[str | None, Option(help="A folder of your own harness tasks.")] = None,
+    generated_tokens: Annotated[
+        int, Option(help="The length of the texts that lossy options are judged on: 64 or more, or 0 for none.")
+    ] = 64,
+    seed: Annotated[int, Option(help="Chooses problems, samples and initial states.")] = 0,
+    plot: Annotated[Path | None, Option(help="Draw quality against time in this .png, .svg or .pdf file.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure loss or accuracy. Lists of settings are swept in every combination."""
+    from looplm.tasks import is_task
+
+    if (data is None) == (task is None):
+        raise BadParameter("give either --data FILE or --task NAME")
+    task = task and task.removeprefix("task:")
+    kind = "--data" if task is None else "a generated task" if is_task(task) else "the harness"
+    given: dict[str, Any] = {"limit": limit, "context": context, "max_tokens": max_tokens, "temperature": temperature}
+    given |= {"fewshot": fewshot, "chat": chat or None, "include_path": include_path}
+    options = {name: value for name, value in given.items() if value is not None}
+    takes = {"--data": ("limit", "context"), "a generated task": ("limit", "max_tokens", "temperature")}
+    if unused := [name for name in options if name not in takes.get(kind, options)]:
+        raise BadParameter(f"--{unused[0].replace('_', '-')} has no effect with {kind}")
+    axes = {
+        "loops": [depth for depths in _listed("loops", loops, _depths) for depth in depths or [None]],
+        "exit_threshold": _listed("exit-threshold", exit_threshold, float),
+        **{
+            name: _listed(name, words)
+            for name, words in [("halting", halting), ("kv", kv), ("quantize", quantize), ("dtype", dtype)]
+        },
+    }
+
+    from rich.console import Console
+
+    from looplm.evaluate import Accuracy, Harness, Loss, grid, report, sweep
+
+    if plot:
+        report.check_plot(plot)
+    settings = grid(models, initial_state=initial_state, **axes)
+    benchmark = {"--data": Loss, "a generated task": Accuracy, "the harness": Harness}[kind](data or task, **options)
+    reports = []
+    for each in sweep(benchmark, settings, seed, generated_tokens):
+        reports.append(each)
+        if as_json:
+            print(json.dumps(each), flush=True)
+    if not as_json:
+        Console(width=1000).print(report.table(reports))  # a figure must never be cropped to fit
+        note(report.caption(reports))
+    if plot:
+        report.plot(reports, plot)
+        note(f"wrote {plot}")
+
+
+def _listed(option: str, given: _Swept, read: Callable[[str], Any] = str) -> list[Any]:
+    words = [word.strip().lower() for text in given or () for word in text.split(",") if word.strip()]
+    try:
+        return [None if word == "none" else read(word) for word in words]
+    except ValueError:
+        raise BadParameter(f"--{option} cannot be {','.join(words)!r:.60}; see --help") from None
+
+
+def _depths(word: str) -> range:
+    match = re.fullmatch(r"(\d{1,4})(?:(?:-|\.\.)(\d{1,4}))?", word)
+    if not match or not (depths := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise ValueError(word)
+    return depths

@@ -1,0 +1,73 @@
+"""What a benchmark gives for one setting, with 95% confidence intervals."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from looplm.errors import LooplmError
+
+if TYPE_CHECKING:
+    from looplm.evaluate.setting import Setting
+    from looplm.llm import LLM
+
+Interval = tuple[float, float]
+Item = TypeVar("Item")
+
+UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}  # whatever the checkpoint's defaults are
+Z = 1.96
+_BATCHES, _T = 20, 2.093  # Student's t for one fewer degrees of freedom
+
+
+class Score(NamedTuple):
+    name: str
+    value: float
+    interval: Interval | None  # None where there is too little data for one
+
+
+@dataclass
+class Measurement:
+    scores: list[Score]  # the first is the headline
+    facts: dict[str, Any]  # reported as they are
+    mean_depth: float
+    seconds: float
+    prompts: list[list[int]]  # some of the benchmark's own, to generate from
+    values: np.ndarray | None = None  # the headline for each token or problem, to compare settings pair by pair
+
+
+class Benchmark(Protocol):
+    def measure(self, llm: "LLM", setting: "Setting", seed: int) -> Measurement: ...
+
+
+def mean_interval(values: np.ndarray) -> Interval | None:
+    """From the means of long stretches, since the tokens of one passage are not independent."""
+    if len(values) < _BATCHES:
+        return None
+    means = [part.mean(dtype=np.float64) for part in np.array_split(values, _BATCHES)]
+    mean, margin = float(values.mean(dtype=np.float64)), _T * float(np.std(means, ddof=1)) / math.sqrt(_BATCHES)
+    return mean - margin, mean + margin
+
+
+def share_interval(share: float, count: int) -> Interval:
+    """Wilson's, which stays honest near 0 and 1."""
+    weight = Z**2 / count
+    centre, margin = share + weight / 2, math.sqrt(weight * (share * (1 - share) + weight / 4))
+    return max(0.0, (centre - margin) / (1 + weight)), min(1.0, (centre + margin) / (1 + weight))
+
+
+def check_count(name: str, value: int | None, least: int = 1, most: int = 1 << 24) -> None:
+    if value is not None and (not isinstance(value, int) or not least <= value <= most):
+        raise LooplmError(f"{name} must be a whole number from {least} to {most}, not {value!r:.40}")
+
+
+def in_batches(items: Sequence[Item], size: int, doing: str) -> Iterator[Sequence[Item]]:
+    """With a progress bar, if stderr is a terminal."""
+    console = Console(stderr=True)
+    for start in track(
+        range(0, len(items), size), doing, console=console, transient=True, disable=not console.is_terminal
+    ):
+        yield items[start : start + size]

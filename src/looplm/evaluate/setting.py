@@ -1,0 +1,123 @@
+"""One way to run one model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+from looplm.checkpoint.model import checked_dtype
+from looplm.checkpoint.reader import Checkpoint
+from looplm.errors import LooplmError
+from looplm.spec import ModelSpec
+from looplm.spec.axes import FREE_RULES, OVERWRITING_KV
+
+if TYPE_CHECKING:
+    from looplm.llm import LLM
+
+MAX_SETTINGS = 1024
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The fields are those of `LLM` and `generate`. None is the checkpoint's own choice."""
+
+    model: str
+    dtype: str | None = None
+    quantize: str | None = None
+    kv: str | None = None  # such as "last-loop" or "modulo:4"
+    halting: str | None = None
+    initial_state: str | None = None
+    exit_threshold: float | None = None
+    loops: int | None = None
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        """With the model's own halting and KV rules."""
+        return Checkpoint(self.model, initial_state=self.initial_state)
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        if not (self.halting or self.kv):
+            return self.checkpoint.spec
+        return Checkpoint(self.checkpoint.folder, initial_state=self.initial_state, **self._rules).spec
+
+    @property
+    def _rules(self) -> dict[str, Any]:
+        kind, _, slots = (self.kv or "").partition(":")
+        return {"halting": self.halting, "kv": {"kind": kind, "slots": slots} if slots else self.kv}
+
+    @cached_property
+    def depth(self) -> int:
+        return self.spec.checked_loops(self.loops)
+
+    @property
+    def exits(self) -> bool:
+        """Whether tokens may leave the loop early."""
+        cutoff = self.spec.cutoff(self.exit_threshold)
+        return cutoff != math.inf and not (cutoff == 0 and self.spec.halting.kind in FREE_RULES)
+
+    @property
+    def lossy(self) -> bool:
+        """Whether it computes something other than the checkpoint does at this depth."""
+        own = self.checkpoint.spec
+        changed = self.spec != own or self.spec.cutoff(self.exit_threshold) != own.cutoff(None)
+        return changed or self.quantize is not None
+
+    @property
+    def needs_engine(self) -> bool:
+        """Only the engine quantises, overwrites KV, and saves time when a token exits."""
+        return self.lossy or self.exit_threshold is not None or self.spec.kv.kind in OVERWRITING_KV
+
+    @property
+    def exact(self) -> "Setting":
+        return Setting(self.model, self.dtype, initial_state=self.initial_state, loops=self.loops)
+
+    @property
+    def weights(self) -> "Setting":
+        """What must be equal for settings to share a loaded model."""
+        return replace(self, exit_threshold=None, loops=None)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `generate`."""
+        return {"loops": self.loops, "exit_threshold": self.exit_threshold}
+
+    def open(self) -> "LLM":
+        from looplm.llm import LLM  # the kernels are slow to import, and exact loss does without them
+
+        llm = LLM(self.model, self.dtype, self.quantize, initial_state=self.initial_state, **self._rules)
+        llm.generate([[0, 0]], max_tokens=3, ignore_eos=True)  # so that no timing includes compiling a kernel
+        return llm
+
+    def describe(self) -> dict[str, Any]:
+        """What runs, with every default filled in. Options that cannot run are refused here."""
+        if self.quantize not in (None, "int8", "int4"):
+            raise LooplmError(f"quantize must be none, int8 or int4, not {self.quantize!r:.40}")
+        spec, dtype = self.spec, checked_dtype(self.dtype, self.checkpoint.dtype)
+        threshold = spec.halting.default_threshold if self.exit_threshold is None else self.exit_threshold
+        prefill = "exits as in decoding" if self.exits else "full depth"
+        return {
+            "model": self.model,
+            "dtype": str(dtype).removeprefix("torch."),
+            "quantize": self.quantize,
+            "kv": self.kv or spec.kv.kind,
+            "halting": spec.halting.kind,
+            "exit_threshold": None if spec.halting.kind == "fixed" else threshold,
+            "loops": self.depth,
+            "prefill": prefill + (", keeping every loop's KV" if spec.kv.kind == "last-loop" else ""),
+            "lossy": self.lossy,
+        }
+
+
+def grid(model: str | Sequence[str], **choices: Any) -> list[Setting]:
+    """Every combination. Each of `Setting`'s fields may be one value or a list."""
+    names = [field.name for field in fields(Setting)]
+    if unknown := [name for name in choices if name not in names]:
+        raise LooplmError(f"unknown setting {unknown[0]!r}; there are {', '.join(names)}")
+    given: list[Any] = [(choices | {"model": model}).get(name) for name in names]
+    axes = [list(each) or [None] if isinstance(each, list | tuple | range) else [each] for each in given]
+    if (count := math.prod(map(len, axes))) > MAX_SETTINGS:
+        raise LooplmError(f"a sweep has at most {MAX_SETTINGS} settings, and this one has {count}")
+    return list(dict.fromkeys(Setting(*values) for values in product(*axes)))

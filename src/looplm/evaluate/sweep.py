@@ -1,0 +1,99 @@
+"""Runs a benchmark at each setting, loading each set of weights once and one at a time."""
+
+import gc
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from looplm.errors import LooplmError, LooplmWarning
+from looplm.evaluate.generated import FEWEST_TOKENS, Generated
+from looplm.evaluate.loss import Loss
+from looplm.evaluate.measurement import Benchmark, Measurement, check_count, mean_interval
+from looplm.evaluate.setting import Setting
+
+Report = dict[str, Any]
+
+
+def sweep(
+    benchmark: Benchmark, settings: Sequence[Setting], seed: int = 0, generated_tokens: int = FEWEST_TOKENS
+) -> Iterator[Report]:
+    """A report for each setting, model by model. Every setting is checked before the first runs.
+
+    Where scoring given text would hide a setting's cost or harm, each also generates texts of `generated_tokens`.
+    0 turns that off.
+    """
+    check_count("seed", seed, 0, (1 << 32) - 2000)
+    check_count("generated_tokens, unless it is 0,", generated_tokens or None, FEWEST_TOKENS)
+    if isinstance(benchmark, Loss):  # rounding activations would move the loss by more than many settings do
+        settings = [each if each.dtype or each.quantize else replace(each, dtype="float32") for each in settings]
+    described = {setting: setting.describe() for setting in settings}
+    unlike = len(described) > 1 and (len({each.dtype for each in settings}) > 1 or any(each.exits for each in settings))
+    tokens = generated_tokens if unlike or any(setting.lossy for setting in settings) else 0
+    for setting in described:
+        if tokens >= setting.spec.context:
+            raise LooplmError(
+                f"generated_tokens is {tokens}, and {setting.model} has a context of {setting.spec.context}"
+            )
+        if isinstance(benchmark, Loss):
+            benchmark.data(setting)
+    for group in _grouped(described, lambda setting: setting.model):
+        measured, texts = _measure(benchmark, group, seed, tokens)
+        generated = _judge(texts)
+        baseline = max(group, key=lambda setting: (not setting.lossy, setting.depth))
+        for setting in group:
+            report = described[setting] | _report(
+                measured[setting], None if setting is baseline else measured[baseline]
+            )
+            yield report | {"seed": seed} | ({"generated": generated[setting]} if tokens else {})
+
+
+def _grouped(settings: Iterable[Setting], key: Callable[[Setting], Hashable]) -> list[list[Setting]]:
+    groups: dict[Hashable, list[Setting]] = {}
+    for setting in settings:
+        groups.setdefault(key(setting), []).append(setting)
+    return list(groups.values())
+
+
+def _measure(
+    benchmark: Benchmark, settings: list[Setting], seed: int, tokens: int
+) -> tuple[dict[Setting, Measurement], list[Generated]]:
+    measured: dict[Setting, Measurement] = {}
+    texts: list[Generated] = []
+    for group in _grouped(settings, lambda setting: setting.weights):
+        if isinstance(benchmark, Loss) and (exact := [setting for setting in group if not setting.needs_engine]):
+            measured |= zip(exact, benchmark.measure_depths(exact, seed), strict=True)
+        if tokens or any(setting not in measured for setting in group):
+            gc.collect()  # the weights before these
+            llm = group[0].open()
+            for setting in group:
+                measured[setting] = measured.get(setting) or benchmark.measure(llm, setting, seed)
+                texts += [Generated.sample(llm, setting, measured[setting].prompts, tokens, seed)] if tokens else []
+            del llm
+    return measured, texts
+
+
+def _judge(texts: list[Generated]) -> dict[Setting, Report]:
+    reports = {text.setting: text.cost() for text in texts}
+    lossy = {text.setting: text for text in texts if text.setting.lossy}
+    for group in _grouped(lossy, lambda setting: setting.exact.weights):
+        gc.collect()
+        try:
+            exact = group[0].exact.open()
+        except LooplmError as error:  # it may be why the user quantised
+            warnings.warn(f"nothing is compared with the exact model: {error}", LooplmWarning, stacklevel=2)
+            continue
+        for setting in group:
+            reports[setting] |= lossy[setting].against(exact)
+        del exact
+    return reports
+
+
+def _report(measurement: Measurement, baseline: Measurement | None) -> Report:
+    report: Report = {"metrics": [score.name for score in measurement.scores]}
+    for name, value, interval in measurement.scores:
+        report |= {name: value, f"{name}_interval": interval}
+    if baseline and baseline.values is not None and measurement.values is not None:
+        changes = measurement.values - baseline.values  # on the same tokens, so most of the noise cancels
+        report |= {"change": float(changes.mean(dtype=float)), "change_interval": mean_interval(changes)}
+    return report | {"mean_depth": measurement.mean_depth, "seconds": measurement.seconds} | measurement.facts

@@ -1,0 +1,90 @@
+import json
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from support import folder
+
+import looplm
+from looplm.cli import main
+from looplm.data import open_data, train_tokenizer, vocabulary_size
+from looplm.tasks import open_task
+
+OURO = str(folder("trained-ouro"))
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["looplm", "eval", *map(str, words)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_one_setting_is_one_json_object_and_repeats(command, book):
+    first, second = (json.loads(command(OURO, "--data", book, "--json")[1]) for _ in range(2))
+    assert 0 < first["bits_per_byte"] < first["loss"] and first | {"seconds": 0} == second | {"seconds": 0}
+
+
+def test_a_sweep_gives_a_table_and_a_plot(command, book, saved, tmp_path):
+    odd = tmp_path / "[bold]$x^$ <b>"  # markup to rich, to matplotlib and in SVG
+    odd.symlink_to(saved("ouro"))
+    words = [OURO, odd, "--data", book, "--loops", "1-2", "--loops", "4"]
+    reports = [json.loads(line) for line in command(*words, "--json")[1].splitlines()]
+    status, table, notes = command(*words, "--plot", tmp_path / "plot.svg")
+    assert status == 0 and "prefill: full depth" in notes and len(reports) == 6
+    for report, line in zip(reports, table.splitlines()[2:], strict=True):
+        assert line.startswith(report["model"]) and f" {report['loss']:.4f} [" in line
+    assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
+    assert command(*words, "--plot", tmp_path / "plot.svg")[::2] == (
+        1,
+        f"error: {tmp_path}/plot.svg exists already; choose another name, or remove it\n",
+    )
+
+
+def test_accuracy_is_that_of_the_models_own_greedy_answers_to_unseen_problems(command, tmp_path):
+    task = open_task("addition:length=2,shortest=1")
+    companions = train_tokenizer(f"task:{task}", 261)
+    model, data = (
+        looplm.build("vanilla", size=1, vocab_size=vocabulary_size(companions)),
+        open_data(f"task:{task}", companions, 11),
+    )
+    optimizer, model.companions = torch.optim.AdamW(model.parameters(), 4e-3), companions
+    for step in range(300):
+        batch = data.train.rows(32 * step, 32)
+        logits = model(batch.ids, positions=batch.positions).logits
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch.targets.flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save(tmp_path / "adder")
+    tokenizer, right = looplm.LLM(model).tokenizer, []
+    for prompt, answer in task.problems("test", 3, 100):
+        start, ids = len(tokenizer.encode(prompt)), torch.tensor([[*tokenizer.encode(prompt + answer), 0]])
+        right.append(model(ids).logits.argmax(-1)[0, start - 1 : -1].equal(ids[0, start:]))
+    report = json.loads(command(tmp_path / "adder", "--task", task, "--limit", 100, "--seed", 3, "--json")[1])
+    assert 0 < report["accuracy"] == sum(right) / 100 < 1 and report["problems"] == 100
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "give either --data FILE or --task NAME"),
+        (["--task", "parity", "--data", "a"], "give either"),
+        (["--data", "missing.txt"], "no such file or folder: missing.txt"),
+        (["--data", "a", "--fewshot", "2"], "--fewshot has no effect with --data"),
+        (["--task", "parity", "--loops", "4-1"], "--loops cannot be '4-1'"),
+        (["--task", "parity", "--exit-threshold", "high"], "--exit-threshold cannot be 'high'"),
+        (["--task", "parity", "--limit", "0"], "limit must be a whole number"),
+        (["--task", "parity", "--seed", "-1"], "seed must be a whole number"),
+        (["--task", "parity:size=3"], "unknown setting 'size'"),
+        (["--task", "parity", "--plot", "plot.doc"], "a plot's name ends in"),
+        (["--task", "parity", "--plot", "missing/plot.png"], "cannot write missing/plot.png"),
+    ],
+)
+def test_bad_options_get_one_line(words, message, command):
+    status, out, err = command(OURO, *words)
+    assert status and not out and message in err and err.count("\n") == 1

@@ -1,0 +1,179 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import folder, lively, random_ids
+
+import looplm
+from looplm import LooplmError
+from looplm.data import NO_LOSS
+from looplm.evaluate import Loss, grid, sweep
+from looplm.evaluate.depths import score_depths
+from looplm.evaluate.measurement import mean_interval, share_interval
+from looplm.text import Tokenizer
+
+OURO = str(folder("trained-ouro"))
+TOKENIZER = Tokenizer.from_folder(folder("trained-ouro"))
+
+pytestmark = pytest.mark.filterwarnings("ignore:loops=")
+
+
+def run(data, model=OURO, context=None, generated_tokens=64, seed=0, **choices):
+    return list(sweep(Loss(data, context), grid(model, **choices), seed, generated_tokens))
+
+
+@torch.no_grad()
+def losses(model, tokens, **options):
+    tokens = torch.tensor(tokens)
+    return F.cross_entropy(model(tokens[None, :-1], **options).logits[0], tokens[1:], reduction="none")
+
+
+def test_every_token_and_byte_of_a_text_counts_once(book):
+    model, tokens = looplm.load(OURO), [0, *TOKENIZER.encode(book.read_text(encoding="utf-8"))]
+    for report in run(book, context=50, loops=[1, 4]):
+        windows = [tokens[start : start + 51] for start in range(0, len(tokens) - 1, 50)]
+        nats = float(torch.cat([losses(model, window, loops=report["loops"]) for window in windows]).sum())
+        assert (report["tokens"], report["bytes"]) == (len(tokens) - 1, book.stat().st_size)
+        assert report["loss"] == pytest.approx(nats / report["tokens"], rel=1e-5)
+        assert report["bits_per_byte"] == pytest.approx(nats / math.log(2) / report["bytes"], rel=1e-5)
+        assert report["loss_interval"][0] < report["loss"] < report["loss_interval"][1]
+        assert report["mean_depth"] == report["loops"] and "generated" not in report
+
+
+@pytest.mark.parametrize("threshold", [None, 1.0], ids=["pytorch", "engine"])
+def test_documents_stand_alone_and_a_chat_is_scored_on_its_responses(threshold, tmp_path):
+    texts, model = ["The king", "said nothing at all.", "No"], looplm.load(OURO)
+    chat = [
+        {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, [*texts, "Yes"], strict=True)
+    ]
+    (tmp_path / "a.json").write_text(json.dumps([*texts, {"messages": chat}]))
+    expected = [losses(model, [0, *TOKENIZER.encode(text)]) for text in texts]
+    for turn in (1, 3):
+        reply = [*TOKENIZER.encode(chat[turn]["content"]), 2]
+        expected.append(losses(model, TOKENIZER.encode_chat(chat[:turn]) + reply)[-len(reply) :])
+    (report,) = run(tmp_path / "a.json", exit_threshold=threshold)
+    assert report["loss"] == pytest.approx(float(torch.cat(expected).mean()), rel=1e-5)
+    assert report["bytes"] == len("".join([*texts, texts[1], "Yes"]))
+
+
+@pytest.mark.parametrize("design", [*looplm.PRESETS, "logit-rule"])
+def test_shared_loops_give_what_each_depth_gives_alone(design):
+    model = (
+        lively("huginn", size=1, halting={"kind": "kl", "threshold": 0.05})
+        if design == "logit-rule"
+        else lively(design, size=1)
+    )
+    ids, targets, depths = random_ids(2, 12), random_ids(2, 12, seed=1), [3, 1, 2, 5]
+    targets[1, 7:] = NO_LOSS
+    for depth, scored in zip(depths, score_depths(model, ids, targets, depths, seed=7), strict=True):
+        output, wanted = model(ids, depth, seed=7), targets != NO_LOSS
+        torch.testing.assert_close(
+            scored.losses, F.cross_entropy(output.logits[wanted], targets[wanted], reduction="none")
+        )
+        assert scored.loops == output.loops[wanted].sum()
+
+
+def test_a_sweep_of_depths_runs_only_the_loops_of_the_deepest():
+    model, calls = lively("ouro", size=1), []
+    model.stages[0].register_forward_hook(lambda *_: calls.append(1))
+    seconds = [each.seconds for each in score_depths(model, random_ids(1, 8), random_ids(1, 8), [1, 2, 3, 4], 0)]
+    assert len(calls) == 4 and min(seconds) > 0
+
+
+def test_with_exits_off_the_adaptive_path_gives_the_same_loss_and_results_state_depth_and_prefill(book):
+    plain, never, early = run(book, exit_threshold=[None, 1.0, 0.4], generated_tokens=0)
+    assert (plain["backend"], never["backend"]) == ("pytorch", "engine")
+    assert never["loss"] == pytest.approx(plain["loss"], abs=1e-5) and not never["lossy"]
+    assert (never["mean_depth"], never["prefill"]) == (4, "full depth")
+    tokens = [0, *TOKENIZER.encode(book.read_text(encoding="utf-8"))]
+    model = looplm.load(OURO)
+    assert early["loss"] == pytest.approx(float(losses(model, tokens, exit_threshold=0.4).mean()), abs=1e-4)
+    assert early["mean_depth"] == pytest.approx(
+        float(model(torch.tensor([tokens[:-1]]), exit_threshold=0.4).loops.float().mean())
+    )
+    assert early["mean_depth"] < 4 and early["prefill"] == "exits as in decoding" and early["lossy"]
+    assert early["change"] == pytest.approx(early["loss"] - plain["loss"], abs=1e-6)
+
+
+def test_the_seed_chooses_the_initial_state_in_both_back_ends(book, saved):
+    model = saved("huginn", loops=1)
+    first, second = (
+        [each["loss"] for each in run(book, model, seed=seed, exit_threshold=[None, 1.0])] for seed in (0, 1)
+    )
+    assert first[0] == pytest.approx(first[1], abs=1e-5) and second[0] == pytest.approx(second[1], abs=1e-5)
+    assert abs(first[0] - second[0]) > 1e-3
+
+
+def test_generated_text_shows_harm_that_scoring_cannot(book, saved):
+    exact, shared, rounded = (
+        next(each for each in run(book, saved("ouro"), **choice) if each["lossy"] == lossy)
+        for choice, lossy in [
+            ({"quantize": [None, "int8"]}, False),
+            ({"kv": "last-loop"}, True),
+            ({"quantize": "int8"}, True),
+        ]
+    )
+    assert shared["loss"] == pytest.approx(exact["loss"], abs=1e-5) and "every loop's KV" in shared["prefill"]
+    assert shared["generated"]["kl"] > 5 * rounded["generated"]["kl"] > 0
+    assert shared["generated"]["agreement"] < rounded["generated"]["agreement"]
+    assert shared["generated"]["tokens"] == 8 * 64 and exact["generated"]["ms_per_token"] > 0
+    assert "kl" not in exact["generated"]
+
+
+def test_the_estimate_of_kl_agrees_with_a_sum_over_the_vocabulary():
+    from looplm.evaluate import Setting
+    from looplm.evaluate.generated import Generated
+
+    setting, model = Setting(OURO, "float32", exit_threshold=0.0), looplm.load(OURO)
+    llm = setting.open()
+    text = Generated.sample(llm, setting, [TOKENIZER.encode("The king said")], 64, 0)
+    ids = torch.tensor(
+        [prompt + result.token_ids[:-1] for prompt, result in zip(text.prompts, text.results, strict=True)]
+    )
+    with torch.no_grad():
+        lossy, exact = (model(ids, loops).logits[:, -64:].log_softmax(-1) for loops in (1, 4))
+    found = text.against(llm)
+    assert found["kl"] == pytest.approx(float((lossy.exp() * (lossy - exact)).sum(-1).mean()), rel=0.3)
+    assert found["agreement"] == pytest.approx(float((lossy.argmax(-1) == exact.argmax(-1)).float().mean()), abs=0.005)
+
+
+def test_the_window_is_the_context_that_the_model_was_trained_at(book, saved):
+    model = saved("vanilla", {"generation_config.json": b'{"trained_context": 40, "eos_token_id": 0}'})
+    assert (
+        run(book, model)[0]["loss"]
+        == run(book, model, context=40)[0]["loss"]
+        != run(book, model, context=41)[0]["loss"]
+    )
+
+
+def test_intervals_cover_the_truth_95_times_in_100():
+    from scipy.stats import binomtest
+
+    assert share_interval(3 / 40, 40) == pytest.approx(binomtest(3, 40).proportion_ci(method="wilson"), abs=1e-4)
+    generator = np.random.default_rng(0)
+    series = generator.normal(size=(1000, 100)).repeat(20, 1)  # like passages, in which tokens are alike
+    assert 0.93 < np.mean([low < 0 < high for low, high in map(mean_interval, series)]) < 0.97
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ({"loops": [1, 0]}, "loops must be a whole number"),
+        ({"quantize": "int3"}, "quantize must be none, int8 or int4"),
+        ({"dtype": "half"}, "dtype must be"),
+        ({"kv": "shared-window"}, "need weights that the model does not have"),
+        ({"exit_threshold": 2}, "exit_threshold must be"),
+        ({"loop": 2}, "unknown setting 'loop'"),
+        ({"context": 5000}, "context 5000 is more than the 4096"),
+        ({"generated_tokens": 8}, "from 64"),
+        ({"model": [OURO, str(folder("ouro"))]}, "no tokenizer.json"),
+        ({"loops": range(1, 200), "exit_threshold": [0.1] * 9}, "at most 1024 settings"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_any_runs(choices, message, book, monkeypatch):
+    monkeypatch.delattr(Loss, "measure_depths")
+    with pytest.raises(LooplmError, match=message):
+        run(book, **choices)
