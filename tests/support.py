@@ -65,6 +65,6 @@ def with_costs(llm, row=0.002, read=0.0):
     return llm
 
 
-def logprob_table(result):
-    """[new token, vocab], from a result with `logprobs` set to the vocabulary's size."""
-    return torch.tensor([[row[token] for token in range(len(row))] for row in result.logprobs])
+def logprob_table(logprobs):
+    """[token, vocab], where as many were asked for as the vocabulary has."""
+    return torch.tensor([[row[token] for token in range(len(row))] for row in logprobs])

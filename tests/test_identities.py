@@ -20,12 +20,24 @@ def close(got, want):
     torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
 
 
+def rounding_feedback(model, ids, logits):
+    """With overwriting, depth has no end, and some random models are chaotic. This is what rounding alone then does."""
+    if model.spec.kv.kind not in OVERWRITING_KV:
+        return 0
+    nudged, generator = copy.deepcopy(model).requires_grad_(False), torch.Generator().manual_seed(0)
+    for parameter in nudged.parameters():
+        parameter *= 1 + 1e-7 * torch.randn(parameter.shape, generator=generator)
+    change = (stepwise(nudged, ids, PROMPT, seed=3)[0] - logits)[PROMPT - 1 :].abs().amax(-1, keepdim=True)
+    return 10 * change.cummax(0).values
+
+
 def engine_equals_forward_and_oracle(model):
     prompt, vocab = random_ids(PROMPT, vocab=model.spec.vocab_size).tolist(), model.spec.vocab_size
     (result,) = looplm.LLM(model, speculate=False).generate([prompt], max_tokens=32, logprobs=vocab, **SAMPLED)
     ids = prompt + result.token_ids[:-1]
     logits, depths = stepwise(model, ids, PROMPT, seed=3)
-    close(logprob_table(result), logits[PROMPT - 1 :].log_softmax(-1))
+    error = logprob_table(result.logprobs) - logits[PROMPT - 1 :].log_softmax(-1)
+    assert (error.abs() < 1e-4 + rounding_feedback(model, ids, logits)).all()
     assert result.loops == depths[PROMPT - 1 :]
     if model.spec.kv.kind not in OVERWRITING_KV:
         output = model(torch.tensor([ids]), seed=3)
@@ -42,9 +54,26 @@ def no_policy_changes_a_bit(model):
     for chunk in (1, 3, 16):
         llm = with_costs(looplm.LLM(model, prefill_chunk=chunk))
         assert llm.generate(prompts, **options) == alone
-        assert llm.engine.cache.bytes_in_use == 0
+        assert llm.engine.cache.bytes_in_use == llm.engine.prefixes.bytes
     greedy = options | {"temperature": 0}
     assert llm.generate(prompts[2:], **greedy) == plain.generate(prompts[2:], **greedy)
+
+
+def reusing_a_prefix_changes_no_bit(model):
+    """A later turn, a branch from the middle, and the same prompt again, each while another sequence runs."""
+    options, first = {"max_tokens": 9, "logprobs": 3, **SAMPLED}, random_ids(19, vocab=model.spec.vocab_size).tolist()
+    cold, warm = looplm.LLM(model, prefix_cache=False), with_costs(looplm.LLM(model))
+    running = warm.stream(first, **options | {"max_tokens": 70})
+    next(running)
+    second = first + warm.generate([first], **options)[0].token_ids + [1, 2]
+    for prompt in (second, [*second, 3, 3], [*second[:24], 4], first):
+        (result,) = warm.generate([prompt], **options)
+        assert [result] == cold.generate([prompt], **options)
+        assert result.stats.cached_tokens >= len(first) or prompt is first
+    list(running)
+    assert [running.result] == cold.generate([first], **options | {"max_tokens": 70})
+    warm.engine.prefixes.clear()
+    assert warm.engine.cache.bytes_in_use == 0
 
 
 def no_logit_depends_on_later_tokens_batch_mates_or_padding(model):
@@ -86,7 +115,7 @@ def gradients_equal_those_of_untied_copies(model):
 
 def the_cache_stays_within_its_prediction(model):
     for speculate in (False, True):
-        llm = with_costs(looplm.LLM(model, speculate=speculate, prefill_chunk=8))
+        llm = with_costs(looplm.LLM(model, speculate=speculate, prefill_chunk=8, prefix_cache=False))
         stream, peak, reserved = llm.stream(list(range(1, 8)) * 6, max_tokens=60, **SAMPLED), 0, 0
         for _ in stream:
             peak = max(peak, llm.engine.cache.bytes_in_use)
@@ -100,6 +129,7 @@ def the_cache_stays_within_its_prediction(model):
 IDENTITIES = [
     engine_equals_forward_and_oracle,
     no_policy_changes_a_bit,
+    reusing_a_prefix_changes_no_bit,
     no_logit_depends_on_later_tokens_batch_mates_or_padding,
     gradients_equal_those_of_untied_copies,
     the_cache_stays_within_its_prediction,

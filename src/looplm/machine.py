@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import psutil
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from looplm.errors import LooplmError
 
@@ -30,6 +31,13 @@ def require_memory(size: int, what: str, advice: str = "") -> None:
 
 def in_words(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+
+
+def parse_bytes(size: str) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(size, strict=False))
+    except (ValidationError, OverflowError):
+        raise LooplmError(f"{size!r:.40} is not a size such as 500MB or 4GiB") from None
 
 
 def usable_cores() -> int:

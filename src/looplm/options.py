@@ -1,9 +1,10 @@
-"""The settings of one request."""
+"""The settings of one request. docs/usage.md says what each does."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, ValidationError, model_validator
 
+from looplm.engine.sequence import Constraint
 from looplm.errors import LooplmError
 from looplm.spec.model import describe
 
@@ -16,23 +17,38 @@ _OR_ONE = BeforeValidator(lambda value: [value] if isinstance(value, str) else v
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None  # 0 only scores the prompt
+    cap_tokens: bool = False  # lower max_tokens to what the context and the memory allow, and do not refuse
     temperature: Annotated[float, Field(ge=0, le=1e6)] = 0
     top_k: Annotated[int, Field(ge=-1)] = 0  # 0 and -1 keep every token
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
     min_p: Annotated[float, Field(ge=0, le=1)] = 0
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
+    sample: Annotated[int, Field(ge=0, lt=1 << 32)] = 0  # tells apart the samples of one seed
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    constraint: InstanceOf[Constraint] | None = None
     loops: Any = None  # this and the threshold are checked by the model's spec
     exit_threshold: Any = None
     stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS), _OR_ONE] = []
     ignore_eos: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    prompt_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    score_from: Annotated[int, Field(ge=1)] = 1
+
+    @model_validator(mode="after")
+    def _asks_for_something(self) -> Self:
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise ValueError("max_tokens must be at least 1, unless prompt_logprobs is given")
+        return self
 
     @classmethod
     def merged(cls, defaults: dict[str, Any], given: dict[str, Any]) -> "Options":
         """A setting given as None counts as left out."""
         unset = {name for name, value in given.items() if value is None and name in cls.model_fields}
-        unset |= {"logprobs"} if given.get("logprobs") is False else set()
+        unset |= {name for name in ("logprobs", "prompt_logprobs") if given.get(name) is False}
         try:
             return cls(**(defaults | {name: value for name, value in given.items() if name not in unset}))
         except ValidationError as error:

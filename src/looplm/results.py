@@ -19,6 +19,8 @@ class Result:
     logprobs: list[dict[int, float]] | None = None  # for each token: its own, then the likeliest tokens'
     finish_reason: str | None = None  # "stop" or "length"
     prompt_tokens: int = 0
+    prompt_logprobs: list[dict[int, float]] | None = None  # as `logprobs`, for prompt tokens from `score_from` on
+    prompt_loops: list[int] | None = None  # how many were run to predict each of those
     seed: int = 0  # repeats this result
     stats: Stats = field(default_factory=Stats, compare=False)
 
@@ -38,6 +40,8 @@ class Chunk(str):
     reasoning: str
     token_ids: list[int]
     loops: list[int]
+    logprobs: list[dict[int, float]] | None
+    pieces: list[Piece]  # what each token added
 
     @property
     def text(self) -> str:
@@ -58,23 +62,27 @@ class Transcript:
     def update(self) -> Chunk:
         """Take the tokens that are new. A stop string ends the result, wherever the sequence has got to."""
         result, sequence, text = self.result, self.sequence, self._text
-        first, first_piece = len(result.token_ids), len(self._pieces)
+        first, pieces = len(result.token_ids), self._pieces
+        if not first and sequence.request.prompt_logprobs is not None:
+            result.prompt_logprobs = [token.logprobs for token in sequence.scored if token.logprobs]
+            result.prompt_loops = [token.loops for token in sequence.scored]
         for token in sequence.output[first:]:
             result.token_ids.append(token.id)
             result.loops.append(token.loops)
             if result.logprobs is not None and token.logprobs:
                 result.logprobs.append(token.logprobs)
-            if text and token.id not in sequence.request.stop_ids:
-                self._pieces.append(text.push(token.id))
-                if text.stopped:
-                    break
+            pieces.append(text.push(token.id) if text and token.id not in sequence.request.stop_ids else Piece("", ""))
+            if text and text.stopped:
+                break
         if sequence.finish_reason or (text and text.stopped):
-            self._pieces += [text.flush()] if text else []
+            if text and len(pieces) > first:
+                pieces[-1] = _joined([pieces[-1], text.flush()])
             result.finish_reason = "stop" if text and text.stopped else sequence.finish_reason
-            result.text, result.reasoning = _joined(self._pieces)
-        new = _joined(self._pieces[first_piece:])
+            result.text, result.reasoning = _joined(pieces)
+        new = _joined(pieces[first:])
         chunk = Chunk(new.text)
         chunk.reasoning, chunk.token_ids, chunk.loops = new.reasoning, result.token_ids[first:], result.loops[first:]
+        chunk.logprobs, chunk.pieces = result.logprobs and result.logprobs[first:], pieces[first:]
         return chunk
 
 

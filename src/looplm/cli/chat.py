@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from looplm.cli.output import introduce, note, show, write
-from looplm.cli.settings import JsonOption, Loading, ModelArgument, Sampling, with_settings
+from looplm.cli.settings import JsonOption, Loading, ModelArgument, Sampling, text_input, with_settings
 from looplm.errors import LooplmError
 
 
@@ -28,11 +28,10 @@ def chat(
     introduce(model)
     if interactive:
         note("Ctrl-C stops an answer, /reset forgets the conversation, and /exit or Ctrl-D ends it.")
-    sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
-    history = opening
+    history, lines = opening, text_input()
     while True:
         write("> " * interactive, sys.stderr)
-        line = sys.stdin.readline()
+        line = lines.readline()
         if not line or line.strip() in ("/exit", "/quit"):
             return
         if line.strip() == "/reset":

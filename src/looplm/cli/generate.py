@@ -1,14 +1,12 @@
 """`looplm generate`"""
 
-import sys
 from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option
 
 from looplm.cli.output import introduce, show
-from looplm.cli.settings import JsonOption, Loading, ModelArgument, Sampling, with_settings
-from looplm.errors import LooplmError
+from looplm.cli.settings import JsonOption, Loading, ModelArgument, Sampling, read_prompt, with_settings
 
 
 @with_settings
@@ -21,13 +19,7 @@ def generate(
     as_json: JsonOption = False,
 ) -> None:
     """Continue a text, with no chat template."""
-    if prompt == "-":
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
-        prompt = sys.stdin.read()
-    try:
-        given = [int(word) for word in prompt.replace(",", " ").split()] if ids else prompt
-    except ValueError:
-        raise LooplmError(f"with --ids the prompt is token ids, such as '1 2 3', not {prompt!r:.60}") from None
+    given = read_prompt(prompt, ids)
     stream = loading.open(model).stream(given, **asdict(sampling))
     introduce(model)
     show(stream, as_json, ids)

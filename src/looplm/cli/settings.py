@@ -1,12 +1,15 @@
-"""The options that `generate` and `chat` share. They have the Python API's names."""
+"""The options that the commands share. They have the Python API's names."""
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 from typer import Argument, Option
+
+from looplm.errors import LooplmError
 
 if TYPE_CHECKING:
     from looplm.llm import LLM
@@ -24,6 +27,9 @@ class Sampling:
     top_k: Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")] = None
     top_p: Annotated[float | None, Option(help="Sample from the likeliest tokens that make up this share.")] = None
     min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Above 1, makes tokens seen before less likely.")] = None
+    presence_penalty: Annotated[float | None, Option(help="Taken once from the logit of a token generated.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="Taken from it each time that it is generated.")] = None
     seed: Annotated[int | None, Option(help="The same seed gives the same text. By default a fresh one.")] = None
     stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end of the text.")] = False
@@ -38,6 +44,8 @@ class Loading:
     quantize: Annotated[str | None, Option(help="int8 or int4. Changes the output.")] = None
     speculate: Annotated[bool, Option(help="Guess ahead. Changes only the speed.")] = True
     threads: Annotated[int | None, Option(help="By default one for each core.")] = None
+    cache_bytes: Annotated[str | None, Option(help="The most cache, such as 4GB. By default most that is free.")] = None
+    prefix_cache: Annotated[bool, Option(help="Reuse the start of earlier prompts. Changes only the speed.")] = True
     initial_state: Annotated[str | None, Option(help="zeros, for a model that starts from a random state.")] = None
     halting: Annotated[
         str | None, Option(help="Exit by latent, entropy, kl, minp-kl or argmax. Changes the output.")
@@ -46,15 +54,35 @@ class Loading:
 
     def open(self, model: str) -> "LLM":
         from looplm.llm import LLM
+        from looplm.machine import parse_bytes
 
-        kind, _, slots = (self.kv or "").partition(":")
-        choices: dict[str, Any] = asdict(self) | {"kv": {"kind": kind, "slots": slots} if slots else self.kv}
+        budget = parse_bytes(self.cache_bytes) if self.cache_bytes else None
+        choices: dict[str, Any] = asdict(self) | {"kv": kv_choice(self.kv), "cache_bytes": budget}
         return LLM(model, **choices)
+
+
+def kv_choice(text: str | None) -> str | dict[str, Any] | None:
+    kind, _, slots = (text or "").partition(":")
+    return {"kind": kind, "slots": slots} if slots else text
+
+
+def text_input() -> TextIO:
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
+    return sys.stdin
+
+
+def read_prompt(prompt: str, ids: bool) -> str | list[int]:
+    text = text_input().read() if prompt == "-" else prompt
+    try:
+        return [int(word) for word in text.replace(",", " ").split()] if ids else text
+    except ValueError:
+        raise LooplmError(f"with --ids the prompt is token ids, such as '1 2 3', not {text!r:.60}") from None
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Turn a command's `sampling` and `loading` parameters into one option for each of their fields."""
-    groups: dict[str, Any] = {"sampling": Sampling, "loading": Loading}
+    known: dict[str, Any] = {"sampling": Sampling, "loading": Loading}
+    groups = {name: group for name, group in known.items() if name in inspect.signature(command).parameters}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)

@@ -6,7 +6,7 @@ until `commit` adds them to the tracks or `roll_back` frees them. Neither copies
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -37,6 +37,7 @@ class Pages:
         self.in_use = 0
         self._free: list[int] = []
         self._slabs: list[np.ndarray] = []
+        self._sharers = Counter[int]()  # page -> its holders besides the first
 
     def block_offset(self, block: int) -> int:
         return self.slots * self.store.offset(block) * self.number_bytes
@@ -49,11 +50,19 @@ class Pages:
         self.in_use += 1
         return self._free.pop()
 
+    def share(self, pages: list[int]) -> None:
+        """Each must then be given back once more."""
+        self._sharers.update(pages)
+
     def give_back(self, pages: list[int]) -> None:
-        self._free += reversed(pages)
-        self.in_use -= len(pages)
+        for page in reversed(pages):
+            if self._sharers[page]:
+                self._sharers[page] -= 1
+            else:
+                self._free.append(page)
+                self.in_use -= 1
         if not self.in_use and len(self._free) * self.page_bytes > _IDLE_BYTES:
-            self._free, self._slabs = [], []
+            self._free, self._slabs, self._sharers = [], [], Counter()
 
 
 class Track:
@@ -120,7 +129,7 @@ class StateTrack(Track):
 
 class Cache:
     def __init__(self, spec: ModelSpec, number_bytes: int) -> None:
-        self.spec = spec
+        self.spec, self.number_bytes = spec, number_bytes
         self.stages: list[list[Pages]] = []
         for stage in spec.stages:
             heads = {i: mixer.head_dim for i, mixer in enumerate(stage.mixers) if isinstance(mixer, Attention)}
@@ -129,18 +138,6 @@ class Cache:
     @property
     def bytes_in_use(self) -> int:
         return sum(pages.in_use * pages.page_bytes for stage in self.stages for pages in stage)
-
-    def bytes_needed(self, prompt: int, generated: int, loops: int, in_flight: int, guesses: int) -> int:
-        """The most that a sequence can hold, with that many prompt tokens in flight and that many guesses."""
-        total = 0
-        for stage, count in zip(self.stages, stage_loops(self.spec, loops), strict=True):
-            for pages in stage:
-                store = pages.store
-                for track in store.tracks(count):
-                    slots = prompt + (0 if store.merges_generated and track else generated)
-                    slots = min(slots, store.window + in_flight) if store.window else slots if store.kv else 2
-                    total += round_up(slots + guesses, pages.slots) // pages.slots * pages.page_bytes
-        return total
 
 
 class SequenceCache:
@@ -156,6 +153,14 @@ class SequenceCache:
                 by_loop = [store.track(loop) for loop in range(count)]
                 self._by_loop[pages] = [(None if i is None else own[i], store.writes(n)) for n, i in enumerate(by_loop)]
         self._nothing = np.zeros(positions + TABLE_SLACK, np.int64)
+        self._borrowed: dict[Pages, list[int]] = {}  # only read
+
+    def borrow(self, pages: Pages, shared: list[int]) -> None:
+        pages.share(shared)
+        self._borrowed[pages] = shared
+
+    def held(self, pages: Pages) -> list[int]:
+        return self._borrowed.get(pages, []) + [page for track in self.tracks[pages].values() for page in track.held]
 
     def view(self, pages: Pages, node: Node, loop: int, tails: list[int]) -> View:
         """What a row reads and writes. The slots of its uncommitted ancestors, and its own, are added to `tails`."""
@@ -210,6 +215,6 @@ class SequenceCache:
             track.free.append(slot)
 
     def release(self) -> None:
-        for pages, tracks in self.tracks.items():
-            pages.give_back([page for track in tracks.values() for page in track.held])
+        for pages in self.tracks:
+            pages.give_back(self.held(pages))
         self.tracks = {}

@@ -4,17 +4,18 @@ from collections import deque
 from itertools import takewhile
 from time import perf_counter
 
-import numpy as np
-
 from looplm.engine.cache import Cache, SequenceCache
+from looplm.engine.prefixes import Prefixes
 from looplm.engine.programs import PASS_ROWS
-from looplm.engine.runner import Prediction, Row, Runner
-from looplm.engine.sequence import Node, Request, Sequence, Token
+from looplm.engine.runner import Row, Runner
+from looplm.engine.sequence import Node, Request, Sequence
 from looplm.engine.speculation import MAX_ROWS, Speculator, guess_limit
+from looplm.engine.verdict import conclude
 from looplm.errors import LooplmError
 from looplm.machine import in_words
 from looplm.model.network import Network
 from looplm.ops.cpu.pool import Pool
+from looplm.plan.cache import cache_bytes
 from looplm.spec.axes import OVERWRITING_KV
 
 MAX_RUNNING = 64
@@ -22,11 +23,12 @@ MAX_RUNNING = 64
 
 class Engine:
     def __init__(
-        self, network: Network, pool: Pool, number_bytes: int, budget: int, speculate: bool, chunk: int
+        self, network: Network, pool: Pool, number_bytes: int, budget: int, speculate: bool, chunk: int, reuse: bool
     ) -> None:
         """The cache holds numbers of `number_bytes`, `budget` bytes at most. A pass starts `chunk` prompt tokens."""
         self.spec, self.budget = network.spec, budget
         self.cache = Cache(self.spec, number_bytes)
+        self.prefixes, self._reuses = Prefixes(self.cache), reuse
         self.runner = Runner(network, self.cache, pool)
         # With a slot that later loops overwrite, a token may start only when the one before has finished.
         self.chunk = 1 if self.spec.kv.kind == "modulo" else chunk
@@ -35,30 +37,36 @@ class Engine:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
-    def bytes_needed(self, request: Request, guesses: int = 0) -> int:
-        return self.cache.bytes_needed(len(request.prompt), request.max_tokens - 1, request.loops, self.chunk, guesses)
+    def bytes_needed(self, request: Request, guesses: int = 0, cached: int = 0) -> int:
+        tokens = len(request.prompt) - cached, max(0, request.max_tokens - 1)
+        return cache_bytes(self.spec, self.cache.number_bytes, *tokens, request.loops, self.chunk, guesses)
+
+    @property
+    def _unreserved(self) -> int:
+        return self.budget - sum(sequence.reserved for sequence in self.running)
 
     def check(self, request: Request) -> None:
         prompt, context = len(request.prompt), self.spec.context
         asked = f"{prompt} prompt tokens and {request.max_tokens} new ones"
-        if prompt + request.max_tokens > context:
+        if (prompt + request.max_tokens if request.max_tokens else request.last_position + 1) > context:
             raise LooplmError(f"{asked} are more than the model's context of {context}")
         if (needed := self.bytes_needed(request)) > self.budget:
             raise LooplmError(f"{asked} need {in_words(needed)} of cache memory, and there is {in_words(self.budget)}")
 
-    def add(self, request: Request) -> Sequence:
-        self.check(request)
-        self.waiting.append(Sequence(request, list(request.prompt)))
-        return self.waiting[-1]
+    def add(self, sequence: Sequence) -> None:
+        self.check(sequence.request)
+        self.waiting.append(sequence)
 
     def finish(self, sequence: Sequence, reason: str) -> None:
         """Take a sequence out and free all that it holds, whatever state it is in."""
         sequence.finish_reason = sequence.finish_reason or reason
         if sequence in self.running:
             self.running.remove(sequence)
+            if self._reuses and not sequence.error:
+                self.prefixes.keep(sequence, self._unreserved)
             sequence.cache.release()
             sequence.certain.clear()
-            sequence.newest = None
+            sequence.newest = sequence.last_committed = None
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -68,7 +76,8 @@ class Engine:
             return self._step()
         except BaseException:  # such as Ctrl-C: half a step has left them in no known state
             for sequence in list(self.running):
-                self.finish(sequence, "cancelled")
+                sequence.error = "this request was lost when another call on the same LLM was interrupted"
+                self.finish(sequence, "error")
             raise
 
     def _step(self) -> list[Sequence]:
@@ -102,18 +111,29 @@ class Engine:
 
     def _admit(self) -> None:
         """Start waiting sequences while the most that they could need fits, so that none ever runs out."""
+        before = len(self.running)
         while self.waiting and len(self.running) < MAX_RUNNING:
-            sequence, free = self.waiting[0], self.budget - sum(each.reserved for each in self.running)
+            sequence, free = self.waiting[0], self._unreserved
             request = sequence.request
             if self.bytes_needed(request) > free:
                 break
+            prefix, cached = self.prefixes.find(request)
+            if self._reuses and self.prefixes.is_coming(request, cached, self.running):
+                break
+            borrowed = self.prefixes.borrowed_bytes(prefix, cached) if prefix else 0
+            if borrowed + self.bytes_needed(request, 0, cached) > free:  # borrowed pages have unused slots
+                prefix, cached, borrowed = None, 0, 0
             guesses = guess_limit(request.loops) if self.speculator else 0
-            if self.bytes_needed(request, guesses) <= (free / 2 if self.running else free):
+            if borrowed + self.bytes_needed(request, guesses, cached) <= (free / 2 if self.running else free):
                 sequence.guess_room = guesses
-            sequence.reserved = self.bytes_needed(request, sequence.guess_room)
+            sequence.reserved = borrowed + self.bytes_needed(request, sequence.guess_room, cached)
             sequence.cache = SequenceCache(self.cache, sequence.last_position + 1, request.loops)
             sequence.clock = perf_counter()
             self.running.append(self.waiting.popleft())
+            if prefix:
+                self.prefixes.restore(prefix, cached, sequence)
+        if len(self.running) > before:
+            self.prefixes.trim(min(self.prefixes.limit, self._unreserved))
 
     def _certain_rows(self) -> list[Row]:
         """The next loop of every token that is not a guess: generated ones first, then a chunk of prompts."""
@@ -123,7 +143,8 @@ class Engine:
             certain, prompt = sequence.certain, sequence.request.prompt
             running = sum(not node.done for node in certain)
             first = sequence.newest.position + 1 if sequence.newest else 0
-            for token in prompt[first : first + max(0, min(self.chunk - len(certain), room - running))]:
+            count = min(self.chunk - len(certain), room - running, sequence.last_position + 1 - first)
+            for token in prompt[first : first + max(0, count)]:
                 sequence.newest = Node(sequence, token, sequence.newest)
                 certain.append(sequence.newest)
                 running += 1
@@ -144,7 +165,7 @@ class Engine:
         else:
             nodes = [node for sequence in self.running for node in _leaving(sequence)]
             if self.speculator:
-                head_is_read = any(node.position + 1 >= len(node.sequence.request.prompt) for node in nodes)
+                head_is_read = any(node.predicts_new for node in nodes)
                 unfinished = [node for node in advanced if not node.done and not node.in_prompt]
                 nodes += self.speculator.drafters(unfinished, head_is_read)
         count = 0
@@ -153,7 +174,7 @@ class Engine:
             if node.dropped:  # by an ancestor's prediction, just now
                 continue
             if node.done:
-                _conclude(prediction)
+                conclude(prediction)
             elif self.speculator and not node.in_prompt:
                 self.speculator.draft(prediction)
         for node in nodes:
@@ -166,13 +187,21 @@ class Engine:
         while certain and certain[0].left:
             node = certain.popleft()
             sequence.cache.commit(node)
-            node.committed, node.parent = True, None
-            if node.position + 1 < len(request.prompt):
-                continue
-            assert node.next
-            if node.next.id < 0:
+            node.committed, node.parent, sequence.last_committed = True, None, node
+            if node.error:
+                sequence.error = node.error
                 self.finish(sequence, "error")
                 return True
+            if not node.predicts_new and node.next and node.position >= request.first_read:
+                sequence.scored.append(node.next)
+            if not request.max_tokens and node.position == sequence.last_position:
+                self.finish(sequence, "length")
+                break
+            if not node.predicts_new:
+                continue
+            assert node.next
+            if node.in_prompt and self._reuses and request.max_tokens > 1:
+                self.prefixes.keep(sequence, self._unreserved)
             sequence.output.append(node.next)
             sequence.tokens.append(node.next.id)
             if self.speculator:
@@ -183,7 +212,7 @@ class Engine:
             sequence.newest = node.children.pop(node.next.id, None) or Node(sequence, node.next.id, node)
             sequence.guess_room += sequence.newest.state is not None
             certain.append(sequence.newest)
-        if len(sequence.output) == before:
+        if len(sequence.output) == before and not sequence.finish_reason:
             return False
         elapsed, stats = perf_counter() - sequence.clock, sequence.stats
         stats.prefill_seconds = stats.prefill_seconds or elapsed
@@ -197,26 +226,3 @@ def _leaving(sequence: Sequence) -> list[Node]:
     for node in line:  # which grows: only generated tokens have children, and only one of those is certain at a time
         line += [child for child in node.children.values() if child.done]
     return [node for node in line if not node.left]
-
-
-def _conclude(prediction: Prediction) -> None:
-    """Record what a node finally predicts, and roll back the guesses that said otherwise."""
-    node, tokens, _, logits = prediction
-    sequence, token, count = node.sequence, tokens[0], node.sequence.request.logprobs
-    node.next = Token(token, node.loop, None if count is None or token < 0 else _logprobs(logits, token, count))
-    wrong = [node.children.pop(guess) for guess in list(node.children) if guess != token]
-    for guess in wrong:  # which grows by their descendants
-        wrong += guess.children.values()
-        sequence.cache.roll_back(guess)
-        sequence.guess_room += guess.state is not None
-        guess.children, guess.state, guess.dropped = {}, None, True
-    for child in node.children.values():
-        child.chance = 1.0
-
-
-def _logprobs(logits: np.ndarray, token: int, count: int) -> dict[int, float]:
-    """The chosen token's, then the likeliest tokens', before temperature and filters."""
-    shifted = logits - logits.max()
-    total = np.log(np.exp(shifted).sum(dtype=np.float64))
-    best = np.argpartition(-shifted, min(count, len(shifted) - 1))[:count].tolist() if count else []
-    return {each: float(shifted[each] - total) for each in [token, *sorted(best, key=lambda each: -shifted[each])]}

@@ -9,6 +9,7 @@ import torch
 from looplm.engine.cache import Cache
 from looplm.engine.programs import HEAD_ROWS, PASS_ROWS, Program, Readout, StagePrograms
 from looplm.engine.sequence import Node
+from looplm.engine.steering import steer
 from looplm.model.network import Network
 from looplm.model.noise import state_noise
 from looplm.model.stage import Stage
@@ -21,7 +22,7 @@ class Prediction(NamedTuple):
     node: Node
     tokens: list[int]  # the sampler's choice, then its runners-up; -1 where there is none
     scores: list[float]
-    logits: np.ndarray  # valid until the next prediction is drawn
+    logits: np.ndarray  # before any steering; valid until the next prediction is drawn
 
 
 class Runner:
@@ -135,11 +136,15 @@ class Runner:
                 yield from self._predict([batch[index] for index in indices], x[indices])
 
     def _needs_logits(self, node: Node) -> bool:
-        return node.position + 1 >= len(node.sequence.request.prompt) or (bool(self.logit_rule) and not node.done)
+        return node.position >= node.sequence.request.first_read or (bool(self.logit_rule) and not node.done)
 
     def _predict(self, nodes: list[Node], x: np.ndarray) -> Iterator[Prediction]:
         readout, count = self.readout, len(nodes)
-        logits = self.logits(nodes, x)
+        logits = list(self.logits(nodes, x))
+        for index, node in enumerate(nodes):
+            if (steering := node.sequence.request.steering) and node.predicts_new:
+                sampled, logits[index] = logits[index], logits[index].copy()
+                steer(node, steering, sampled)
         readout.rules[:count] = [node.sequence.request.rule for node in nodes]
         readout.keys[:count] = [node.sequence.key(node.position + 1) for node in nodes]
         for node, tokens, scores, row in zip(nodes, *readout.sample(count), logits, strict=True):

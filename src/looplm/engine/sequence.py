@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -12,6 +13,24 @@ from looplm.model.noise import position_key
 
 if TYPE_CHECKING:
     from looplm.engine.cache import SequenceCache, Track
+
+
+@runtime_checkable
+class Constraint(Protocol):
+    """Says which tokens may come next. It never changes, since speculation follows several continuations at once."""
+
+    def allowed(self) -> np.ndarray | None:
+        """A boolean mask over the first ids, which forbids all later ones; None allows every token."""
+
+    def after(self, token: int) -> Constraint: ...
+
+
+class Steering(NamedTuple):
+    repetition: float  # penalties: this one counts the prompt, and the next two only generated tokens
+    frequency: float
+    presence: float
+    bias: dict[int, float]
+    constraint: Constraint | None
 
 
 @dataclass(frozen=True)
@@ -24,7 +43,20 @@ class Request:
     seed: int = 0
     sample: int = 0  # tells apart the samples of one prompt
     stop_ids: frozenset[int] = frozenset()
+    steering: Steering | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+    prompt_logprobs: int | None = None  # the same for prompt tokens, from position `score_from` on
+    score_from: int = 1
+
+    @property
+    def first_read(self) -> int:
+        """The first position whose prediction is wanted."""
+        return (len(self.prompt) if self.prompt_logprobs is None else min(self.score_from, len(self.prompt))) - 1
+
+    @property
+    def last_position(self) -> int:
+        """Of the last token that has to be run."""
+        return max(self.first_read, len(self.prompt) + self.max_tokens - 2)
 
 
 class Token(NamedTuple):
@@ -36,10 +68,11 @@ class Token(NamedTuple):
 class Node:
     """One token at one position. Its children are the guesses for the next."""
 
-    def __init__(self, sequence: Sequence, token: int, parent: Node | None) -> None:
+    def __init__(self, sequence: Sequence, token: int, parent: Node | None, start: int = 0) -> None:
         self.sequence, self.token, self.parent = sequence, token, parent
-        self.position: int = parent.position + 1 if parent else 0
+        self.position: int = parent.position + 1 if parent else start
         self.in_prompt = self.position < len(sequence.request.prompt)
+        self.predicts_new = self.position + 1 >= len(sequence.request.prompt)
         self.state: np.ndarray | None = None  # None until it has entered the model
         self.hiddens: list[np.ndarray] = []  # after each loop, where the next position continues from them
         self.memo: Any = None  # of a halting rule that reads logits
@@ -47,6 +80,9 @@ class Node:
         self.done = False  # whether it has left the loop
         self.left = False  # whether it has been through the coda too, for good
         self.next: Token | None = None  # what it then predicts
+        self.error: str | None = None  # why it predicts nothing
+        self.constraint: Constraint | None = None  # after this token
+        self.allowed: np.ndarray | None = None
         self.committed = self.dropped = False
         self.slots: dict[Track, int] = {}
         self.owned: list[tuple[Track, int]] = []
@@ -56,6 +92,14 @@ class Node:
         self.read_at = 0  # the loop after which it last drafted
         self.match: tuple[int, int] | None = None  # where the text that it ends stood before, and for how many tokens
         self.evidence: list[tuple[Any, int, int | None]] = []  # (kind of guess, its token, a token that voids it)
+
+    @classmethod
+    def finished(cls, sequence: Sequence, position: int, hiddens: list[np.ndarray]) -> Node:
+        """Stands for a prompt token that an earlier sequence ran."""
+        node = cls(sequence, sequence.tokens[position], None, position)
+        node.loop, node.hiddens = sequence.request.loops, hiddens
+        node.done = node.left = node.committed = True
+        return node
 
     def uncommitted_line(self) -> list[Node]:
         """Its ancestors that are not committed yet, oldest first, then itself."""
@@ -72,6 +116,7 @@ class Stats:
     decode_seconds: float = 0.0  # from then until the last
     passes: int = 0  # over the looped weights, after the first new token
     rows: int = 0  # in those passes, wrong guesses included
+    cached_tokens: int = 0  # of the prompt, taken from the prefix cache
 
 
 @dataclass(eq=False)
@@ -79,19 +124,21 @@ class Sequence:
     request: Request
     tokens: list[int]  # the prompt, then what was generated
     output: list[Token] = field(default_factory=list)
+    scored: list[Token] = field(default_factory=list)  # prompt tokens, with what the position before gave them
     certain: deque[Node] = field(default_factory=deque)  # in flight and not guesses, oldest first
     newest: Node | None = None  # the last node that was certain
+    last_committed: Node | None = None
     cache: SequenceCache = field(init=False)
     reserved: int = 0  # bytes of cache
     guess_room: int = 0  # how many more guesses may hold slots
     finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
+    error: str | None = None  # the cause of "error"
     stats: Stats = field(default_factory=Stats)
     clock: float = 0.0
 
-    @property
+    @cached_property
     def last_position(self) -> int:
-        """Of the last token that has to be run."""
-        return len(self.request.prompt) + self.request.max_tokens - 2
+        return self.request.last_position
 
     def key(self, position: int) -> int:
         return position_key(self.request.seed, self.request.sample, position)

@@ -9,6 +9,7 @@ from looplm.spec.model import ModelSpec
 from looplm.spec.presets import DEFAULT_SIZE, preset
 
 MAX_FILE_BYTES = 1 << 20
+_RECIPE_TABLES = ("train", "stages")  # a recipe is a design with these added
 
 
 def design(source: str | Path | ModelSpec, **changes: Any) -> ModelSpec:
@@ -22,7 +23,8 @@ def design(source: str | Path | ModelSpec, **changes: Any) -> ModelSpec:
             text = file.read(MAX_FILE_BYTES + 1)
         if len(text) > MAX_FILE_BYTES:
             raise LooplmError("a design file is at most 1 MiB")
-        return _from_fields(tomllib.loads(text) | changes)
+        fields = {key: value for key, value in tomllib.loads(text).items() if key not in _RECIPE_TABLES}
+        return _from_fields(fields | changes)
     except OSError as error:
         raise LooplmError(f"{source}: {error.strerror}") from None
     except ValueError as error:

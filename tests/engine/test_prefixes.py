@@ -1,0 +1,52 @@
+"""When the prefix cache is used. The identity suite shows that using it changes nothing."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import folder, lively, random_ids
+
+import looplm
+
+PROMPT = random_ids(50).tolist()
+
+
+def cached(llm, prompt=PROMPT, **options):
+    return llm.generate([prompt], **{"max_tokens": 4, "seed": 0} | options)[0].stats.cached_tokens
+
+
+def test_the_key_has_all_that_changes_the_cache_and_no_more():
+    ouro, huginn = looplm.LLM(folder("ouro")), looplm.LLM(folder("huginn"))
+    assert [cached(ouro), cached(ouro, seed=1, temperature=1)] == [0, 49]
+    assert [cached(ouro, loops=2), cached(ouro, exit_threshold=0.5), cached(ouro, loops=2)] == [0, 0, 49]
+    assert [cached(huginn), cached(huginn), cached(huginn, seed=1), cached(huginn, sample=1)] == [0, 49, 0, 0]
+
+
+def test_samples_of_one_prompt_compute_it_once():
+    llm = looplm.LLM(folder("ouro"))
+    results = llm.complete([llm.prepare(PROMPT, seed=0, sample=index, max_tokens=4) for index in range(5)])
+    assert [result.stats.cached_tokens for result in results] == [0, 49, 49, 49, 49]
+
+
+def test_scores_are_whole_whatever_is_cached():
+    llm, options = looplm.LLM(folder("ouro")), {"max_tokens": 0, "prompt_logprobs": 1}
+    (whole,) = llm.generate([PROMPT], **options)
+    (tail,) = llm.generate([PROMPT], score_from=40, **options)
+    assert (tail.stats.cached_tokens, tail.token_ids, tail.prompt_loops) == (39, [], [4] * 10)
+    assert tail.prompt_logprobs == whole.prompt_logprobs[39:]
+    assert [next(iter(row)) for row in whole.prompt_logprobs] == PROMPT[1:]
+    assert len(llm.generate([[1] * 513], **options)[0].prompt_logprobs) == 512  # the last is only a target
+    assert llm.generate([[1]], **options)[0].prompt_logprobs == []
+
+
+@pytest.fixture(scope="module", params=["ouro", "plt", "lt2-hybrid"])
+def pair(request):
+    model = lively(request.param)
+    return looplm.LLM(model, cache_bytes=3 << 20), looplm.LLM(model, prefix_cache=False)
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 120), st.integers(1, 20)), min_size=1, max_size=6))
+def test_eviction_under_a_tight_budget_loses_nothing(pair, jobs):
+    jobs = [((PROMPT[:20] + [branch] * 100)[:length], {"max_tokens": new, "seed": 0}) for branch, length, new in jobs]
+    tight, cold = (llm.complete([llm.prepare(ids, logprobs=1, **options) for ids, options in jobs]) for llm in pair)
+    assert tight == cold
+    assert pair[0].engine.cache.bytes_in_use == pair[0].engine.prefixes.bytes <= 3 << 20

@@ -1,0 +1,57 @@
+"""Quantised weights: what they cost in accuracy, and their copy on disk."""
+
+from unittest.mock import Mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import edited, folder
+
+import looplm
+from looplm.files import cache_root
+from looplm.ops.cpu.packing import PackedMatrix
+
+
+def output(model):
+    return looplm.LLM(model, quantize="int8").generate([[1, 2, 3]], max_tokens=8, seed=0, logprobs=2)
+
+
+@pytest.mark.parametrize(("settings", "most"), [({}, 2e-4), ({"quantize": "int8"}, 2e-3), ({"quantize": "int4"}, 0.1)])
+def test_kl_from_float32_over_generated_text(settings, most):
+    llm = looplm.LLM(folder("trained-ouro"), **settings)
+    (result,) = llm.generate([[300]], max_tokens=64, seed=0, ignore_eos=True, logprobs=1000)
+    want = looplm.load(folder("trained-ouro"))(torch.tensor([[300, *result.token_ids[:-1]]])).logits[0].log_softmax(-1)
+    divergences = []
+    for got, exact in zip(result.logprobs, want.detach(), strict=True):
+        ours, theirs = torch.tensor(list(got.values())).log_softmax(0), exact[list(got)].log_softmax(0)
+        divergences.append((theirs.exp() * (theirs - ours)).sum())
+    assert 0 < torch.stack(divergences).mean() < most
+
+
+def test_the_default_is_the_checkpoints_own_precision_and_a_shared_matrix_is_stored_once():
+    matrices = 2 * (4 * 256 * 256 + 3 * 256 * 768) + 4096 * 256
+    assert looplm.LLM(folder("trained-ouro")).weight_bytes == 2 * matrices
+    assert looplm.LLM(folder("trained-ouro"), quantize="int4").weight_bytes == matrices * 4.5 / 8
+    assert len(list(cache_root().iterdir())) == 1
+
+
+def test_the_copy_is_reused_unless_it_is_damaged_or_stale(tmp_path, monkeypatch):
+    model = edited(tmp_path, "ouro")
+    first = output(model)
+    with monkeypatch.context() as patch:
+        patch.setattr(PackedMatrix, "fill", Mock(side_effect=AssertionError("quantised again")))
+        assert output(model) == first
+    (copy,) = cache_root().iterdir()
+    copy.write_bytes(bytes(5000) + copy.read_bytes()[5000:])
+    assert output(model) == first
+    weights = {name: 2 * value for name, value in load_file(model / "model.safetensors").items()}
+    save_file(weights, model / "model.safetensors")
+    assert output(model) == output(looplm.load(model)) != first
+    assert len(list(cache_root().iterdir())) == 1
+
+
+def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("LOOPLM_CACHE", str(tmp_path / "file"))
+    with pytest.warns(looplm.LooplmWarning, match="not cached"):
+        assert output(folder("ouro")) == output(looplm.load(folder("ouro")))
