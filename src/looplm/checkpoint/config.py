@@ -9,7 +9,7 @@ from looplm.errors import LooplmError
 T = TypeVar("T")
 _REQUIRED: Any = object()
 
-GENERATION_KEYS = {"eos_token_id", "do_sample", "temperature", "top_k", "top_p", "min_p"}
+GENERATION_KEYS = {"eos_token_id", "do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
 # What transformers writes into configs and no forward pass in evaluation reads.
 _BOOKKEEPING = GENERATION_KEYS | set(
     """
@@ -21,7 +21,7 @@ _BOOKKEEPING = GENERATION_KEYS | set(
     model_name model_type name_or_path no_repeat_ngram_size num_beam_groups num_beams num_return_sequences
     output_attentions
     output_hidden_states output_scores pad_token_id prefix pretraining_tp problem_type remove_invalid_values
-    repetition_penalty return_dict return_dict_in_generate sep_token_id suppress_tokens task_specific_params
+    return_dict return_dict_in_generate sep_token_id suppress_tokens task_specific_params
     tf_legacy_loss tie_encoder_decoder tokenizer_class torch_dtype torchscript transformers.js_config
     transformers_version typical_p unk_token_id unsloth_fixed unsloth_version use_bfloat16 use_cache
     """.split()  # noqa: SIM905

@@ -9,7 +9,7 @@ from looplm.errors import LooplmError, LooplmWarning
 from looplm.files import read_json
 
 GENERATION_CONFIG = "generation_config.json"
-_NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "typical_p": 1}
+_NOT_APPLIED = {"no_repeat_ngram_size": 0, "num_beams": 1, "typical_p": 1}
 
 
 def generation_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
@@ -30,5 +30,5 @@ def default_options(settings: dict[str, Any]) -> dict[str, Any]:
         if settings.get(key, neutral) != neutral:
             warnings.warn(f"{GENERATION_CONFIG} sets {key}, which looplm does not apply", LooplmWarning, stacklevel=3)
     samples = settings.get("do_sample", "temperature" in settings)
-    options = {key: settings[key] for key in ("top_k", "top_p", "min_p") if key in settings}
+    options = {key: settings[key] for key in ("top_k", "top_p", "min_p", "repetition_penalty") if key in settings}
     return options | {"temperature": settings.get("temperature", 1.0) if samples else 0.0}

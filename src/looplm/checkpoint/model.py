@@ -47,7 +47,7 @@ def load(
     checkpoint = Checkpoint(model, initial_state=initial_state, halting=halting, kv=kv)
     precision = checked_dtype(dtype, checkpoint.dtype)
     loaded = Model(checkpoint.spec, checkpoint.companions())
-    _require_room(loaded, precision)
+    require_room(loaded, precision)
     loaded.assign(lambda name: checkpoint.read(name).to(precision, copy=True))
     return loaded.eval()
 
@@ -57,11 +57,11 @@ def build(source: str | Path | ModelSpec, seed: int = 0, **changes: Any) -> Mode
     if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 1 << 64:
         raise LooplmError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r:.40}")
     model = Model(design(source, **changes))
-    _require_room(model, torch.float32)
+    require_room(model, torch.float32)
     model.initialize(seed)
     return model.eval()
 
 
-def _require_room(model: Model, dtype: torch.dtype) -> None:
+def require_room(model: Model, dtype: torch.dtype) -> None:
     size = sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize
     require_memory(size, f"the model in {str(dtype).removeprefix('torch.')}")

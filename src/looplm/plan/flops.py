@@ -7,7 +7,7 @@ from looplm.plan.parameters import Count, around_loop, each_loop
 from looplm.spec import ModelSpec, axes
 from looplm.spec.cache import local_window, stage_loops
 
-_CHUNK = 64  # positions that DeltaNet takes at once in training
+DELTA_CHUNK = 64  # positions that DeltaNet takes at once in training
 
 
 def block_applications(spec: ModelSpec, loops: int | None = None) -> int:
@@ -29,7 +29,7 @@ def training_flops(spec: ModelSpec, context: int, loops: int | None = None) -> i
         return span - span * (span - 1) / (2 * context)
 
     loops = loops or spec.loops
-    return 3 * forward_flops(spec, loops, training_reads(spec, loops), mean_keys, min(context, _CHUNK))
+    return 3 * forward_flops(spec, loops, training_reads(spec, loops), mean_keys, min(context, DELTA_CHUNK))
 
 
 def training_reads(spec: ModelSpec, loops: int) -> int:

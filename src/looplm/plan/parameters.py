@@ -1,7 +1,9 @@
 """How many parameters a design has, and how many of them a token is multiplied by."""
 
+import functools
+import operator
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from looplm.spec import ModelSpec, StageSpec, axes
 
@@ -18,10 +20,10 @@ class Count:
     embedding: int = 0  # of tokens and of positions
 
     def __add__(self, other: "Count") -> "Count":
-        return Count(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
+        return Count(*map(operator.add, vars(self).values(), vars(other).values()))
 
     def __mul__(self, times: int) -> "Count":
-        return Count(*(getattr(self, field.name) * times for field in fields(self)))
+        return Count(*(count * times for count in vars(self).values()))
 
     @property
     def multiplied(self) -> int:
@@ -40,13 +42,13 @@ class Parameters:
 
 
 def parameters(spec: ModelSpec) -> Parameters:
-    body, ends = _body(spec), _embeddings(spec).total + (0 if spec.tied_head else spec.vocab_size * spec.width)
-    return Parameters(body.total + ends, body.total, body.total + ends - body.idle)
+    inner, ends = body(spec), _embeddings(spec).total + (0 if spec.tied_head else spec.vocab_size * spec.width)
+    return Parameters(inner.total + ends, inner.total, inner.total + ends - inner.idle)
 
 
 def weight_bytes(spec: ModelSpec, bits: int, precise_bits: int) -> int:
     """What the engine holds. It maps the embedding from the file, so only a tied head's packed copy counts."""
-    count = _body(spec) + Count(matrices=spec.vocab_size * spec.width)
+    count = body(spec) + Count(matrices=spec.vocab_size * spec.width)
     packed = (count.matrices + count.idle) * (bits + (_SCALE_BITS if bits <= 8 else 0))
     return int(packed + (count.precise + count.others) * precise_bits) // 8
 
@@ -55,12 +57,14 @@ def _embeddings(spec: ModelSpec) -> Count:
     return Count(embedding=(spec.vocab_size + (spec.context if spec.positions.kind == "learned" else 0)) * spec.width)
 
 
-def _body(spec: ModelSpec) -> Count:
+def body(spec: ModelSpec) -> Count:
+    """Everything between the embedding and the head."""
     ends_in_norm = spec.carry.kind == "norm" and not spec.shape.coda
     stages = (each_loop(spec, stage) + around_loop(spec, stage) for stage in spec.stages)
     return sum(stages, Count(others=0 if ends_in_norm else spec.width))
 
 
+@functools.lru_cache(maxsize=64)  # in sequence order, every block is a stage like the last
 def each_loop(spec: ModelSpec, stage: StageSpec) -> Count:
     """The parameters that every pass through the stage uses."""
     width, table = spec.width, spec.loops * spec.width

@@ -1,0 +1,54 @@
+"""`looplm inspect`"""
+
+import itertools
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from looplm.cli.output import introduce, note
+from looplm.cli.settings import ModelArgument, read_prompt
+
+
+def inspect(
+    model: ModelArgument,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to run, or - to read it from stdin.")],
+    out: Annotated[Path | None, Option(help="A new HTML file. By default inspect.html, numbered if taken.")] = None,
+    loops: Annotated[int | None, Option(help="The depth. By default the checkpoint's.")] = None,
+    exit_threshold: Annotated[float | None, Option(help="Let tokens leave the loop early.")] = None,
+    halting: Annotated[str | None, Option(help="Exit by latent, entropy, kl, minp-kl or argmax.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Put the prompt in the chat template, as a user's message.")] = False,
+    ids: Annotated[bool, Option("--ids", help="The prompt is token ids. Needs no tokenizer.")] = False,
+    dtype: Annotated[str | None, Option(help="float32 or bfloat16. By default the checkpoint's.")] = None,
+    initial_state: Annotated[str | None, Option(help="zeros, for a model that starts from a random state.")] = None,
+    seed: Annotated[int, Option(help="Of the random initial state, where there is one.")] = 0,
+    as_json: Annotated[
+        bool, Option("--json", help="Print the whole trace as JSON. The page then needs --out.")
+    ] = False,
+) -> None:
+    """Show what each loop makes of each token: a summary here, and the whole of it in an HTML page."""
+    from looplm.creating import creating, require_unused
+
+    if out:
+        require_unused(out := out.expanduser(), folder=False)
+    given = read_prompt(prompt, ids)
+
+    from looplm.checkpoint.model import load
+    from looplm.inspect import page, terminal, trace
+    from looplm.tables import print_all
+
+    loaded = load(model, dtype, initial_state=initial_state, halting=halting)
+    found = trace(loaded, given, loops, exit_threshold=exit_threshold, seed=seed, chat=chat)
+    introduce(model)
+    if as_json:
+        print(json.dumps(found.as_json()))
+    else:
+        print_all(terminal.tables(found))
+    if out or not as_json:
+        names = (f"inspect{f'-{number}' * (number > 1)}.html" for number in itertools.count(1))
+        out = out or Path(next(name for name in names if not os.path.lexists(name)))
+        with creating(out, folder=False) as path:
+            path.write_text(page(found, Path(os.path.abspath(model)).name), "utf-8", errors="replace")
+        note(f"wrote {out}")

@@ -1,0 +1,136 @@
+"""`looplm plan`"""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from looplm.cli.output import note
+from looplm.cli.settings import kv_choice
+from looplm.errors import LooplmError
+
+if TYPE_CHECKING:
+    from looplm.plan.report import Job
+    from looplm.spec import ModelSpec
+
+Source = Annotated[str, Argument(metavar="MODEL_OR_DESIGN", help="A MODEL, a design's name, or a TOML design.")]
+Whole = int | None
+Name = str | None
+_MATCH_CONTEXT, _MATCH_BATCH = 256, 16  # as `looplm train` has them
+
+
+def plan(
+    source: Source,
+    size: Annotated[Whole, Option(help="A design's one dial: the width is 64 times it. 2 by default.")] = None,
+    loops: Annotated[Whole, Option(help="The depth. By default the model's.")] = None,
+    context: Annotated[Whole, Option(help="Tokens in a sequence. By default up to 4096, or 256 with --match.")] = None,
+    prompt: Annotated[Whole, Option(help="How many of them are prompt, for last-loop. By default half.")] = None,
+    sequences: Annotated[Whole, Option(help="How many are decoded at once.")] = None,
+    kv: Annotated[Name, Option(help="Another KV rule, such as shared, last-loop or modulo:4.")] = None,
+    dtype: Annotated[Name, Option(help="bfloat16 (the default) or float32.")] = None,
+    quantize: Annotated[Name, Option(help="int8 or int4 weights for decoding.")] = None,
+    memory: Annotated[Name, Option(help="What it must fit in, such as 8GB. By default what is free here.")] = None,
+    micro_batch: Annotated[Whole, Option(help="Sequences trained at once: 1, or a quarter of --batch.")] = None,
+    recompute: Annotated[bool | None, Option(help="Recompute each loop in training. On with --match.")] = None,
+    backprop_loops: Annotated[Whole, Option(help="Take gradients through only this many last loops.")] = None,
+    match: Annotated[bool, Option("--match", help="Find a looped design with this unlooped one's step time.")] = False,
+    measure: Annotated[bool, Option("--measure", help="With --match: time real training steps.")] = False,
+    batch: Annotated[Whole, Option(help="With --match: sequences in a step. 16 by default.")] = None,
+    candidate: Annotated[list[str] | None, Option(help="With --match: also try WIDTHxBLOCKS. May be repeated.")] = None,
+    out: Annotated[Path | None, Option(help="With --match: a new TOML file for the match.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as one line of JSON.")] = False,
+) -> None:
+    """Parameters, FLOPs, cache and memory, from the config alone."""
+    from looplm.machine import available_memory, parse_bytes
+    from looplm.plan.report import DEFAULT_CONTEXT, Job, report
+
+    matching: dict[str, Any] = {"measure": measure or None, "batch": batch, "candidate": candidate or None, "out": out}
+    decoding: dict[str, Any] = {"prompt": prompt, "sequences": sequences, "quantize": quantize}
+    unused = decoding | {"loops": loops, "kv": kv, "memory": memory, "backprop-loops": backprop_loops}
+    if idle := [name for name, value in (unused if match else matching).items() if value is not None]:
+        raise LooplmError(f"--{idle[0]} {'does not apply with' if match else 'needs'} --match")
+    if memory and memory.strip().replace(".", "").isdigit() and float(memory) < 1e6:
+        raise LooplmError(f"--memory {memory} needs a unit, such as {memory}GB")
+    spec = _spec(source, size, loops).with_options(kv=kv_choice(kv))
+    if match:
+        batch = _MATCH_BATCH if batch is None else batch
+        micro_batch = (batch // 4 if batch > 0 and batch % 4 == 0 else 1) if micro_batch is None else micro_batch
+    if measure and not dtype:
+        from looplm.step_timer import default_dtype
+
+        dtype = default_dtype()
+    job = Job(
+        context=min(spec.context, _MATCH_CONTEXT if match else DEFAULT_CONTEXT) if context is None else context,
+        memory=available_memory() if memory is None else parse_bytes(memory),
+        dtype=dtype and dtype.lower(),
+        micro_batch=micro_batch,
+        recompute=match if recompute is None else recompute,
+        backprop_loops=backprop_loops,
+        **decoding,
+    )
+    if job.context > spec.context:
+        raise LooplmError(f"--context {job.context} is more than the model's context of {spec.context}")
+    if match:
+        _match(spec, job, batch or 0, candidate or [], measure, out and out.expanduser(), as_json)
+    elif as_json:
+        print(json.dumps(report(spec, job, loops)))
+    else:
+        from looplm.plan.text import report_tables
+        from looplm.tables import print_all
+
+        name = f"{os.path.basename(os.path.abspath(source))} (width {spec.width})"
+        print_all(report_tables(name, report(spec, job, loops)))
+
+
+def _spec(source: str, size: int | None, loops: int | None) -> "ModelSpec":
+    from looplm.checkpoint.translation import read_spec
+    from looplm.spec import PRESETS, design
+
+    if source in PRESETS or source.lower().endswith(".toml"):
+        changes = {name: value for name, value in {"size": size, "loops": loops}.items() if value is not None}
+        return design(os.path.expanduser(source), **changes)
+    if re.fullmatch(r"[\w-]+", source) and source != "demo" and not os.path.exists(source):
+        raise LooplmError(f"{source!r} is neither a design nor a folder; the designs are {', '.join(PRESETS)}")
+    if size is not None:
+        raise LooplmError("--size is for a design; a checkpoint's size is settled")
+    return read_spec(os.path.dirname(source) or "." if os.path.basename(source) == "config.json" else source)
+
+
+def _match(
+    spec: "ModelSpec", job: "Job", batch: int, candidates: list[str], measure: bool, out: Path | None, as_json: bool
+) -> None:
+    from looplm.creating import creating, require_unused
+    from looplm.plan import text
+    from looplm.plan.match import match
+    from looplm.tables import print_all
+
+    shapes = []
+    for candidate in candidates:
+        if not (parts := re.fullmatch(r"([1-9]\d{0,5})[xX,]([1-9]\d{0,3})", candidate.replace(" ", ""))):
+            raise LooplmError(f"a candidate is WIDTHxBLOCKS, such as 2304x27, not {candidate!r:.40}")
+        shapes.append((int(parts[1]), int(parts[2])))
+    if out:
+        require_unused(out, folder=False)
+        if out.suffix.lower() != ".toml":
+            raise LooplmError(f"--out must end in .toml, or looplm train would not take {out} for a design")
+
+    def timer(timed: "ModelSpec", micro_batch: int) -> float:
+        from looplm.step_timer import step_seconds
+
+        seconds = step_seconds(timed, micro_batch, job, batch)
+        note(f"{timed.width}, {timed.blocks}, {timed.loops} at micro-batch {micro_batch}: {seconds:.3g} s a step")
+        return seconds
+
+    found = match(spec, job, batch, shapes, timer if measure else None)
+    if as_json:
+        print(json.dumps(text.match_json(found, measure)))
+    else:
+        print_all(text.match_tables(found, measure))
+    if out:
+        step = {"batch": batch, "micro_batch": found.best.micro_batch, "context": job.context}
+        with creating(out, folder=False) as path:
+            path.write_text(text.design_file(found.best.spec, step | {"recompute": job.recompute}), "utf-8")
+        note(f"wrote {out}; train it with: looplm train {out} --data FILE --out DIR")

@@ -1,0 +1,57 @@
+"""What the conversions share: finding a block's parameters under another arrangement of the blocks."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from looplm.checkpoint.families.common import block_names
+from looplm.checkpoint.model import checked_dtype
+from looplm.checkpoint.weights import ModelLike, Weights
+from looplm.errors import LooplmError
+from looplm.spec import ModelSpec
+from looplm.spec.untied import is_plain
+
+Precision = torch.dtype | str | None
+
+
+def unlooped(model: ModelLike, dtype: Precision) -> Weights:
+    """A plain stack of like blocks, to be stored in `dtype`."""
+    source = Weights.of(model)
+    if not is_plain(source.spec):
+        raise LooplmError("this model is looped already; converting starts from a plain one, such as Llama or Qwen3")
+    if len(set(source.spec.mixers)) > 1:
+        raise LooplmError("this model's blocks have different mixers; converting needs blocks that are all alike")
+    return replace(source, dtype=checked_dtype(dtype, source.dtype))
+
+
+def block_reader(source: Weights) -> Callable[[int, str], Tensor]:
+    """Reads by a block's place among the stored blocks, and the parameter's name within it."""
+    names = block_names(source.spec)
+    return lambda index, part: source.read(f"{names[index]}.{part}")
+
+
+def rearranged(
+    source: Weights,
+    spec: ModelSpec,
+    in_block: Callable[[int, str], Tensor],
+    outside: Callable[[str], Tensor] | None = None,
+) -> Weights:
+    """`in_block` gives the blocks' parameters, as `block_reader` does. The rest are by default the source's."""
+    places = {name: index for index, name in enumerate(block_names(spec))}
+
+    def read(name: str) -> Tensor:
+        if found := re.fullmatch(r"(stages\.\d+\.blocks\.\d+)\.(.+)", name):
+            return in_block(places[found[1]], found[2])
+        return (outside or source.read)(name)
+
+    return replace(source, spec=spec, read=read)
+
+
+def check_counts(**counts: tuple[int | None, int]) -> None:
+    """Each is (a value or None, the least that it may be)."""
+    for name, (value, least) in counts.items():
+        if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < least):
+            raise LooplmError(f"{name} must be a whole number from {least} up, not {value!r:.40}")

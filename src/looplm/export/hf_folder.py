@@ -1,0 +1,72 @@
+"""A folder in a family's published format: the adapter's table of tensors, read from right to left."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from looplm.checkpoint.families.common import Sources
+from looplm.checkpoint.generation import GENERATION_CONFIG
+from looplm.checkpoint.tensors import INDEX, WEIGHTS
+from looplm.checkpoint.translation import CONFIG
+from looplm.checkpoint.weights import Weights
+from looplm.errors import LooplmError
+from looplm.export.hf_config import published
+
+SHARD_BYTES = 2 << 30  # about the most that is in memory at once
+
+
+def write(source: Weights, folder: Path) -> str:
+    config, translation = published(source.spec)
+    shards, size = list[list[str]](), 0
+    for tensors in _shards(source, translation.sources):
+        save_file(tensors, folder / str(len(shards)), {"format": "pt"})
+        shards.append(list(tensors))
+        size += sum(tensor.nbytes for tensor in tensors.values())
+        tensors.clear()
+    count = len(shards)
+    files = [f"model-{index + 1:05}-of-{count:05}.safetensors" if count > 1 else WEIGHTS for index in range(count)]
+    for index, file in enumerate(files):
+        (folder / str(index)).rename(folder / file)
+    if count > 1:
+        places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
+
+    for name, content in source.companions.items():
+        (folder / name).write_bytes(content)
+    settings = json.loads(source.companions.get(GENERATION_CONFIG, "{}"))
+    # Left out, these would take a family's defaults, which belong to another tokenizer.
+    config |= {key: settings.get(key) for key in ("bos_token_id", "pad_token_id")}
+    stops = settings.get("eos_token_id") or [None]
+    config["eos_token_id"] = stops[0] if isinstance(stops, list) and len(stops) == 1 else stops
+    config["torch_dtype"] = str(source.dtype).removeprefix("torch.")
+    (folder / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    return str(config["model_type"])
+
+
+def narrowed(value: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    result = value.to(dtype)
+    if dtype == torch.float16 and not result.isfinite().all():
+        raise LooplmError(f"{name} has values that float16 cannot hold; use bfloat16 or float32")
+    return result
+
+
+def _shards(source: Weights, sources: Sources) -> Iterator[dict[str, Tensor]]:
+    tensors, size = dict[str, Tensor](), 0
+    for name, pieces in sources.items():
+        value = narrowed(source.read(name), source.dtype, name)
+        if tensors and size + value.nbytes > SHARD_BYTES:
+            yield tensors
+            tensors, size = {}, 0
+        shapes = [piece.shape or value.shape for piece in pieces]
+        parts = value.flatten().split([math.prod(shape) for shape in shapes])
+        # Copies, since safetensors refuses tensors that share memory.
+        tensors |= {
+            piece.name: part.view(shape).clone() for piece, part, shape in zip(pieces, parts, shapes, strict=True)
+        }
+        size += value.nbytes
+    yield tensors

@@ -1,0 +1,174 @@
+import json
+
+import gguf
+import numpy as np
+import pytest
+import tokenizers
+import torch
+from support import expected, folder, lively, random_ids
+from tokenizers import decoders, normalizers, pre_tokenizers
+
+import looplm
+from looplm import LooplmError
+from looplm.export import export
+from looplm.text import Tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:this model has no tokenizer")
+QWEN = {"mixers": [{"kind": "attention", "heads": 4, "kv_heads": 2, "head_dim": 16, "qk_norm": "head"}]}
+LLAMA3 = {"kind": "llama3", "factor": 8, "original_context": 16, "low_freq_factor": 1, "high_freq_factor": 4}
+YARN = {"kind": "yarn", "factor": 16, "original_context": 64}
+TEXT = "It's 12345 o'clock,  isn't it?\n\nThe naïve café 東京 🙂 said: \"I'LL loop\"\tagain   and again.\n"
+
+
+@pytest.fixture
+def llama_cpp():
+    return pytest.importorskip("llama_cpp")
+
+
+def their_logits(llama_cpp, path, ids):
+    """With a float32 cache, so that only the model is compared."""
+    settings = llama_cpp.llama_context_default_params()
+    settings.n_ctx, settings.n_threads, settings.n_threads_batch = 256, 1, 1
+    settings.type_k = settings.type_v = llama_cpp.GGML_TYPE_F32
+    settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    llama_cpp.llama_backend_init()
+    model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    assert model
+    context, rows = llama_cpp.llama_init_from_model(model, settings), []
+    vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+    for token in ids.tolist():
+        one = (llama_cpp.llama_token * 1)(token)
+        assert llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(one, 1)) == 0
+        rows.append(np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (vocab,)).copy())
+    llama_cpp.llama_free(context)
+    llama_cpp.llama_model_free(model)
+    return torch.from_numpy(np.stack(rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "unroll"), [("nanbeige", False), ("nanbeige-skip-loop-norm", False), ("loopie", True)]
+)
+def test_llama_cpp_gives_the_authors_logits(llama_cpp, name, unroll, tmp_path):
+    export(folder(name), "gguf", tmp_path / "model.gguf", unroll=unroll)
+    truth = expected(name)
+    got = their_logits(llama_cpp, tmp_path / "model.gguf", truth["input_ids"][0])
+    torch.testing.assert_close(got, truth["logits"][0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("design", "changes", "architecture"),
+    [
+        ("vanilla", {"tied_head": True}, "llama"),
+        ("vanilla", QWEN | {"positions": {"kind": "rope", "scaling": YARN}}, "qwen3"),
+        ("nanbeige", {"loops": 3, "positions": {"kind": "rope", "theta": 500, "scaling": LLAMA3}}, "nanbeige"),
+        ("nanbeige", {"loops": 1}, "llama"),
+        ("relaxed", {}, "llama"),
+    ],
+)
+def test_llama_cpp_gives_our_logits(llama_cpp, design, changes, architecture, tmp_path):
+    model, ids = lively(design, **changes), random_ids(1, 24)
+    assert export(model, "gguf", tmp_path / "model.gguf", unroll=design == "relaxed") == architecture
+    got = their_logits(llama_cpp, tmp_path / "model.gguf", ids[0])
+    torch.testing.assert_close(got, model(ids).logits[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "most_kl"),
+    [({}, 1e-4), ({"dtype": "float16"}, 1e-5), ({"quantize": "int8"}, 1e-3), ({"quantize": "int4"}, 0.05)],
+)
+def test_each_precision_stays_close(llama_cpp, options, most_kl, tmp_path):
+    export(folder("trained-nanbeige"), "gguf", tmp_path / "model.gguf", **options)
+    ids = expected("trained-nanbeige")["greedy_ids"].flatten()
+    want = looplm.load(folder("trained-nanbeige"))(ids[None]).logits[0].log_softmax(-1)
+    got = their_logits(llama_cpp, tmp_path / "model.gguf", ids).log_softmax(-1)
+    assert (want.exp() * (want - got)).sum(-1).mean() < most_kl
+
+
+def test_llama_cpp_chats_as_we_do(llama_cpp, tmp_path):
+    export(folder("trained-nanbeige"), "gguf", tmp_path / "model.gguf", dtype="float32")
+    peer = llama_cpp.Llama(str(tmp_path / "model.gguf"), n_ctx=256, n_threads=1, n_threads_batch=1, verbose=False)
+    ours, question = looplm.LLM(folder("trained-nanbeige"), "float32"), [{"role": "user", "content": "Add 12 and 5."}]
+    prompt = ours.tokenizer.encode_chat(question)
+    (want,) = ours.generate([prompt], max_tokens=24, temperature=0)
+    got = peer.create_chat_completion(question, max_tokens=24, temperature=0)
+    assert got["usage"]["prompt_tokens"] == len(prompt)
+    assert got["choices"][0]["message"]["content"] == want.text
+    assert peer.tokenize(TEXT.encode()) == ours.tokenizer.encode(TEXT)
+
+
+def with_tokenizer(kind):
+    """A model with a tokenizer that is trained on `TEXT`, and set up as that family's are."""
+    words = (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    pieces = kind == "sentencepiece"
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=pieces, ignore_merges=kind == "llama3"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    if digits := {"qwen": r"\p{N}", "llama3": r"\p{N}{1,3}", "unknown": r"\p{N}{2}"}.get(kind):
+        split = pre_tokenizers.Split(tokenizers.Regex(words % digits), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    if pieces:
+        backend.pre_tokenizer = None
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    alphabet = [] if pieces else pre_tokenizers.ByteLevel.alphabet()
+    special = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256) if pieces)]
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=258 if kind == "bytes" else 330,
+        special_tokens=special,
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    backend.train_from_iterator([TEXT[:50], TEXT[-30:]], trainer)
+    if kind in ("llama3", "sentencepiece"):
+        backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    description = json.loads(backend.to_str())
+    description["added_tokens"] = description["added_tokens"][:2]
+    model = looplm.build("nanbeige", size=1, vocab_size=336)
+    model.companions = {
+        "tokenizer.json": json.dumps(description).encode(),
+        "tokenizer_config.json": b'{"bos_token": "<s>", "eos_token": "</s>"}',
+    }
+    return model
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen", "llama3", "sentencepiece", "bytes"])
+def test_llama_cpp_tokenises_as_we_do(llama_cpp, kind, tmp_path):
+    model = with_tokenizer(kind)
+    export(model, "gguf", tmp_path / "model.gguf")
+    peer = llama_cpp.Llama(str(tmp_path / "model.gguf"), vocab_only=True, verbose=False)
+    ids = Tokenizer.from_files(model.companions).encode(TEXT)
+    assert peer.tokenize(TEXT.encode()) == ids
+    assert peer.detokenize(ids).decode().lstrip(" ") == TEXT
+    assert peer.token_eos() == 1
+
+
+def test_the_file_holds_the_loop_the_weights_and_the_tokenizer(tmp_path):
+    """What can be checked where llama.cpp is not installed."""
+    export(folder("trained-nanbeige"), "gguf", tmp_path / "model.gguf", quantize="int8")
+    reader, model = gguf.GGUFReader(tmp_path / "model.gguf"), looplm.load(folder("trained-nanbeige"))
+    keys = {"nanbeige.num_loops": 2, "nanbeige.block_count": 4, "tokenizer.ggml.pre": "smollm"}
+    keys |= {"tokenizer.ggml.eos_token_id": 2, "tokenizer.ggml.eot_token_id": 0}
+    assert {key: reader.fields[key].contents() for key in keys} == keys
+    stored = {each.name: torch.tensor(gguf.dequantize(each.data, each.tensor_type)) for each in reader.tensors}
+    block = model.stages[0].blocks[3]
+    torch.testing.assert_close(stored["blk.3.ffn_up.weight"], block.mlp.up.weight[768:], atol=0.005, rtol=0)
+    torch.testing.assert_close(
+        stored["blk.3.attn_q.weight"][:4], block.mixer.qkv.weight[[0, 64, 1, 65]], atol=0.005, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: folder("ouro"), "norms 'around-branch'"),
+        (lambda: folder("retrofit-llama"), "carry 'adapter'"),
+        (lambda: folder("loopie"), "Qwen3's blocks.*--unroll"),
+        (lambda: looplm.build("nanbeige", loops=200, shape={"core": 3}), "at most 512"),
+        (lambda: looplm.build("nanbeige", shape={"prelude": 1, "core": 1}), "before or after"),
+        (lambda: with_tokenizer("unknown"), "split text differently"),
+    ],
+)
+def test_refusals(make, reason, tmp_path):
+    with pytest.raises(LooplmError, match=reason):
+        export(make(), "gguf", tmp_path / "model.gguf")
+    assert not list(tmp_path.iterdir())
