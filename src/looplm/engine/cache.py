@@ -36,7 +36,7 @@ class Pages:
         self.page_bytes = self.slots * store.size * self.number_bytes
         self.in_use = 0
         self._free: list[int] = []
-        self._slabs: list[np.ndarray] = []
+        self.slabs: list[np.ndarray] = []
         self._sharers = Counter[int]()  # page -> its holders besides the first
 
     def block_offset(self, block: int) -> int:
@@ -44,9 +44,9 @@ class Pages:
 
     def take(self) -> int:
         if not self._free:
-            self._slabs.append(allocate(round_up(_SLAB_BYTES, self.page_bytes)))
-            start = self._slabs[-1].ctypes.data
-            self._free = list(reversed(range(start, start + len(self._slabs[-1]), self.page_bytes)))
+            self.slabs.append(allocate(round_up(_SLAB_BYTES, self.page_bytes)))
+            start = self.slabs[-1].ctypes.data
+            self._free = list(reversed(range(start, start + len(self.slabs[-1]), self.page_bytes)))
         self.in_use += 1
         return self._free.pop()
 
@@ -62,7 +62,7 @@ class Pages:
                 self._free.append(page)
                 self.in_use -= 1
         if not self.in_use and len(self._free) * self.page_bytes > _IDLE_BYTES:
-            self._free, self._slabs, self._sharers = [], [], Counter()
+            self._free, self.slabs, self._sharers = [], [], Counter()
 
 
 class Track:
