@@ -1,5 +1,6 @@
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -15,3 +16,11 @@ def private_cache(tmp_path, monkeypatch):
 
 def pytest_configure(config):
     torch.set_num_threads(1)  # the tensors are tiny, and test processes would spin against each other
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub"):
+        try:
+            hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+        except OSError as error:
+            pytest.skip(f"Hugging Face cannot be reached: {error}")

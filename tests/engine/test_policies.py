@@ -55,6 +55,15 @@ def test_plt_decodes_all_loops_in_one_pass(loops):
     assert (result.stats.passes, result.stats.rows) == (199, 199 * loops)
 
 
+@pytest.mark.parametrize("length", [1000, 1024, 1111])
+def test_after_the_prompt_a_later_plt_loop_holds_little_more_than_its_window(length):
+    llm = looplm.LLM(lively("plt", loops=3), prefix_cache=False)
+    stream = llm.stream([1] * length, **SAMPLED)
+    next(stream)
+    slots = llm.engine.cache.bytes_in_use / (2 * 2 * 128 * 4)  # blocks, key and value, width, bytes
+    assert length + 2 * 63 <= slots <= length + 16 + 2 * 96
+
+
 @pytest.mark.parametrize(
     "precision", [{}, {"dtype": torch.float32}, {"quantize": "int8"}, {"quantize": "int4"}], ids=str
 )

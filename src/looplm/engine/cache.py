@@ -42,6 +42,9 @@ class Pages:
     def block_offset(self, block: int) -> int:
         return self.slots * self.store.offset(block) * self.number_bytes
 
+    def slots_of(self, page: int) -> list[int]:
+        return [page + index * self.slot_stride for index in range(self.slots)]
+
     def take(self) -> int:
         if not self._free:
             self.slabs.append(allocate(round_up(_SLAB_BYTES, self.page_bytes)))
@@ -71,14 +74,23 @@ class Track:
     def __init__(self, pages: Pages) -> None:
         self.pages = pages
         self.held: list[int] = []
-        self.free: list[int] = []
+        self.free: deque[int] = deque()  # the next to be used is last
 
     def new_slot(self, node: Node) -> int:
         if not self.free:
             self.held.append(page := self.pages.take())
-            self.free = [page + index * self.pages.slot_stride for index in reversed(range(self.pages.slots))]
+            self.free.extendleft(self.pages.slots_of(page))
         node.owned.append((self, slot := self.free.pop()))
         return slot
+
+    def shrink(self) -> None:
+        """Give back the pages that hold nothing."""
+        free = set(self.free)
+        empty = [page for page in self.held if free.issuperset(self.pages.slots_of(page))]
+        gone = {slot for page in empty for slot in self.pages.slots_of(page)}
+        self.held = [page for page in self.held if page not in gone]
+        self.free = deque(slot for slot in self.free if slot not in gone)
+        self.pages.give_back(empty)
 
     def assign(self, node: Node, slot: int) -> None:
         node.slots[self] = slot
@@ -111,7 +123,7 @@ class KvTrack(Track):
         if window := self.pages.store.window:
             self._aging.append((position, slot))
             while self._aging and self._aging[0][0] <= position + 1 - window:
-                self.free.append(self._aging.popleft()[1])
+                self.free.appendleft(self._aging.popleft()[1])  # as a ring, so that a window spans few pages
 
 
 class StateTrack(Track):
@@ -209,6 +221,10 @@ class SequenceCache:
                 track.commit(node, slot)
         for track, slot in node.owned:
             track.retire(node.position, slot)
+        if node.in_prompt and node.predicts_new:  # a window no longer needs room for a whole chunk
+            for pages, tracks in self.tracks.items():
+                for track in tracks.values() if pages.store.window else ():
+                    track.shrink()
 
     def roll_back(self, node: Node) -> None:
         for track, slot in node.owned:

@@ -78,7 +78,7 @@ def rotate(x: Tensor, waves: Tensor, adjacent: bool) -> Tensor:
 def attend(q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None = None) -> Tensor:
     """Attention over [batch, position, heads * head_dim]. `visible` is [..., query, key], or None for causal."""
     q, k, v = (x.unflatten(-1, (-1, head_dim)).transpose(1, 2) for x in (q, k, v))
-    mask = None if visible is None else visible.unsqueeze(-3)
+    mask = None if visible is None else visible.view(-1, 1, *visible.shape[-2:])  # only 4-D masks are fused
     mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.shape != k.shape)
     return mixed.transpose(1, 2).flatten(-2)
 
