@@ -16,7 +16,6 @@ from torch import Tensor
 
 from benchmarks.eager import Eager
 
-
 FIXTURES = Path(__file__).parent.parent / "tests/fixtures"
 SOURCES = {  # released name -> small model, its recorded outputs
     "Ouro-1.4B": (FIXTURES / "trained-ouro", FIXTURES / "expected/trained-ouro.safetensors"),

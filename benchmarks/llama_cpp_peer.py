@@ -1,7 +1,6 @@
 """llama.cpp as the peer, on random weights in a checkpoint's shape: its time does not depend on their values."""
 
 import hashlib
-import json
 import logging
 import math
 from pathlib import Path
@@ -12,22 +11,28 @@ import gguf
 import llama_cpp
 import numpy as np
 
-from benchmarks.eager import head_size, loop_count
 from benchmarks.timing import Timing
+from looplm.checkpoint.translation import read_spec
+from looplm.export.gguf_file import architecture, describe, shapes
+from looplm.spec import ModelSpec
 
-KINDS = ("Q8_0", "Q4_0", "BF16", "F16")
-# llama.cpp has no Ouro. Its Nanbeige does the same work, less two norms a block.
-ARCHITECTURES = {"ouro": "nanbeige", "nanbeige": "nanbeige", "llama": "llama", "qwen3": "qwen3"}
+
+def nearest(spec: ModelSpec) -> ModelSpec:
+    """The same blocks as llama.cpp can run them. Whatever it lacks is left out, which favours it.
+
+    It loops only whole stacks of Llama's blocks, so a prelude and a coda go, and other loops are unrolled.
+    """
+    if len(set(spec.mixers)) > 1 or spec.mixers[0].kind != "attention" or spec.mlp.kind == "gelu":
+        raise SystemExit("llama.cpp has nothing like this model's blocks to compare with")
+    kept = {name: getattr(spec, name) for name in ("vocab_size", "width", "context", "mixers", "mlp", "tied_head")}
+    looped = ModelSpec(**kept, shape={"core": spec.shape.core}, loops=spec.loops, carry="norm")
+    if architecture(looped) == "nanbeige":
+        return looped
+    return ModelSpec(**kept, shape={"core": spec.blocks + spec.shape.core * (spec.loops - 1)})
 
 
-def write_gguf(folder: Path, kind: str, out: Path) -> None:
-    """Write a GGUF in the shape of `folder`'s config, with every matrix stored as `kind`."""
-    config = json.loads((folder / "config.json").read_text())
-    if (model_type := config.get("model_type")) not in ARCHITECTURES:
-        raise ValueError(f"the llama.cpp peer runs {', '.join(ARCHITECTURES)}, not {model_type!r}")
-    if kind not in KINDS:
-        raise ValueError(f"the llama.cpp peer stores weights as {', '.join(KINDS)}, not {kind!r}")
-    config.setdefault("num_key_value_heads", config["num_attention_heads"])
+def write_gguf(spec: ModelSpec, kind: str, out: Path) -> None:
+    """Write a random GGUF with every matrix stored as `kind`, such as Q8_0 or BF16."""
     matrix_type = gguf.GGMLQuantizationType[kind]
     # A prime number of blocks, so that the rows cut from this tile differ. No value is small enough to be denormal.
     random = np.random.default_rng(0)
@@ -35,18 +40,19 @@ def write_gguf(folder: Path, kind: str, out: Path) -> None:
     tile = gguf.quantize(values.astype(np.float32), matrix_type).view(np.uint8).ravel()
     # Each tensor as its type, its shape in bytes and the bytes to repeat.
     tensors = {
-        f"{name}.weight": (matrix_type, gguf.quant_shape_to_byte_shape(shape, matrix_type), tile)
-        if len(shape) == 2
+        name: (matrix_type, gguf.quant_shape_to_byte_shape(shape, matrix_type), tile)
+        if len(shape) > 1
         else (gguf.GGMLQuantizationType.F32, (4 * shape[0],), np.ones(1, np.float32).view(np.uint8))
-        for name, shape in _shapes(config).items()
+        for name, shape in shapes(spec).items()
     }
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=out.parent) as staging:
         unfinished = Path(staging) / out.name
-        writer = gguf.GGUFWriter(unfinished, ARCHITECTURES[model_type])
+        writer = gguf.GGUFWriter(unfinished, architecture(spec))
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
-        _describe(writer, config)
+        describe(writer, spec)
+        writer.add_tokenizer_model("none")
         for name, (tensor_type, shape, _) in tensors.items():
             writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), tensor_type)
         writer.write_header_to_file()
@@ -59,52 +65,10 @@ def write_gguf(folder: Path, kind: str, out: Path) -> None:
         unfinished.rename(out)
 
 
-def _describe(writer: gguf.GGUFWriter, config: dict) -> None:
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(head_size(config))
-    writer.add_value_length(head_size(config))
-    writer.add_rope_dimension_count(head_size(config))
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
-    if writer.arch == "nanbeige":
-        writer.add_uint32("nanbeige.num_loops", loop_count(config))
-        writer.add_bool("nanbeige.skip_loop_final_norm", bool(config.get("skip_loop_final_norm")))
-
-
-def _shapes(config: dict) -> dict[str, tuple[int, ...]]:
-    width, inner, head = config["hidden_size"], config["intermediate_size"], head_size(config)
-    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    block = {
-        "attn_norm": (width,),
-        "attn_q": (queries, width),
-        "attn_k": (keys, width),
-        "attn_v": (keys, width),
-        "attn_output": (width, queries),
-        "ffn_norm": (width,),
-        "ffn_gate": (inner, width),
-        "ffn_up": (inner, width),
-        "ffn_down": (width, inner),
-    }
-    if config["model_type"] == "qwen3":
-        block |= {"attn_q_norm": (head,), "attn_k_norm": (head,)}
-    shapes = {"token_embd": (config["vocab_size"], width), "output_norm": (width,)}
-    if not config.get("tie_word_embeddings"):
-        shapes["output"] = shapes["token_embd"]
-    return shapes | {f"blk.{i}.{name}": s for i in range(config["num_hidden_layers"]) for name, s in block.items()}
-
-
-def cached_gguf(folder: Path, kind: str, work: Path) -> Path:
-    # Folder names can collide, so the config is part of the file's name.
-    digest = hashlib.sha256((folder / "config.json").read_bytes()).hexdigest()[:8]
-    path = work / f"{folder.name}-{digest}-{kind}.gguf"
+def cached_gguf(spec: ModelSpec, kind: str, work: Path) -> Path:
+    path = work / f"{hashlib.sha256(repr(spec).encode()).hexdigest()[:12]}-{kind}.gguf"
     if not path.exists():
-        write_gguf(folder, kind, path)
+        write_gguf(spec, kind, path)
     return path
 
 
@@ -114,8 +78,8 @@ class LlamaCpp:
     Settings that are left alone (repacking on, an f16 cache, micro-batches of 512) were as fast as any tried.
     """
 
-    def __init__(self, folder: Path, kind: str, threads: int, work: Path) -> None:
-        path = cached_gguf(folder, kind, work)
+    def __init__(self, model: Path | ModelSpec, kind: str, threads: int, work: Path) -> None:
+        path = cached_gguf(nearest(model if isinstance(model, ModelSpec) else read_spec(model)), kind, work)
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         llama_cpp.llama_backend_init()
         settings = llama_cpp.llama_model_default_params()
