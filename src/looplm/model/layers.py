@@ -99,6 +99,11 @@ class Layers:
         return Norm(width, self.eps, self.relaxed_loops)
 
 
+def split(x: Tensor, at: int) -> tuple[Tensor, ...]:
+    """The channels before `at`, and the rest. The gradient of two slices would be two padded copies, summed."""
+    return x.split([at, x.shape[-1] - at], -1) if isinstance(x, Tensor) else (x[..., :at], x[..., at:])
+
+
 def device_of(rows: Rows) -> torch.device:
     return torch.device(rows.loop.device)
 

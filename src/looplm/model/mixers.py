@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from looplm.model.layers import Layers, Linear, Part, constant, loop_table, normal
+from looplm.model.layers import Layers, Linear, Part, constant, loop_table, normal, split
 from looplm.model.rope import rotate
 from looplm.model.rows import Rows
 from looplm.spec import ModelSpec, StageSpec, axes
@@ -31,16 +31,16 @@ class Attention(Part):
         self.out = layers.linear(self.q_width, spec.width)
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
-        ops, mixer, split = rows.ops, self.spec, self.q_width + self.kv_width
-        qkv = self.qkv(x, rows)
-        qk, v = qkv[..., :split], qkv[..., split:]
+        ops, mixer = rows.ops, self.spec
+        qk, v = split(self.qkv(x, rows), self.q_width + self.kv_width)
         if mixer.qk_bias:
             qk = qk + self.qk_bias
         if mixer.qk_norm != "none":
-            qk = ops.concat(self.q_norm(qk[..., : self.q_width], rows), self.k_norm(qk[..., self.q_width :], rows))
+            q, k = split(qk, self.q_width)
+            qk = ops.concat(self.q_norm(q, rows), self.k_norm(k, rows))
         if isinstance(self.positions, axes.Rope):
             qk = rotate(qk, self.positions, mixer.head_dim, rows)
-        q, k = qk[..., : self.q_width], qk[..., self.q_width :]
+        q, k = split(qk, self.q_width)
         mixed = rows.memory.attend(self.block, q, k, v)
         if self.has_local_window:  # later loops blend the first loop's cache with a window of their own
             shared = ops.apply("sigmoid", ops.total(q * self.share_weight, mixer.heads) + self.share_bias)

@@ -1,0 +1,70 @@
+"""`looplm train`"""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from looplm.cli.output import write
+
+Start = Annotated[str, Argument(metavar="START", help="A design's name such as ouro, a TOML recipe, or a MODEL.")]
+Whole, Number, Name, Switch = int | None, float | None, str | None, bool | None
+
+
+def train(
+    start: Start,
+    out: Annotated[str, Option(help="The run's folder, which is itself a MODEL.")],
+    data: Annotated[
+        list[str] | None, Option(help="A file, a folder, hf:owner/name or task:NAME. May be repeated.")
+    ] = None,
+    steps: Annotated[Whole, Option(help="300 by default. A recipe's stages share them in proportion.")] = None,
+    seed: Annotated[Whole, Option(help="0 by default.")] = None,
+    size: Annotated[Whole, Option(help="A design's one dial: the width is 64 times it. 4 by default.")] = None,
+    vocab_size: Annotated[Whole, Option(help="Of a design and its new tokenizer.")] = None,
+    tokenizer: Annotated[Name, Option(help="Take the tokenizer of this MODEL, rather than train one.")] = None,
+    validation: Annotated[list[str] | None, Option(help="Data to validate on. By default some is held out.")] = None,
+    overlong: Annotated[Name, Option(help="For examples over the context: refuse (default), truncate or drop.")] = None,
+    batch: Annotated[Whole, Option(help="Rows in a step, over all ranks. By default 4096 tokens' worth.")] = None,
+    context: Annotated[Whole, Option(help="Tokens in a row. By default 256, or what the examples need.")] = None,
+    objective: Annotated[
+        Name, Option(help="final, per-loop, entropy, gate, ponder, act, expert-choice or token-choice.")
+    ] = None,
+    loops: Annotated[Whole, Option(help="The depth, or the mean of a random one.")] = None,
+    depth: Annotated[Name, Option(help="fixed, poisson or log-normal-poisson.")] = None,
+    ramp: Annotated[Number, Option(help="The share of the steps over which the depth grows from 1.")] = None,
+    backprop_loops: Annotated[Whole, Option(help="Take gradients through only this many last loops.")] = None,
+    lora: Annotated[Whole, Option(help="Freeze the MODEL, and learn updates of this rank.")] = None,
+    optimizer: Annotated[Name, Option(help="muon or adamw.")] = None,
+    lr: Annotated[Number, Option(help="The peak learning rate, on AdamW's scale.")] = None,
+    warmup: Annotated[Number, Option(help="The share of the steps over which the rate rises.")] = None,
+    decay: Annotated[Number, Option(help="The share of the steps over which it falls.")] = None,
+    weight_decay: Annotated[Number, Option(help="0.1 for a design, and 0 for a MODEL.")] = None,
+    micro_batch: Annotated[Whole, Option(help="Rows at once. By default as many as are fast and fit.")] = None,
+    recompute: Annotated[Switch, Option(help="Recompute each loop. By default only if memory is short.")] = None,
+    dtype: Annotated[Name, Option(help="Of the products: bfloat16 where it is faster, else float32.")] = None,
+    compile: Annotated[Switch, Option(help="Use torch.compile. By default for runs that repay it.")] = None,
+    shard: Annotated[Switch, Option(help="Under torchrun, split the model over the ranks (FSDP2).")] = None,
+    save_every: Annotated[Whole, Option(help="Steps between saves. By default five minutes' worth.")] = None,
+    save_dtype: Annotated[Name, Option(help="bfloat16 halves the saved model, and rounds it.")] = None,
+    eval_every: Annotated[Whole, Option(help="Steps between validations.")] = None,
+    sample: Annotated[bool, Option(help="End with a sample of the model's text.")] = True,
+    as_json: Annotated[bool, Option("--json", help="Print the result as one line of JSON.")] = False,
+) -> None:
+    """Train a design or a recipe, or fine-tune a MODEL. The same command again resumes."""
+    settings: dict[str, Any] = {name: value for name, value in locals().items() if name != "as_json"}
+    from looplm.train import train
+
+    if not (summary := train(**settings)):
+        return
+    if as_json:
+        print(json.dumps(asdict(summary)))
+        return
+    lines = [f"{summary.steps} steps, {summary.tokens:,} tokens, {summary.tokens_per_second:,.0f} tokens per second"]
+    if summary.validation_loss is not None:
+        lines += [
+            f"validation loss {summary.validation_loss:.3f}, {summary.validation_bits_per_byte:.3f} bits per byte"
+        ]
+    lines += [f"saved in {out}, with log.jsonl and loss.png", *([f"\n{summary.sample}"] if summary.sample else [])]
+    write("\n".join(lines) + "\n", sys.stdout)

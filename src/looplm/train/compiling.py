@@ -1,0 +1,87 @@
+"""What makes the plain model fast in training, applied from outside."""
+
+import ctypes
+import functools
+import os
+import platform
+import shutil
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from looplm.errors import LooplmError
+from looplm.model.block import Block
+from looplm.model.mixers import Attention
+from looplm.model.mlp import Dense
+from looplm.model.network import Network
+from looplm.model.packed_memory import PackedMemory
+from looplm.model.rope import rotation
+from looplm.model.rows import Rows
+from looplm.model.stage import Stage
+from looplm.spec.axes import Rope
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_USUAL_MALLOC = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20, _M_MMAP_MAX: 65536}  # where its own settle
+
+
+def gains_from_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def can_compile(device: torch.device) -> bool:
+    compiler = shutil.which(os.environ.get("CXX", "g++" if device.type == "cpu" else "gcc"))
+    return compiler is not None and Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
+@contextmanager
+def explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except torch._dynamo.exc.BackendCompilerFailed as error:
+        cause = " ".join(str(error.inner_exception).split())[:300]
+        raise LooplmError(f"torch.compile failed, so pass --no-compile: {cause}") from error
+
+
+def keep_freed_memory(keep: bool = True) -> None:
+    """glibc hands large blocks back to the system, which then clears every page of them again at the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for setting, value in ({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1} if keep else _USUAL_MALLOC).items():
+            libc.mallopt(setting, value)
+        libc.malloc_trim(0)
+
+
+def compilable(block: torch.nn.Module) -> bool:
+    """Experts take shapes that depend on the data, and DeltaNet's time is in products already."""
+    return isinstance(block.mixer, Attention) and isinstance(block.mlp, Dense)
+
+
+def compile_blocks(network: Network) -> None:
+    """Compile each kind of block once, for every visit at every depth. Eval mode stays eager."""
+    for stage in network.stages:
+        assert isinstance(stage, Stage)
+        for index, block in enumerate(stage.blocks):
+            if compilable(block):
+                block.forward = functools.partial(_forward, block, index)
+
+
+@functools.cache
+def _compiled() -> Callable[[Block, Tensor, Rows], Tensor]:
+    torch._dynamo.config.recompile_limit = 64  # stages change shapes, and truncation runs loops without gradients
+    return torch.compile(Block.forward, dynamic=False)
+
+
+def _forward(block: Block, index: int, x: Tensor, rows: Rows) -> Tensor:
+    if not block.training or not isinstance(rows.memory, PackedMemory):
+        return Block.forward(block, x, rows)
+    assert isinstance(block.mixer, Attention)
+    if isinstance(block.mixer.positions, Rope):  # or the first block would be a graph of its own
+        rotation(block.mixer.positions, block.mixer.spec.head_dim, rows)
+    return _compiled()(block, x.float(), replace(rows, memory=rows.memory.blocks[index]))  # type: ignore[arg-type]

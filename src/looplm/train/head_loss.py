@@ -1,0 +1,61 @@
+"""Cross-entropy through the head, a chunk of rows at a time, so that only one chunk's logits ever exist."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CHUNK_LOGITS, _FEWEST_ROWS = 1 << 21, 512  # logits that stay in a cache, but rows enough to pay for reading the head
+
+
+def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    logs = logits.log_softmax(-1, dtype=torch.float32)
+    return -logs.gather(1, targets), logs.exp().to(logits.dtype)
+
+
+def _accumulate(total: Tensor, part: Tensor) -> None:
+    total += part
+
+
+@functools.cache
+def _kernels(compiled: bool) -> list[Any]:
+    return [torch.compile(kernel, dynamic=True) if compiled else kernel for kernel in (_softmax, _accumulate)]
+
+
+class _HeadLoss(torch.autograd.Function):
+    """The weights are known beforehand, so each chunk's gradients are taken while its logits are at hand."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, head: Tensor, weights: Tensor, targets: Tensor, compiled: bool) -> Any:
+        softmax, accumulate = _kernels(compiled)
+        for_hidden, for_head = context.needs_input_grad[:2]
+        losses = torch.empty_like(weights)
+        hidden_slope = torch.empty_like(hidden) if for_hidden else None
+        head_slope = torch.zeros_like(head, dtype=torch.float32) if for_head else None
+        step = max(_FEWEST_ROWS, _CHUNK_LOGITS // len(head))
+        for rows in (slice(start, start + step) for start in range(0, len(hidden), step)):
+            wanted, weight = targets[rows, None].clone(), weights[rows, None]
+            loss, slope = softmax(hidden[rows].to(head.dtype) @ head.T, wanted)
+            losses[rows] = loss.squeeze(1)
+            slope.scatter_(1, wanted, torch.expm1(-loss).to(slope.dtype))  # p - 1, exact even where p rounds to 1
+            if hidden_slope is not None:
+                hidden_slope[rows] = (slope @ head) * weight
+            if head_slope is not None:
+                accumulate(head_slope, slope.T @ (hidden[rows] * weight).to(head.dtype))
+        context.save_for_backward(hidden_slope, None if head_slope is None else head_slope.to(head.dtype), losses)
+        context.mark_non_differentiable(shown := losses.clone())
+        return (losses * weights).sum(), shown
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> Any:
+        return *(None if slope is None else slope * outer[0] for slope in context.saved_tensors), None, None
+
+
+def head_loss(
+    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, compiled: bool = False
+) -> tuple[Tensor, Tensor]:
+    """sum(weights * losses), and the losses without a gradient. `hidden` is [row, width], and `head` [vocab, width]."""
+    if not torch.is_grad_enabled():
+        hidden, head = hidden.detach(), head.detach()
+    return _HeadLoss.apply(hidden, head, weights.float(), targets, compiled)

@@ -1,0 +1,168 @@
+"""The optimiser loop: accumulate an objective's gradients over micro-batches and ranks, then update."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from looplm.model.block import Block
+from looplm.model.layers import Part
+from looplm.model.network import Network
+from looplm.train.muon import Muon
+from looplm.train.ranks import Ranks, whole
+
+BETAS = (0.8, 0.95)
+
+
+class Score(NamedTuple):
+    total: Tensor  # the loss, summed
+    weight: Tensor  # what it is summed over, such as the number of targets
+    metrics: dict[str, Tensor]  # sums too, of one number or a list
+
+
+Objective = Callable[[Network, Any], Score]
+Metrics = dict[str, Any]
+
+
+class Diverged(ArithmeticError):
+    """A loss, a metric or a gradient is not finite. The update was not made."""
+
+
+class _Scorer(nn.Module):
+    """DDP and FSDP see only what passes through `forward`, so the objective runs inside it."""
+
+    def __init__(self, model: Network) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, score: Callable[[Network], Score]) -> Score:
+        return score(self.model)
+
+
+class Learner:
+    """Trains the parameters of `model` that require a gradient. They stay float32, whatever `dtype` products use."""
+
+    def __init__(
+        self,
+        model: Network,
+        ranks: Ranks | None = None,
+        *,
+        muon: bool = True,
+        dtype: torch.dtype = torch.float32,
+        shard: bool = False,
+        table_boost: float = 1.0,
+    ) -> None:
+        """`table_boost` multiplies the rate of the embedding."""
+        self.model, self.ranks, self.dtype = model, ranks or Ranks(), dtype
+        self.sharded, self.scorer = shard and self.ranks.count > 1, self._scorer(shard)
+        self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        groups: dict[str, list[nn.Parameter]] = {"hidden": [], "matrices": [], "tables": [], "rest": []}
+        places = {name: (part, attribute) for name, part, attribute in model.places()}  # a tied table is a head
+        for name, parameter in self.parameters.items():
+            part, attribute = places[name]
+            if attribute in part.matrices:
+                groups["hidden" if muon and part is not model.head and not part.precise else "matrices"] += [parameter]
+            else:
+                groups["tables" if part is model else "rest"] += [parameter]
+        settings = {"matrices": {}, "tables": {"boost": table_boost}, "rest": {"decays": False}}
+        adamw = torch.optim.AdamW(
+            [{"params": groups[name], **own} for name, own in settings.items()], betas=BETAS, eps=1e-10, fused=True
+        )
+        for parameter in (
+            each for name in settings for each in groups[name]
+        ):  # now, so that a save can be read into it
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            adamw.state[parameter] = {"step": torch.zeros((), device=self.ranks.device), **moments}
+        self.optimizers = [adamw, Muon(groups["hidden"], dtype)]
+
+    def _scorer(self, shard: bool) -> nn.Module:
+        scorer = _Scorer(self.model)
+        if self.ranks.count == 1:
+            return scorer.to(self.ranks.device)
+        if not shard:  # truncation and gate-only stages leave parameters without a gradient
+            return DistributedDataParallel(scorer.to(self.ranks.device), find_unused_parameters=True)
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        policy = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in (*(each for each in self.model.modules() if isinstance(each, Block)), scorer):
+            fully_shard(module, mp_policy=policy)
+        return scorer
+
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor that a step changes. Writing into them restores it."""
+        tensors = {f"parameter/{name}": parameter.detach() for name, parameter in self.parameters.items()}
+        for optimizer in self.optimizers:
+            for name, parameter in self.parameters.items():
+                tensors |= {f"{key}/{name}": value for key, value in optimizer.state.get(parameter, {}).items()}
+        return tensors
+
+    def step(
+        self, objective: Objective, batches: Sequence[Any], lr: float, weight_decay: float = 0.0, clip: float = 1.0
+    ) -> Metrics:
+        """One update from the mean loss of all ranks' `batches`. Every rank must bring as many."""
+        self.scorer.train()
+        self.scorer.zero_grad()
+        sums: dict[str, Tensor] = {}
+        with self._working_copies():
+            for index, batch in enumerate(batches, 1):
+                with self._synchronising(index == len(batches)):
+                    self._score(objective, batch, sums).backward()
+        metrics = self._means(sums)
+        gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+        scale = self.ranks.count / max(metrics["weight"], 1e-9)  # the ranks have averaged their sums
+        norm = scale * float(whole(nn.utils.get_total_norm(gradients)))
+        if not math.isfinite(norm):
+            raise Diverged
+        torch._foreach_mul_(gradients, scale * min(1.0, clip / (norm + 1e-9)))
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group.update(lr=lr * group.get("boost", 1), weight_decay=weight_decay * group.get("decays", True))
+            optimizer.step()
+        self.scorer.zero_grad()
+        return metrics | {"gradient_norm": norm}
+
+    def measure(self, objective: Objective, batches: Iterable[Any]) -> Metrics:
+        """The same means in eval mode, with no update."""
+        self.scorer.eval()
+        sums: dict[str, Tensor] = {}
+        with torch.no_grad(), self._working_copies():
+            for batch in batches:
+                self._score(objective, batch, sums)
+        if self.sharded:  # the root keeps its parameters whole until a backward pass
+            self.scorer.reshard()  # type: ignore[operator]
+        return self._means(sums)
+
+    def _score(self, objective: Objective, batch: Any, sums: dict[str, Tensor]) -> Tensor:
+        total, weight, metrics = self.scorer(lambda model: objective(model, batch))
+        for name, value in {"objective": total, "weight": weight, **metrics}.items():
+            sums[name] = sums.get(name, 0) + value.detach().double()
+        return total
+
+    def _means(self, sums: dict[str, Tensor]) -> Metrics:
+        flat = self.ranks.sum(torch.cat([value.flatten() for value in sums.values()])).cpu()
+        if not flat.isfinite().all():
+            raise Diverged
+        totals = dict(zip(sums, flat.split([value.numel() for value in sums.values()]), strict=True))
+        weight = float(totals["weight"])
+        means = {name: (total / max(weight, 1e-9)).view(sums[name].shape).tolist() for name, total in totals.items()}
+        return means | {"weight": weight}
+
+    def _synchronising(self, now: bool) -> AbstractContextManager[None]:
+        return self.scorer.no_sync() if isinstance(self.scorer, DistributedDataParallel) and not now else nullcontext()
+
+    @contextmanager
+    def _working_copies(self) -> Iterator[None]:
+        """Stand a copy in `dtype` before each matrix: one cast serves all its visits, and all micro-batches."""
+        parts = [] if self.sharded else [part for part in self.model.modules() if isinstance(part, Part)]  # FSDP casts
+        places = [(part, name) for part in parts for name in part.matrices if getattr(part, name).dtype != self.dtype]
+        for part, name in places:
+            vars(part)[name] = getattr(part, name).to(self.dtype)
+        try:
+            yield
+        finally:
+            for part, name in places:
+                del vars(part)[name]

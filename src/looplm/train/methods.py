@@ -1,0 +1,165 @@
+"""The published objectives. Each weighs the cross-entropy of some readouts, and adds a cost for each token."""
+
+from typing import Annotated, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from looplm.model.halting import Gate
+from looplm.model.mlp import balance_loss
+from looplm.spec import ModelSpec
+from looplm.spec.axes import Frozen
+from looplm.train.unroll import Unrolled
+
+
+class Method(Frozen):
+    balance: NonNegativeFloat = 0.01  # the weight of the experts' balance loss, where there are experts
+
+    haltings: ClassVar[tuple[str, ...]] = ()  # those that it can train, if not all
+    reads_every_loop: ClassVar[bool] = False
+    trains_network: ClassVar[bool] = True
+
+    def weights(self, run: Unrolled) -> Tensor | float:
+        """[batch, position, readout], summing to 1."""
+        return 1.0
+
+    def cost(self, run: Unrolled, losses: Tensor) -> Tensor | float:
+        """[batch, position], or [batch, 1] for each token of a sequence. `losses` has no gradient."""
+        return 0.0
+
+
+class Final(Method):
+    kind: Literal["final"] = "final"
+
+
+class PerLoop(Method):
+    kind: Literal["per-loop"] = "per-loop"
+
+    reads_every_loop: ClassVar[bool] = True
+
+    def weights(self, run: Unrolled) -> float:
+        return 1 / len(run.states)
+
+
+class _ExitWeighted(Method):
+    haltings: ClassVar[tuple[str, ...]] = ("gate", "ponder")
+    reads_every_loop: ClassVar[bool] = True
+
+    def weights(self, run: Unrolled) -> Tensor:
+        """The exit distribution. Under truncation the first loop that is read stands for those before it."""
+        shares = _exit_weights(run)
+        return torch.cat([shares[..., : run.untracked + 1].sum(-1, keepdim=True), shares[..., run.untracked + 1 :]], -1)
+
+
+class Entropy(_ExitWeighted):
+    """Ouro's stage I: the expected loss, less beta times the entropy of the exit distribution."""
+
+    kind: Literal["entropy"] = "entropy"
+    beta: NonNegativeFloat = 0.1
+
+    def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
+        shares = _exit_weights(run)
+        return self.beta * (shares * _log(shares)).sum(-1)
+
+
+class Ponder(_ExitWeighted):
+    """PonderNet: the expected loss, plus beta times the divergence from a geometric prior."""
+
+    kind: Literal["ponder"] = "ponder"
+    beta: NonNegativeFloat = 0.01
+    prior: Annotated[float, Field(gt=0, lt=1)] = 0.2
+
+    def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
+        shares = _exit_weights(run)
+        prior = (torch.arange(run.loops) * torch.tensor(-self.prior).log1p()).log_softmax(0).to(shares)
+        return self.beta * (shares * (_log(shares) - prior)).sum(-1)
+
+
+class GateOnly(_ExitWeighted):
+    """Ouro's stage II: the gate alone learns to go on where the last loop lowered the loss by more than `margin`."""
+
+    kind: Literal["gate"] = "gate"
+    margin: NonNegativeFloat = 0.005
+    sharpness: PositiveFloat = 50
+
+    trains_network: ClassVar[bool] = False
+
+    def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
+        gate = run.stages[run.coda - 1].halting
+        assert isinstance(gate, Gate)
+        scores = torch.cat([gate.score(state["hidden"], run.rows[-1]) for state in run.states], -1)[..., 1:]
+        go_on = torch.sigmoid(self.sharpness * ((-losses.diff(dim=-1)).clamp(min=0) - self.margin))
+        return F.binary_cross_entropy_with_logits(scores, 1 - go_on, reduction="none").sum(-1) / len(run.states)
+
+
+class Act(Method):
+    """Adaptive Computation Time: tau times the loops run, plus the remainder that the last one took."""
+
+    kind: Literal["act"] = "act"
+    tau: NonNegativeFloat = 0.01
+
+    haltings: ClassVar[tuple[str, ...]] = ("act",)
+
+    def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
+        return self.tau * (run.depths + _exit_weights(run).gather(-1, run.depths.unsqueeze(-1) - 1).squeeze(-1))
+
+
+class ExpertChoice(Method):
+    """MoR: each router learns to tell from a token alone whether its loop will take that token, as decoding needs."""
+
+    kind: Literal["expert-choice"] = "expert-choice"
+    predictor: NonNegativeFloat = 0.001
+
+    haltings: ClassVar[tuple[str, ...]] = ("expert-choice",)
+
+    def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
+        scores = torch.cat([state["score"] for state in run.states], -1)[..., :-1]  # each is for the next loop
+        ran, depths = torch.arange(run.untracked + 1, run.loops, device=scores.device), run.depths.unsqueeze(-1)
+        errors = F.binary_cross_entropy_with_logits(scores, (depths > ran).float(), reduction="none")
+        return self.predictor * (errors * (depths >= ran)).sum(-1)
+
+
+class TokenChoice(Method):
+    """MoR: the router is kept from sending all tokens to one depth, and its scores from growing."""
+
+    kind: Literal["token-choice"] = "token-choice"
+    depth_balance: NonNegativeFloat = 0.1
+    z_loss: NonNegativeFloat = 1e-5
+
+    haltings: ClassVar[tuple[str, ...]] = ("token-choice",)
+
+    def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
+        scores = run.states[-1]["scores"]
+        uneven = balance_loss(scores, 1, run.rows[-1].real).unsqueeze(-1)
+        return self.depth_balance * uneven + self.z_loss * scores.logsumexp(-1).square()
+
+
+AnyMethod = Final | PerLoop | Entropy | Ponder | GateOnly | Act | ExpertChoice | TokenChoice
+MethodChoice = Annotated[
+    AnyMethod,
+    Field(discriminator="kind"),
+    BeforeValidator(lambda value: {"kind": value} if isinstance(value, str) else value),
+]
+_BY_HALTING = {
+    "gate": Entropy,
+    "ponder": Ponder,
+    "act": Act,
+    "expert-choice": ExpertChoice,
+    "token-choice": TokenChoice,
+}
+
+
+def own_method(spec: ModelSpec) -> Method:
+    return _BY_HALTING.get(spec.halting.kind, Final)()
+
+
+def _exit_weights(run: Unrolled) -> Tensor:
+    shares = run.exit_weights()
+    assert shares is not None
+    return shares
+
+
+def _log(shares: Tensor) -> Tensor:
+    return shares.clamp(min=1e-12).log()  # a gate that saturates gives shares of exactly 0

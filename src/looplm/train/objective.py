@@ -1,0 +1,84 @@
+"""Next-token prediction as an `Objective`, for training and for validation."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from looplm.data import NO_LOSS, Batch
+from looplm.model.network import Network
+from looplm.model.rows import State
+from looplm.train.head_loss import head_loss
+from looplm.train.learner import Score
+from looplm.train.methods import Method
+from looplm.train.unroll import Unrolled, Unrolling
+
+Numbered = tuple[int, Batch]  # with the index of its first row in the run
+
+
+@dataclass(frozen=True)
+class NextToken:
+    method: Method
+    how: Unrolling
+    seed: int = 0
+
+    def __call__(self, model: Network, numbered: Numbered) -> Score:
+        (first_row, batch), method = numbered, self.method
+        counted, norms = batch.targets != NO_LOSS, list[Tensor]()
+
+        def watch(_: Unrolled, state: State) -> None:
+            norms.append(_norm(state, counted))
+
+        run = Unrolled(model, batch.ids, batch.positions, batch.real, self.how, watch)
+        with torch.set_grad_enabled(method.trains_network):
+            last = run.to_head(run.coda, run.start(self.seed, first_row))
+            uneven = torch.stack(run.balance_losses).mean(0).unsqueeze(-1) if run.balance_losses else None
+            readouts = [*map(run.readout, run.states[:-1]), last] if method.reads_every_loop else [last]
+            losses = torch.zeros(*counted.shape, len(readouts), device=counted.device)
+            weights = (losses + method.weights(run))[counted]
+            hidden = torch.stack([readout[counted] for readout in readouts], 1).flatten(0, 1)
+            targets = batch.targets[counted].repeat_interleave(len(readouts))
+            total, each = head_loss(hidden, model.head.weight, targets, weights.flatten(), self.how.compiled)
+            losses[counted] = each.view_as(weights)
+        cost = method.cost(run, losses)
+        metrics = {"loss": losses[..., -1].sum(), "state_norms": torch.stack(norms)} | _exits(run, counted)
+        if method.reads_every_loop:
+            metrics["loop_losses"] = losses.sum((0, 1))
+        if uneven is not None:
+            cost, metrics["balance_loss"] = cost + method.balance * uneven, (uneven * counted).sum()
+        return Score(total + (cost * counted).sum(), counted.sum(), metrics)
+
+
+@dataclass(frozen=True)
+class Validation:
+    """The loss as inference would have it, and that of stopping after each loop."""
+
+    loops: int
+
+    def __call__(self, model: Network, numbered: Numbered) -> Score:
+        first_row, batch = numbered
+        counted, norms, losses = batch.targets != NO_LOSS, list[Tensor](), list[Tensor]()
+        targets = batch.targets[counted]
+
+        def watch(run: Unrolled, state: State) -> None:
+            norms.append(_norm(state, counted))
+            if not run.layer_loops or len(norms) == self.loops:  # layer loops have no early readout
+                losses.append(head_loss(run.readout(state)[counted], model.head.weight, targets, targets >= 0)[0])
+
+        run = Unrolled(model, batch.ids, batch.positions, batch.real, Unrolling(self.loops), watch)
+        run.start(0, first_row)
+        metrics = {"loss": losses[-1], "loop_losses": torch.stack(losses), "state_norms": torch.stack(norms)}
+        return Score(losses[-1], counted.sum(), metrics | _exits(run, counted))
+
+
+def _norm(state: State, counted: Tensor) -> Tensor:
+    """The root mean square of each token's state, summed."""
+    hidden = state["hidden"].detach()
+    return (hidden.norm(dim=-1, dtype=torch.float32) * counted).sum() / hidden.shape[-1] ** 0.5
+
+
+def _exits(run: Unrolled, counted: Tensor) -> dict[str, Tensor]:
+    """How many tokens leave at each loop, or would by the gate's distribution."""
+    shares = F.one_hot(run.depths - 1, run.loops) if run.halts else run.exit_weights()
+    return {} if shares is None else {"exit_shares": shares.detach()[counted].sum(0)}

@@ -1,0 +1,38 @@
+"""The progress bar, or a line now and then where stderr is no terminal."""
+
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from looplm.train.logs import Entry
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Display:
+    def __init__(self, quiet: bool) -> None:
+        self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+        self.bar = Progress(*columns, console=self.console, auto_refresh=False, disable=not self.console.is_terminal)
+        self._task, self._last_line = self.bar.add_task("", total=None), 0.0
+        self._seconds: float | None = None  # of a step, smoothed
+
+    def note(self, line: str) -> None:
+        self.console.print(line)
+
+    def show(self, entry: Entry, steps: int) -> None:
+        step, seconds = entry["step"], entry["seconds"]
+        # The first step compiles, and says little about the rest.
+        self._seconds = (
+            seconds if not self._seconds or self._seconds > 5 * seconds else 0.9 * self._seconds + 0.1 * seconds
+        )
+        left = timedelta(seconds=round(self._seconds * (steps - step)))
+        text = f"loss {entry['loss']:.3f}, {entry['tokens_per_second']:,.0f} tokens/s, {left} left"
+        self.bar.update(self._task, total=steps, completed=step, description=text, refresh=True)
+        if self.bar.disable and (step == steps or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES):
+            self._last_line = time.monotonic()
+            self.note(f"step {step}/{steps}: {text}")
+        if "validation" in entry:
+            self.note(f"step {step}: validation loss {entry['validation']['loss']:.3f}")

@@ -1,0 +1,110 @@
+"""A stage with every default filled in: its rate and its depth at each step."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from looplm.errors import LooplmError, LooplmWarning
+from looplm.model.network import Network
+from looplm.spec import ModelSpec
+from looplm.spec.axes import MAX_LOOPS
+from looplm.train.methods import Method, own_method
+from looplm.train.settings import StageSettings
+
+STEP_TOKENS, CONTEXT = 4096, 256
+_SIGMA = 0.5  # of the logarithm of a log-normal-Poisson depth's rate
+_DEPTHS = {"adapter": "log-normal-poisson", "decay": "poisson"}  # a loop that starts from noise is for any depth
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str | None
+    steps: int
+    batch: int
+    context: int
+    objective: Method
+    loops: int
+    depth: str
+    max_loops: int
+    ramp: float
+    ramp_curve: str
+    backprop_loops: int
+    lr: float
+    warmup: float
+    decay: float
+    weight_decay: float
+    clip: float
+    micro_batch: int = 1
+    recompute: bool = False
+
+    def rate(self, step: int) -> float:
+        """Warm-up, a stable phase, and a straight decay toward zero. Steps count from 0 within the stage."""
+        rising = (step + 1) / max(1, self.warmup * self.steps)
+        falling = (self.steps - step) / max(1, self.decay * self.steps)
+        return self.lr * min(1, rising, falling)
+
+    def draw_depth(self, step: int, *key: int) -> int:
+        """It depends on `key` and the step alone, so every rank draws the same, before and after resuming."""
+        done = min(1, (step + 1) / (self.ramp * self.steps)) if self.ramp else 1
+        mean = max(1, math.ceil(self.loops * (done if self.ramp_curve == "linear" else 1 - math.sqrt(1 - done))))
+        if self.depth == "fixed":
+            return mean
+        random = np.random.default_rng([*key, step])
+        if self.depth == "poisson":
+            drawn = max(1, random.poisson(mean))
+        else:
+            drawn = 1 + random.poisson(random.lognormal(math.log(mean) - _SIGMA**2 / 2, _SIGMA))
+        return min(int(drawn), self.max_loops)
+
+    @property
+    def deepest(self) -> int:
+        return self.loops if self.depth == "fixed" else self.max_loops
+
+
+def filled(stage: StageSettings, spec: ModelSpec, defaults: dict[str, Any]) -> StageSettings:
+    """`stage` with what it leaves open taken from `defaults`, or else from the design."""
+    fields = defaults | {key: getattr(stage, key) for key in stage.model_fields_set}
+    loops = fields.setdefault("loops", spec.loops)
+    depth = fields.setdefault("depth", _DEPTHS.get(spec.carry.kind, "fixed"))
+    fields.setdefault("max_loops", min(4 * loops, MAX_LOOPS))
+    truncated = depth != "fixed" and spec.state_std is not None
+    fields.setdefault("backprop_loops", min(8, max(4, loops // 2)) if truncated else MAX_LOOPS)
+    fields.setdefault("objective", own_method(spec))
+    fields.setdefault("batch", max(4, STEP_TOKENS // fields["context"]))
+    return StageSettings(**fields)
+
+
+def scheduled(stage: StageSettings, spec: ModelSpec) -> Schedule:
+    """From a filled stage. What cannot be trained is refused."""
+    schedule = Schedule(**{key: value for key, value in stage if key in Schedule.__dataclass_fields__})
+    method, truncated = schedule.objective, schedule.backprop_loops < schedule.deepest
+    kind, halting = dict(method)["kind"], spec.halting.kind
+    if method.haltings and halting not in method.haltings:
+        raise LooplmError(f"objective '{kind}' needs halting '{method.haltings[0]}', and this model has '{halting}'")
+    if spec.shape.order == "sequence" and (method.reads_every_loop or truncated):
+        what = "backprop_loops" if truncated else f"objective '{kind}'"
+        raise LooplmError(f"{what} needs one loop around the core, but in sequence order each block has its own")
+    if not method.trains_network and min(schedule.deepest, schedule.backprop_loops) < 2:
+        raise LooplmError(f"objective '{kind}' compares successive loops, so it needs at least 2")
+    if schedule.warmup + schedule.decay > 1:
+        raise LooplmError(f"warmup {schedule.warmup} and decay {schedule.decay} are more than the whole stage")
+    if truncated and spec.state_std is None and spec.carry.kind not in ("input", "shift"):
+        why = f"carry '{spec.carry.kind}' sees its input in the first loop alone"
+        warnings.warn(f"backprop_loops leaves the embedding and any prelude untrained: {why}", LooplmWarning, 2)
+    return replace(schedule, backprop_loops=min(schedule.backprop_loops, schedule.deepest))
+
+
+def trained_spec(spec: ModelSpec, schedules: list[Schedule], fresh: bool) -> ModelSpec:
+    """The design as it is saved: it runs at the last stage's depth, and knows the depths that it was trained at."""
+    depths = [] if fresh else list(spec.trained_loops or [spec.loops])
+    for each in schedules:
+        any_depth = each.depth != "fixed" or each.objective.reads_every_loop or each.objective.haltings
+        depths += [1 if any_depth else each.loops, each.deepest]
+    moved = spec.replace(loops=schedules[-1].loops)
+    shapes = [[value.shape for value in Network(each).parameters()] for each in (spec, moved)]
+    if shapes[0] != shapes[1] or spec.conditioning.kind == "residual-scale":  # there `loops` is part of the function
+        moved = spec
+    return moved.replace(trained_loops=(min(depths), max(depths)))

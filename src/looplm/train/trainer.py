@@ -1,0 +1,264 @@
+"""A run from start to end: steps, validation, saves, and stopping without loss."""
+
+import gc
+import math
+import os
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from looplm.checkpoint.model import Model
+from looplm.data import NO_LOSS, Batch, Corpus, Split
+from looplm.errors import LooplmError, LooplmWarning
+from looplm.train import lora
+from looplm.train.compiling import compile_blocks, explaining_failure, keep_freed_memory
+from looplm.train.fitting import compute_dtype, micro_rows, should_compile
+from looplm.train.folder import RunFolder
+from looplm.train.learner import Diverged, Learner, Metrics
+from looplm.train.logs import Entry, Logs
+from looplm.train.objective import NextToken, Numbered, Validation
+from looplm.train.prepare import prepare
+from looplm.train.progress import Display
+from looplm.train.ranks import Ranks, joined
+from looplm.train.recipe import Recipe, read_recipe
+from looplm.train.schedule import Schedule
+from looplm.train.start import ease_start
+from looplm.train.unroll import Unrolling
+
+SECONDS_BETWEEN_SAVES = 300
+VALIDATION_TOKENS = 8192
+
+
+@dataclass
+class Summary:
+    steps: int
+    parameters: int
+    tokens: int
+    seconds: float  # in steps, over every sitting
+    tokens_per_second: float
+    loss: float | None  # of the last step
+    validation_loss: float | None
+    validation_bits_per_byte: float | None
+    sample: str | None = None
+
+
+def train(
+    start: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    sample: bool = True,
+    quiet: bool = False,
+    **settings: Any,
+) -> Summary | None:
+    """Train a design, a recipe or a MODEL into the folder `out`, or go on with the same run there.
+
+    For `settings`, see `settings.py`. Under torchrun, only the first rank gets the summary.
+    """
+    recipe = read_recipe(start, settings)
+    with joined() as ranks, warnings.catch_warnings(action="ignore" if ranks.index else None):  # type: ignore[arg-type]
+        trainer = Trainer(recipe, RunFolder(out, ranks), ranks, Display(quiet or ranks.index > 0))
+        summary, corpus, context = trainer.finish(), trainer.corpora[-1], trainer.schedules[-1].context
+    del trainer
+    if summary and sample:
+        gc.collect()  # so that the sample has the memory that training had
+        summary.sample = _sample(out, corpus, context, recipe.run.seed)
+    return summary
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, folder: RunFolder, ranks: Ranks, display: Display) -> None:
+        self.run, self.folder, self.ranks, self.display = recipe.run, folder, ranks, display
+        ready = prepare(recipe, folder, ranks)
+        self.model, self.schedules, self.corpora, self.record = (
+            ready.model,
+            ready.schedules,
+            ready.corpora,
+            ready.record,
+        )
+        self.steps = sum(schedule.steps for schedule in self.schedules)
+        self.parameters = sum(parameter.numel() for parameter in Model(self.model.spec).parameters())
+        self.compiled = should_compile(self.run, self.model.spec, self.schedules, ranks)
+        if self.compiled:
+            compile_blocks(self.model)
+        dtype, boost = compute_dtype(self.run, ranks), 1 if recipe.model else ease_start(self.model)
+        self.learner = Learner(
+            self.model, ranks, muon=self.run.uses_muon, dtype=dtype, shard=self.run.shard, table_boost=boost
+        )
+        self.logs: Logs | None = None  # the first rank's
+        spec, trained = self.model.spec, sum(parameter.numel() for parameter in self.learner.parameters.values())
+        size = f"{self.parameters:,} parameters" + f" ({trained:,} in LoRA)" * bool(self.run.lora)
+        place = f"{ranks.count} x {ranks.device.type}" if ranks.count > 1 else ranks.device.type
+        how = f"{str(dtype).removeprefix('torch.')} on {place}" + ", compiled at the first step" * self.compiled
+        display.note(f"{size}, width {spec.width}, {spec.blocks} blocks, vocabulary {spec.vocab_size}; {how}")
+
+    def finish(self) -> Summary | None:
+        with self.folder.claimed():
+            if done := self.ranks.on_first(self.folder.saved_step):
+                self.folder.restore(done, self.learner.state())
+                self.display.note(f"Resuming after step {done}." if done < self.steps else "This run has finished.")
+            self._on_logs(lambda: setattr(self, "logs", Logs(self.folder.path, done)))
+            keep_freed_memory()
+            try:
+                with self.display.bar, explaining_failure():
+                    self._steps(done)
+            finally:
+                keep_freed_memory(False)
+                with suppress(OSError):  # a full disk has been reported
+                    self.logs and self.logs.close()
+            self._on_logs(lambda: self.logs and self.logs.plot())
+        return self._summary(self.logs) if self.logs else None
+
+    def _on_logs(self, action: Any) -> None:
+        def attempt() -> None:
+            with self.folder.writing():
+                action()
+
+        self.ranks.on_first(attempt)
+
+    def _remaining(self, done: int) -> Iterator[tuple[int, int, int, int]]:
+        """(step from 1, stage, step in the stage from 0, first row). Stages on the same data go on through it."""
+        before, rows = 0, dict[str, int]()
+        for index, (schedule, corpus) in enumerate(zip(self.schedules, self.corpora, strict=True)):
+            first, start = rows.get(corpus.fingerprint, 0), max(0, done - before)
+            if start < schedule.steps:
+                self._introduce(index)
+            for own in range(start, schedule.steps):
+                yield before + own + 1, index, own, first + own * schedule.batch
+            before, rows[corpus.fingerprint] = before + schedule.steps, first + schedule.steps * schedule.batch
+
+    def _introduce(self, index: int) -> None:
+        schedule, corpus = self.schedules[index], self.corpora[index]
+        title = f"Stage {index + 1}{f' ({schedule.name})' if schedule.name else ''}: " * (len(self.schedules) > 1)
+        depth = f"{schedule.loops} loops" if schedule.depth == "fixed" else f"random depth around {schedule.loops}"
+        size = f"{schedule.steps} steps of {schedule.batch} x {schedule.context} tokens"
+        passes = f" ({schedule.steps * schedule.batch / corpus.train.size:.1f} epochs)" if corpus.train.size else ""
+        self.display.note(f"{title}{size}{passes}, {depth}, objective {dict(schedule.objective)['kind']}")
+        self.display.note(corpus.summary)
+        if schedule.batch < self.ranks.count:
+            warnings.warn(
+                f"--batch {schedule.batch} leaves some of the {self.ranks.count} ranks idle", LooplmWarning, 2
+            )
+
+    def _steps(self, done: int) -> None:
+        saved_at = time.monotonic()
+        with _interruption() as interrupted:
+            for step, index, own, first_row in self._remaining(done):
+                try:
+                    entry = self._step(step, index, own, first_row)
+                    self._on_logs(lambda: self.logs and self.logs.write(entry))  # noqa: B023 (called at once)
+                    self.display.show(entry, self.steps)
+                    late = not self.run.save_every and time.monotonic() > saved_at + SECONDS_BETWEEN_SAVES
+                    stop, late = self.ranks.any(interrupted.is_set(), late)
+                    if stop or late or step % (self.run.save_every or self.steps) == 0 or step == self.steps:
+                        self._save(step, index)
+                        saved_at = time.monotonic()
+                except Diverged:
+                    left = self.folder.what_is_left()
+                    raise LooplmError(f"the loss is not finite at step {step} (try a lower --lr){left}") from None
+                if stop and step < self.steps:
+                    self.display.note(f"Saved step {step}. The same command resumes.")
+                    raise KeyboardInterrupt
+
+    def _step(self, step: int, index: int, own: int, first_row: int) -> Entry:
+        schedule, corpus, began = self.schedules[index], self.corpora[index], time.perf_counter()
+        loops, lr = schedule.draw_depth(own, self.run.seed, index), schedule.rate(own)
+        how = Unrolling(loops, schedule.backprop_loops, schedule.recompute, self.compiled)
+        batches = list(self._batches(corpus.train, first_row, schedule.batch, micro_rows(schedule, self.ranks)))
+        objective = NextToken(schedule.objective, how, self.run.seed)
+        metrics = self.learner.step(objective, batches, lr, schedule.weight_decay, schedule.clip)
+        seconds, tokens = time.perf_counter() - began, schedule.batch * schedule.context
+        entry = {"step": step, "stage": index + 1, "loops": loops, "lr": lr, "targets": round(metrics.pop("weight"))}
+        entry |= metrics | {"seconds": seconds, "tokens_per_second": tokens / seconds, "time": time.time()}
+        due = step % (self.run.eval_every or max(50, self.steps // 20)) == 0 or own == schedule.steps - 1
+        if due and corpus.validation and corpus.validation.size:
+            wanted = min(max(VALIDATION_TOKENS // schedule.context, schedule.batch), 4 * schedule.batch)
+            rows = min(corpus.validation.size, wanted)
+            entry["validation"] = self._measure(schedule, corpus.validation, rows)
+        return entry
+
+    def _measure(self, schedule: Schedule, split: Split, rows: int) -> Metrics:
+        micro = min(micro_rows(schedule, self.ranks), math.ceil(rows / self.ranks.count))
+        metrics = self.learner.measure(Validation(schedule.loops), self._batches(split, 0, rows, micro))
+        metrics["bits_per_byte"] = metrics["loss"] / math.log(2) / split.bytes_per_token
+        return {key: value for key, value in metrics.items() if key not in ("weight", "objective")}
+
+    def _batches(self, split: Split, first: int, count: int, micro: int) -> Iterator[Numbered]:
+        """This rank's share of `count` rows. Where they run out it has rows with no targets, to keep in step."""
+        end = first + count
+        for start in range(first, end, micro * self.ranks.count):
+            own = start + micro * self.ranks.index
+            batch = split.rows(own, micro) if own + micro <= end else _padded(split, own, end, micro)
+            yield own, Batch(*(None if part is None else part.to(self.ranks.device) for part in batch))
+
+    def _save(self, step: int, index: int) -> None:
+        self._measure(self.schedules[index], self.corpora[index].train, 1)  # the last update may have ruined the model
+        plain, dtype = Model(self.model.spec, self.model.companions), getattr(torch, self.run.save_dtype)
+        values = {}
+        for name, _ in plain.named_parameters():
+            value = lora.merged(self.model, name)
+            values |= {name: value.to("cpu", dtype)} if self.ranks.index == 0 else {}
+        if values:
+            plain.assign(values.__getitem__)
+        self.folder.save(step, self.record, plain if values else None, self.learner.state())
+
+    def _summary(self, logs: Logs) -> Summary:
+        seconds, last = 0.0, Entry()
+        for last in logs.entries():
+            seconds += last["seconds"]
+        tokens, checked = (
+            sum(each.steps * each.batch * each.context for each in self.schedules),
+            last.get("validation", {}),
+        )
+        figures = last.get("loss"), checked.get("loss"), checked.get("bits_per_byte")
+        return Summary(self.steps, self.parameters, tokens, seconds, tokens / seconds if seconds else 0, *figures)
+
+
+def _padded(split: Split, first: int, end: int, count: int) -> Batch:
+    real = max(0, end - first)
+    batch = split.rows(min(first, end - 1), max(1, real))
+    order = torch.arange(count).clamp(max=len(batch.ids) - 1)
+    batch = Batch(*(None if part is None else part[order] for part in batch))
+    batch.targets[real:] = NO_LOSS
+    return batch
+
+
+@contextmanager
+def _interruption() -> Iterator[threading.Event]:
+    """Ctrl-C or SIGTERM sets the event, so that the step can end and be saved. A second Ctrl-C does not wait."""
+    event = threading.Event()
+
+    def handle(number: int, _: Any) -> None:
+        if event.is_set() and number == signal.SIGINT and "LOCAL_RANK" not in os.environ:  # torchrun repeats signals
+            raise KeyboardInterrupt
+        event.set()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield event
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _sample(out: str | os.PathLike[str], corpus: Corpus, context: int, seed: int) -> str | None:
+    """The saved model's continuation of the start of a text, or its answer to a prompt."""
+    from looplm.llm import LLM
+
+    batch = (corpus.validation or corpus.train).rows(0, 1)
+    prompt = batch.ids[0, : int((batch.targets[0] != NO_LOSS).int().argmax()) + 1 if batch.targets[0, 0] < 0 else 8]
+    try:
+        llm = LLM(os.path.abspath(out))
+        ids = prompt.tolist()[: context - 1]
+        (result,) = llm.generate([ids], max_tokens=min(64, context - len(ids)), seed=seed)
+    except LooplmError as error:
+        warnings.warn(f"the model is saved, but there is no sample: {error}", LooplmWarning, 2)
+        return None
+    return llm.tokenizer and llm.tokenizer.decode(ids + result.token_ids)
