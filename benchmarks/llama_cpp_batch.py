@@ -14,7 +14,10 @@ class LlamaCppBatch(LlamaCpp):
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max = 256 * sequences, sequences
         settings.n_threads = settings.n_threads_batch = self.threads
-        settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        settings.kv_unified = True  # with flash attention, the fastest of the settings tried for a batch
+        settings.flash_attn_type = (
+            llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED if sequences > 1 else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        )
         self.context = llama_cpp.llama_init_from_model(self.model, settings)
         if not self.context:
             raise RuntimeError(f"llama.cpp could not make a context for {sequences} sequences")

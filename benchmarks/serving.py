@@ -19,7 +19,7 @@ from looplm import LLM
 from looplm.files import cache_root
 from looplm.machine import usable_cores
 
-CLIENTS, MEAN_DEPTH, HISTORY_TOKENS, PEER_STEPS = (1, 4, 8), 2.5, 2000, 16
+CLIENTS, MEAN_DEPTH, HISTORY_TOKENS, PEER_STEPS = (1, 4, 8), 2.5, 2000, 10
 SAMPLING = {"temperature": 0.7, "max_tokens": 128, "ignore_eos": True}
 # Nothing was tuned on these. Raw text is prose; the rest are asked in a chat.
 PROSE = (
@@ -84,7 +84,7 @@ def throughput(folder: Path, args: argparse.Namespace) -> str:
     llm = LLM(folder, quantize="int8", threads=args.threads, prefix_cache=False)
     found: dict[tuple[int, str], list[float]] = defaultdict(list)
     with serving(folder, "--quantize", "int8", "--threads", args.threads, "--no-prefix-cache") as server:
-        warm_up = [request | {"max_tokens": 16} for request in requests_for(llm, 2, 99)]
+        warm_up = [request | {"max_tokens": 16} for request in requests_for(llm, CLIENTS[-1], 99)]
         over_http(server, warm_up)
         in_python(llm, warm_up)
         for turn in range(args.rounds):

@@ -56,6 +56,7 @@ def schema(value):
         (CHAT, schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (CHAT, schema({}) | {"ignore_eos": True}, "ignore_eos"),
         (CHAT, {"chat_template_kwargs": {"a": json.loads("[" * 700 + "]" * 700)}}, "nested too deeply"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "f", "description": "a" * 300_000}}]}, "far more"),
         (TEXT, {"suffix": "end"}, "suffix"),
         (TEXT, {"best_of": 2}, "best_of"),
         (TEXT, {"prompt": []}, "empty"),

@@ -123,6 +123,16 @@ def test_a_schema_that_cannot_be_enforced_is_refused_in_one_line(grammars, schem
         grammars.constraint(answer_grammar(schema), [5], False)
 
 
+def test_a_long_chain_of_references_does_not_overflow_the_stack(grammars):
+    def chain(length):
+        links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(length)}
+        return answer_grammar({"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}})
+
+    assert grammars.constraint(chain(10_000), [5], False).allowed().any()
+    with pytest.raises(LooplmError, match="over the limit"):
+        grammars.constraint(chain(20_000), [5], False)
+
+
 def test_only_a_strict_tool_must_be_enforceable(grammars):
     parameters = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
     assert grammars.constraint(answer_grammar(None, [Tool("f", parameters)], required=True), [5], False).allowed().any()

@@ -5,7 +5,6 @@ import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
 
 from fastapi import Response
 from starlette.concurrency import run_in_threadpool
@@ -41,25 +40,25 @@ class Answer(Response):
         with self._worker.job(self._count, self._request.stream) as job:
             self._choices = await run_in_threadpool(self._prepare)
             self._worker.start(job, [choice.transcript for choice in self._choices])
-            watcher = asyncio.create_task(_abandon_on_disconnect(job, receive))
+            watchers = [asyncio.create_task(each) for each in (_abandon_on_disconnect(job, receive), _tick(job))]
             try:
                 if self._request.stream:
                     await self._stream(job, send)
                 else:
                     await (await self._whole(job))(scope, receive, send)
             finally:
-                watcher.cancel()
+                for watcher in watchers:
+                    watcher.cancel()
 
     async def _batches(self, job: Job) -> AsyncIterator[list[News]]:
-        """What the engine has added, until every choice has ended. Empty after a long silence."""
+        """What the engine has added, until every choice has ended. A batch may be empty."""
         unfinished = len(self._choices)
         while unfinished:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                    await job.changed.wait()
+            await job.changed.wait()
             job.changed.clear()
             if job.abandoned:
                 return
+            self._worker.check()
             batch = []
             while job.news:
                 if isinstance(news := job.news.popleft(), ApiError):
@@ -85,9 +84,10 @@ class Answer(Response):
 
         with_usage = self._request.stream_options.include_usage
         head = self._head | ({"usage": None} if with_usage else {})
+        opening = f'data: {_to_json(head)[:-1]},"choices":['  # encoded once, since sending takes the engine's cores
 
         def event(index: int, part: Json) -> str:
-            return _event(head | {"choices": [{"index": index} | part]})
+            return f"{opening}{_to_json({'index': index} | part)}]}}\n\n"
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await write("".join(event(i, part) for i, choice in enumerate(self._choices) for part in choice.opening()))
@@ -116,6 +116,12 @@ class Answer(Response):
 
 def _event(value: Json) -> str:
     return f"data: {_to_json(value)}\n\n"
+
+
+async def _tick(job: Job) -> None:
+    while True:
+        await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+        job.changed.set()
 
 
 async def _abandon_on_disconnect(job: Job, receive: Receive) -> None:

@@ -17,7 +17,7 @@ from fastapi.responses import HTMLResponse
 from looplm.llm import LLM
 from looplm.serve.answer import Answer
 from looplm.serve.bodies import ChatBody, CompletionBody
-from looplm.serve.errors import HANDLED, ApiError, respond_to_error
+from looplm.serve.errors import HANDLED, respond_to_error
 from looplm.serve.guard import Guard
 from looplm.serve.metrics import CountResponses, Metrics
 from looplm.serve.settings import Settings
@@ -92,8 +92,7 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        if not worker.thread.is_alive():
-            raise ApiError(503, "the engine has stopped")
+        worker.check()
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=Response)

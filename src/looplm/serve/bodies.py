@@ -7,13 +7,15 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from looplm.options import MAX_STOP_LENGTH, MAX_STOPS
 
-MAX_CHOICES, MAX_TOOLS, MAX_TOP_LOGPROBS = 128, 128, 20
+MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS = 128, 10_000, 512, 20
+_MAX_FIELDS = 200
 
 _QUICK = Field(fail_fast=True)  # or a long list of wrong items would be described item by item
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Ids = Annotated[list[int], _QUICK]
+_IdText = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 _TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -23,7 +25,11 @@ class _Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, body: Any) -> Any:
-        return {key: value for key, value in body.items() if value is not None} if isinstance(body, dict) else body
+        if not isinstance(body, dict):
+            return body
+        if len(body) > _MAX_FIELDS:  # or each would be described
+            raise ValueError(f"{len(body)} fields are more than any request has")
+        return {key: value for key, value in body.items() if value is not None}
 
 
 class StreamOptions(_Strict):
@@ -71,7 +77,7 @@ class Body(Sampling):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[_IdText, Annotated[float, Field(ge=-100, le=100)]], _QUICK] = {}
     response_format: Annotated[_TextFormat | SchemaFormat, Field(discriminator="type")] | None = None
     user: str = ""
 
@@ -157,7 +163,7 @@ class OneTool(_Strict):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1), _QUICK]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES), _QUICK]
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
     tools: Annotated[list[_Tool], Field(max_length=MAX_TOOLS), _QUICK, WrapValidator(_checked_and_kept)] = []

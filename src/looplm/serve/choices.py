@@ -12,7 +12,6 @@ from looplm.text.calls import Call, CallParser
 from looplm.text.tools import Tool
 
 Json = dict[str, Any]
-_LOWEST_LOGPROB = -9999.0  # as OpenAI reports what cannot happen; JSON has no infinity
 
 
 class Choice:
@@ -53,10 +52,6 @@ class Choice:
     def _joined(self, parts: list[Json]) -> Json:
         raise NotImplementedError
 
-    def _described(self, token: int, logprobs: dict[int, float]) -> Json:
-        data = self._tokenizer.spelled_bytes(token)
-        return {"token": _name(data), "logprob": max(logprobs[token], _LOWEST_LOGPROB), "bytes": list(data)}
-
     def _likeliest(self, logprobs: dict[int, float]) -> list[int]:
         return sorted(logprobs, key=logprobs.__getitem__, reverse=True)[: self._top]
 
@@ -84,6 +79,10 @@ class ChatChoice(Choice):
             return {"delta": delta, "logprobs": {"content": []}}
         top = [self._described(each, logprobs) for each in self._likeliest(logprobs)]
         return {"delta": delta, "logprobs": {"content": [self._described(token, logprobs) | {"top_logprobs": top}]}}
+
+    def _described(self, token: int, logprobs: dict[int, float]) -> Json:
+        data = self._tokenizer.spelled_bytes(token)
+        return {"token": _name(data), "logprob": _finite(logprobs[token]), "bytes": list(data)}
 
     def _last_part(self) -> Json:
         delta, reason = self._delta(self._parser.flush() if self._parser else []), self.transcript.result.finish_reason
@@ -152,9 +151,9 @@ class TextChoice(Choice):
         row = {"tokens": _name(self._tokenizer.spelled_bytes(token)), "text_offset": offset}
         if logprobs is None:  # nothing predicts a prompt's first token
             return row | {"token_logprobs": None, "top_logprobs": None}
-        described = [self._described(each, logprobs) for each in [*self._likeliest(logprobs), token]]
-        top = {each["token"]: each["logprob"] for each in described}
-        return row | {"token_logprobs": described[-1]["logprob"], "top_logprobs": top}
+        spelled = self._tokenizer.spelled_bytes
+        top = {_name(spelled(each)): _finite(logprobs[each]) for each in [*self._likeliest(logprobs), token]}
+        return row | {"token_logprobs": _finite(logprobs[token]), "top_logprobs": top}
 
     def _last_part(self) -> Json:
         return {"text": "", "finish_reason": self.transcript.result.finish_reason}
@@ -166,6 +165,11 @@ class TextChoice(Choice):
 def _name(data: bytes) -> str:
     """Part of a character is shown as its bytes, so that two such tokens never share a name."""
     return data.decode(errors="backslashreplace")
+
+
+def _finite(logprob: float) -> float:
+    """As OpenAI reports what cannot happen; JSON has no infinity."""
+    return max(logprob, -9999.0)
 
 
 def _columns(rows: list[Json]) -> Json:

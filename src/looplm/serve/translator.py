@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from looplm.errors import LooplmError
+from looplm.intake import MAX_CHARACTERS_PER_TOKEN
 from looplm.llm import LLM
 from looplm.results import Transcript
 from looplm.serve.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody, OneTool, Sampling, SchemaFormat, SomeTools
@@ -27,7 +28,9 @@ class Translator:
         self._llm, self._tokenizer, self._settings = llm, llm.tokenizer, settings
         self.loops = settings.defaults.get("loops", llm.spec.loops)
         self.trained_loops = llm.spec.trained_loops or (llm.spec.loops, llm.spec.loops)
-        self.max_loops = settings.max_loops or min(MAX_LOOPS, max(self.loops, 4 * self.trained_loops[1]))
+        self.max_loops = min(MAX_LOOPS, settings.max_loops or max(self.loops, 4 * self.trained_loops[1]))
+        if self.loops > self.max_loops:
+            raise LooplmError(f"the default depth, {self.loops}, is over the limit of {self.max_loops}; lower --loops")
         self.can_switch_thinking = self._tokenizer.template_mentions("enable_thinking")
 
     @cached_property
@@ -55,6 +58,9 @@ class Translator:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         variables = self._template_variables(body)
         messages: Any = [message.for_template() for message in body.messages]
+        context = self._llm.spec.context
+        if len(repr([messages, body.tools, variables])) > MAX_CHARACTERS_PER_TOKEN * context:  # spares tokenising it
+            raise LooplmError(f"the messages and tools are far more than the model's context of {context} tokens")
         tools, required = _callable_tools(body)
         shown: Any = body.tools if tools else []
         form = None

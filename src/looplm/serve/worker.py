@@ -17,7 +17,8 @@ from looplm.serve.errors import ApiError
 from looplm.serve.metrics import Metrics
 from looplm.text.constraint import UNENFORCEABLE
 
-RETRY_SECONDS = 2
+_RETRY = {"Retry-After": "2"}
+_WAKE_SECONDS = 0.01  # a tiny model's tokens go out in batches, or sending would cost more than making them
 _log = logging.getLogger(__name__)
 
 
@@ -49,6 +50,7 @@ class Worker:
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # a job comes once to start, and may come again to end
         self._entries: dict[Sequence, _Entry] = {}
         self._to_wake: set[Job] = set()
+        self._next_wake = 0.0
         self._load = 0  # choices that hold a place; only the event loop counts them
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
@@ -56,12 +58,17 @@ class Worker:
         self._inbox.put(None)
         self.thread.join()
 
+    def check(self) -> None:
+        if not self.thread.is_alive():
+            raise ApiError(503, "the engine has stopped; the server's log has the cause", headers=_RETRY)
+
     @contextmanager
     def job(self, choices: int, streams: bool) -> Iterator[Job]:
         """Holds a place in the queue. However the block ends, all that the job holds in the engine is freed."""
+        self.check()
         if self._load and self._load + choices > self._max_queue:
             message = f"the queue is full: {self._load} answers are in progress, of at most {self._max_queue}"
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": str(RETRY_SECONDS)})
+            raise ApiError(429, message, code="queue_full", headers=_RETRY)
         job = Job(streams)
         self._load += choices
         try:
@@ -83,8 +90,8 @@ class Worker:
                     return
                 self._receive(job)
             self._step()
-            if self._to_wake:
-                jobs, self._to_wake = list(self._to_wake), set()
+            if self._to_wake and perf_counter() >= self._next_wake:
+                jobs, self._to_wake, self._next_wake = list(self._to_wake), set(), perf_counter() + _WAKE_SECONDS
                 jobs[0].loop.call_soon_threadsafe(_wake, jobs)
 
     def _receive(self, job: Job) -> None:
@@ -119,6 +126,8 @@ class Worker:
         if reason == "error":
             return self._fail(sequence, sequence.error or "the answer failed")
         self._metrics.count_tokens(chunk.loops, now - (entry.last_token or job.arrived), entry.last_token is None)
+        if entry.last_token is None:
+            self._next_wake = 0
         entry.last_token = now
         if reason:
             self._finish(sequence, reason)
@@ -135,6 +144,7 @@ class Worker:
     def _finish(self, sequence: Sequence, reason: str) -> Job:
         entry = self._entries.pop(sequence)
         self._engine.finish(sequence, reason)
+        self._next_wake = 0
         self._metrics.count_answer(entry.transcript.result, reason, perf_counter() - entry.job.arrived)
         return entry.job
 

@@ -1,6 +1,8 @@
 """Holds generation to a grammar, with llguidance. The grammar begins where the reasoning ends."""
 
+import threading
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +13,10 @@ from looplm.errors import LooplmError
 from looplm.text.tokenizer import Tokenizer
 
 UNENFORCEABLE = "the schema cannot be enforced"
+MAX_GRAMMAR_CHARACTERS = 1 << 19
+TOO_LARGE = f"{UNENFORCEABLE}: its grammar is over the limit of {MAX_GRAMMAR_CHARACTERS} characters"
+# The compiler recurses through a schema's references, and a stack that overflows in Rust ends the process.
+_STACK_BYTES = 1024 * MAX_GRAMMAR_CHARACTERS
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones would quote the whole grammar
 
 
@@ -26,17 +32,29 @@ class Grammars:
         self._vocabulary = llguidance.LLTokenizer(wrapper, eos_token=stops)
         self._until_end_of_reasoning = np.ones(tokenizer.size, bool)
         self._until_end_of_reasoning[stops] = False
+        self._compiler = ThreadPoolExecutor(1, "grammar")
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            self._compiler.submit(int)  # starts its thread
+        finally:
+            threading.stack_size(usual)
 
     def constraint(self, grammar: str, prompt_ids: Sequence[int], may_think: bool) -> "Constraint":
         """With `may_think`, the model may open its reasoning itself, unless the prompt has opened or closed it."""
-        answer = _Answer(llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS))
-        answer.allowed()  # so that a bad grammar is refused now
+        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+            raise LooplmError(TOO_LARGE)
+        answer = self._compiler.submit(self._compiled, grammar).result()
         tokenizer = self._tokenizer
         start, end, tag = tokenizer.think_start_id, tokenizer.think_end_id, tokenizer.final_tag(prompt_ids)
         if start is None or end is None or tag == end:
             return answer
         reasoning = _Reasoning(self._until_end_of_reasoning, end, answer)
         return reasoning if tag == start else _Undecided(start, reasoning) if may_think else answer
+
+    def _compiled(self, grammar: str) -> "_Answer":
+        answer = _Answer(llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS))
+        answer.allowed()  # so that a bad grammar is refused now
+        return answer
 
 
 class _Vocabulary:

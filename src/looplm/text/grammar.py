@@ -1,13 +1,17 @@
 """Writes what an answer may be, JSON or tool calls, as a grammar in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
+from looplm.errors import LooplmError
+from looplm.text.constraint import MAX_GRAMMAR_CHARACTERS, TOO_LARGE
 from looplm.text.tools import Form, Schema, Tool, admits, listed_values
 
 # Enough to indent, but bounded: with unlimited white space a weak model never reaches the next value.
 _JSON_SPACE = r" |\n[ \t]{0,24}"
+_REFERENCE = re.compile(r'"\$ref": ("#[^"\\]*+(?:\\.[^"\\]*+)*+")')
 _COMMON = r"""
 %llguidance {"no_forcing": true}
 SPACE: /[ \n]{1,3}/
@@ -49,9 +53,11 @@ def _json_call(tool: Tool) -> str:
 
 def _xml_call(tool: Tool) -> str:
     required = tool.parameters.get("required")
-    parts = [json.dumps(f"<function={tool.name}>")]
+    parts, size = [json.dumps(f"<function={tool.name}>")], 0
     for key in tool.properties:
         values = " | ".join(dict.fromkeys(_xml_value(tool, branch) for branch in tool.branches(key)))
+        if (size := size + len(values)) > MAX_GRAMMAR_CHARACTERS:
+            raise LooplmError(TOO_LARGE)
         opening = json.dumps(f"\n<parameter={key}>\n")
         parts.append(f"({opening} ({values})){'' if isinstance(required, list) and key in required else '?'}")
     return " ".join([*parts, r'"\n</function>"'])
@@ -63,10 +69,24 @@ def _xml_value(tool: Tool, branch: Schema) -> str:
         return " | ".join(json.dumps(_spelling(value) + closing) for value in values)
     if admits(branch, "") and not tool.is_quoted(branch):
         return "bare_value"
-    if '"$ref"' in json.dumps(branch):  # its references start from the whole of the parameters
-        nested = json.dumps(branch | {"$defs": {"all": tool.parameters}})
-        branch = json.loads(nested.replace('"$ref": "#', '"$ref": "#/$defs/all'))
-    return f"{_json(branch, tool.strict)} {json.dumps(closing)}"
+    return f"{_json(_self_contained(branch, tool), tool.strict)} {json.dumps(closing)}"
+
+
+def _self_contained(branch: Schema, tool: Tool) -> Schema:
+    """With what it refers to among the tool's parameters, and no more, since each branch has a copy."""
+    pointers: dict[str, int] = {}
+    targets: list[Any] = []
+
+    def renamed(match: re.Match[str]) -> str:
+        if (pointer := json.loads(match[1])) not in pointers:
+            pointers[pointer] = len(targets)
+            targets.append(tool.referred_to(pointer))
+        return f'"$ref": "#/$defs/{pointers[pointer]}"'
+
+    def copied(schema: Any) -> Any:
+        return json.loads(_REFERENCE.sub(renamed, json.dumps(schema)))
+
+    return copied(branch) | {"$defs": {str(index): copied(target) for index, target in enumerate(targets)}}  # it grows
 
 
 def _spelling(value: Any) -> str:

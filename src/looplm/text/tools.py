@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+from urllib.parse import unquote
 
 from looplm.errors import LooplmError
 from looplm.text.template import Message, checked_messages
@@ -42,6 +43,8 @@ class Tool:
         for _ in range(_MAX_BRANCHES):
             if not pending:
                 return found or [{}]
+            if len(pending) > _MAX_BRANCHES:
+                break
             schema = pending.pop(0)
             parts = list(self._alternatives(schema)) if isinstance(schema, dict) else [{}]
             pending += parts
@@ -56,10 +59,7 @@ class Tool:
 
         match schema:
             case {"$ref": str(pointer)}:
-                target: Any = self.parameters
-                for step in pointer.split("/")[1:]:
-                    target = target.get(step) if isinstance(target, dict) else None
-                yield merged("$ref", target)
+                yield merged("$ref", self.referred_to(pointer))
             case {"allOf": [only]}:
                 yield merged("allOf", only)
             case {"anyOf": list(parts)}:
@@ -68,6 +68,14 @@ class Tool:
                 yield from (merged("oneOf", part) for part in parts[:_MAX_BRANCHES])
             case {"type": list(names)}:
                 yield from (merged("type", {"type": name}) for name in names[:_MAX_BRANCHES])
+
+    def referred_to(self, pointer: str) -> Any:
+        """None where the pointer leads nowhere."""
+        target: Any = self.parameters
+        for step in unquote(pointer).split("/")[1:]:
+            parts = {str(index): part for index, part in enumerate(target)} if isinstance(target, list) else target
+            target = parts.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(parts, dict) else None
+        return target
 
     def is_quoted(self, branch: Schema) -> bool:
         """The XML form leaves strings bare, but only a JSON string can be held to a pattern, a format or a length."""

@@ -1,4 +1,4 @@
-"""Faults that no request can cause, put in by hand."""
+"""The app without a socket: faults that no request can cause, and addresses that a test must not bind."""
 
 import pytest
 from fastapi.testclient import TestClient
@@ -34,3 +34,18 @@ def test_a_fault_ends_its_request_and_the_next_is_served(model, monkeypatch, pla
         assert failed.status_code == (200 if stream else 500) and "server_error" in failed.text
         assert client.post("/v1/completions", json=REQUEST).json()["choices"] == expected
     assert llm.engine.cache.bytes_in_use == 0
+
+
+def test_without_its_engine_the_server_says_so(llm):
+    client = TestClient(create_app(llm, Settings("tiny")), base_url="http://localhost")  # never started
+    for response in (client.get("/health"), client.post("/v1/completions", json=REQUEST)):
+        assert response.status_code == 503 and "retry-after" in response.headers
+
+
+@pytest.mark.parametrize(
+    ("host", "public", "local"),
+    [("192.0.2.1:8000", 200, 400), ("other.example", 400, 400), ("localhost", 200, 200)],
+)
+def test_a_public_server_answers_to_any_address_but_not_to_any_name(llm, host, public, local):
+    for settings, status in [(Settings("tiny", host="0.0.0.0", no_auth=True), public), (Settings("tiny"), local)]:
+        assert TestClient(create_app(llm, settings)).get("/v1/models", headers={"Host": host}).status_code == status
