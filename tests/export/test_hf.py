@@ -11,6 +11,7 @@ from benchmarks.eager import Eager
 from looplm import LooplmError, convert
 from looplm.export import export, hf_folder
 
+pytestmark = pytest.mark.filterwarnings("ignore:stock transformers")
 IDS = random_ids(2, 12)
 QWEN = {"mixers": [{"kind": "attention", "heads": 4, "kv_heads": 2, "head_dim": 16, "qk_norm": "head"}]}
 LLAMA3 = {"kind": "llama3", "factor": 8, "original_context": 16, "low_freq_factor": 1, "high_freq_factor": 4}
@@ -47,11 +48,13 @@ def test_transformers_gives_our_logits(design, changes, unroll, family, tmp_path
 
     monkeypatch.setattr(hf_folder, "SHARD_BYTES", 1 << 19)
     model = lively(design, **changes)
+    model.companions = {"generation_config.json": b'{"eos_token_id": []}'}  # as loading leaves one with no stop token
     assert export(model, "hf", tmp_path, unroll=unroll) == family
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 1
     oracle, loading = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(loading.values())
     close(oracle(IDS).logits, model(IDS).logits)
+    assert oracle.generate(IDS, max_new_tokens=1)[:, -1].equal(model(IDS).logits[:, -1].argmax(-1))
     close(looplm.load(tmp_path)(IDS).logits, model(IDS).logits)
 
 
@@ -77,11 +80,17 @@ def test_it_loads_back(make, family, tmp_path):
     close(looplm.load(tmp_path)(IDS).logits, model(IDS).logits)
 
 
+def test_a_layer_loop_comes_with_a_warning(tmp_path):
+    with pytest.warns(looplm.LooplmWarning, match="silently run each block once"):
+        export(folder("loopie"), "hf", tmp_path)
+
+
 def test_the_tokenizer_and_the_stop_tokens_go_with_it(tmp_path):
     export(folder("trained-ouro"), "hf", tmp_path, dtype="float32")
     question, options = [{"role": "user", "content": "Why?"}], {"max_tokens": 12, "seed": 0}
     got, want = (looplm.LLM(each, "float32").chat(question, **options) for each in (tmp_path, folder("trained-ouro")))
     assert got.text == want.text
+    assert len({path.stat().st_mode for path in tmp_path.iterdir() if path.is_file()}) == 1  # others may read them all
     config = json.loads((tmp_path / "config.json").read_text())
     assert (config["eos_token_id"], config["torch_dtype"]) == ([0, 2], "float32")
 

@@ -10,6 +10,7 @@ from looplm.cli import app
 from looplm.plan.match import match
 from looplm.plan.report import Job
 from looplm.spec import PRESETS, design
+from looplm.train import Learner
 from looplm.train.recipe import read_recipe
 
 RELEASED = folder("released-configs")
@@ -107,11 +108,20 @@ def test_timings_overrule_the_estimate():
     assert found.best.flops == pytest.approx(4 / 3, rel=0.03)
 
 
-def test_measuring_times_real_steps(run):
-    found = run("vanilla", "--match", "--measure", "--context", 8, "--batch", 1, "--size", 2, "--json")
+def test_measuring_times_the_trainers_own_step(run, monkeypatch):
+    """Under a clock that a step advances by the width of its model."""
+    clock, step = [0], Learner.step
+
+    def ticking(learner, *arguments):
+        clock[0] += learner.model.spec.width
+        return step(learner, *arguments)
+
+    monkeypatch.setattr(Learner, "step", ticking)
+    monkeypatch.setattr("looplm.step_timer.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("looplm.step_timer.keep_freed_memory", lambda: None)  # it would outlast this test
+    found = run("vanilla", "--match", "--measure", "--context", 8, "--batch", 1, "--json")
     assert found["measured"]
-    assert found["reference"]["step_time"] == 1
-    assert len({each["step_time"] for each in found["candidates"]}) == len(found["candidates"])
+    assert all(each["step_time"] == each["width"] / 128 for each in found["candidates"])
 
 
 @pytest.mark.parametrize(

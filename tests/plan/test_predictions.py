@@ -1,6 +1,7 @@
 """The planner's arithmetic, held to the real model, PyTorch's FLOP counter, the engine and the trainer."""
 
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import looplm
 from looplm import plan
 from looplm.checkpoint.translation import read_spec
+from looplm.engine.cache import Pages
 from looplm.model.block import Block
 from looplm.plan.flops import forward_flops, training_reads
 from looplm.plan.parameters import body
@@ -101,9 +103,15 @@ def test_training_flops_are_three_times_the_mean_of_decoding():
 
 
 def most_held(model, prompt, generated, **options):
-    llm, held = looplm.LLM(model, speculate=False, prefix_cache=False, prefill_chunk=8, **options), [0]
-    for _ in llm.stream(list(range(prompt)), max_tokens=generated + 2, ignore_eos=True, exit_threshold=1):
+    llm, held, take = looplm.LLM(model, speculate=False, prefix_cache=False, prefill_chunk=8, **options), [], Pages.take
+
+    def watched(pages):
+        page = take(pages)
         held.append(llm.engine.cache.bytes_in_use)
+        return page
+
+    with mock.patch.object(Pages, "take", watched):
+        llm.generate([list(range(prompt))], max_tokens=generated + 1, ignore_eos=True, exit_threshold=1)
     return llm, max(held)
 
 
@@ -113,8 +121,10 @@ def most_held(model, prompt, generated, **options):
     + [("ouro", kv) for kv in ("shared", "last-loop", {"kind": "modulo", "slots": 2})],
 )
 def test_the_engine_allocates_what_is_predicted(name, kv):
-    llm, held = most_held(looplm.build(name, size=4), 144, 14, kv=kv)
-    assert held == plan.cache_bytes(llm.spec, 4, 144, 15, in_flight=8)
+    # A window gives pages back after the prompt, so with both kinds of store the bound is met only at the prompt's end.
+    lengths = (136, 7) if name == "plt" else (144, 15)
+    llm, held = most_held(looplm.build(name, size=4), *lengths, kv=kv)
+    assert held == plan.cache_bytes(llm.spec, 4, *lengths, in_flight=8)
     unpacked = 4 * body(llm.spec).others  # which the engine does not count
     assert plan.weight_bytes(llm.spec, 32, 32) - unpacked == pytest.approx(llm.weight_bytes, rel=0.02)
     longer, shorter = (plan.cache_bytes(llm.spec, 4, 0, tokens) for tokens in (1024, 512))

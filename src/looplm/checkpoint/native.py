@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
-from looplm.checkpoint.tensors import INDEX, WEIGHTS, is_file_name
+from looplm.checkpoint.tensors import INDEX, WEIGHTS, is_file_name, write_tensors
 from looplm.checkpoint.translation import CONFIG, FORMAT_VERSION, MODEL_TYPE
 from looplm.errors import LooplmError
 from looplm.files import read_json, replacing
@@ -37,7 +36,7 @@ def save(network: Network, companions: dict[str, bytes | None], folder: Path) ->
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(folder / name) as weights:
-            save_file(tensors, weights, {"format": "pt"})
+            write_tensors(tensors, weights)
             for file, content in companions.items():
                 if content is not None:
                     _write(folder / file, content)

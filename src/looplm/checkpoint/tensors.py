@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from looplm.errors import LooplmError
@@ -62,6 +63,14 @@ def list_tensors(folder: Path, single: str = WEIGHTS) -> dict[str, Stored]:
                 view = file.get_slice(name)
                 tensors[name] = Stored(path, name, tuple(view.get_shape()), view.get_dtype())
     return tensors
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """With the permissions of any new file. safetensors alone would let only the owner read it."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(mode)
 
 
 def is_file_name(name: object) -> bool:

@@ -43,9 +43,8 @@ def unrolled(source: Weights, loops: int | None = None) -> Weights:
         if (a := part.replace(".weight", ".lora_a.weight")) not in relaxed:
             return value
         ranks = slice(own * knowing.rank, (own + 1) * knowing.rank)
-        return value.float().addmm(
-            read(block, a.replace("lora_a", "lora_b"))[:, ranks].float(), read(block, a)[ranks].float()
-        )
+        left, right = read(block, a.replace("lora_a", "lora_b"))[:, ranks], read(block, a)[ranks]
+        return value.float().addmm(left.float(), right.float())
 
     return rearranged(source, plain, in_block)
 

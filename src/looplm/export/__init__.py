@@ -45,7 +45,8 @@ def export(
         if unroll or (source.spec.loops == 1 and not obstacle(source.spec)):
             source = unrolled(source)
         _check(source.spec, format)
-        return hf_folder.write(source, path) if format == "hf" else gguf_file.write(source, path, quantize)
+        with source.shown("writing") as source:
+            return hf_folder.write(source, path) if format == "hf" else gguf_file.write(source, path, quantize)
 
 
 def _check(spec: ModelSpec, format: str) -> None:

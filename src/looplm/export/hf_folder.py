@@ -2,19 +2,19 @@
 
 import json
 import math
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from looplm.checkpoint.families.common import Sources
 from looplm.checkpoint.generation import GENERATION_CONFIG
-from looplm.checkpoint.tensors import INDEX, WEIGHTS
+from looplm.checkpoint.tensors import INDEX, WEIGHTS, write_tensors
 from looplm.checkpoint.translation import CONFIG
 from looplm.checkpoint.weights import Weights
-from looplm.errors import LooplmError
+from looplm.errors import LooplmError, LooplmWarning
 from looplm.export.hf_config import published
 
 SHARD_BYTES = 2 << 30  # about the most that is in memory at once
@@ -22,9 +22,12 @@ SHARD_BYTES = 2 << 30  # about the most that is in memory at once
 
 def write(source: Weights, folder: Path) -> str:
     config, translation = published(source.spec)
+    if "layer_loop_times" in config:
+        risk = "stock transformers and vLLM ignore layer_loop_times, and would silently run each block once"
+        warnings.warn(f"{risk}; use Loopie's forks of them, or --unroll", LooplmWarning, stacklevel=3)
     shards, size = list[list[str]](), 0
     for tensors in _shards(source, translation.sources):
-        save_file(tensors, folder / str(len(shards)), {"format": "pt"})
+        write_tensors(tensors, folder / str(len(shards)))
         shards.append(list(tensors))
         size += sum(tensor.nbytes for tensor in tensors.values())
         tensors.clear()
@@ -36,13 +39,15 @@ def write(source: Weights, folder: Path) -> str:
         places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
         (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
 
-    for name, content in source.companions.items():
-        (folder / name).write_bytes(content)
+    # transformers cannot generate with an empty list of stop tokens.
     settings = json.loads(source.companions.get(GENERATION_CONFIG, "{}"))
+    settings = {key: value for key, value in settings.items() if value != []}
+    for name, content in (source.companions | {GENERATION_CONFIG: json.dumps(settings, indent=2).encode()}).items():
+        (folder / name).write_bytes(content)
     # Left out, these would take a family's defaults, which belong to another tokenizer.
-    config |= {key: settings.get(key) for key in ("bos_token_id", "pad_token_id")}
-    stops = settings.get("eos_token_id") or [None]
-    config["eos_token_id"] = stops[0] if isinstance(stops, list) and len(stops) == 1 else stops
+    config |= {key: settings.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    if isinstance(stops := config["eos_token_id"], list) and len(stops) == 1:
+        config["eos_token_id"] = stops[0]
     config["torch_dtype"] = str(source.dtype).removeprefix("torch.")
     (folder / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
     return str(config["model_type"])

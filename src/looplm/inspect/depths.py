@@ -44,18 +44,14 @@ class Depths:
             yield logits
 
     def _run(self, loops: int) -> tuple[Output, list[Tensor]]:
-        model, mlp, starts, choices = self.model, self.model.spec.mlp, [], []
+        model, mlp, starts, scores = self.model, self.model.spec.mlp, [], []
         with ExitStack() as hooks, warnings.catch_warnings(action="ignore", category=LooplmWarning):
             first = model.stages[self.looped[0]]
             hooks.enter_context(first.register_forward_pre_hook(lambda _, given: starts.append(given[0]["hidden"][0])))
             if isinstance(mlp, Experts):
                 block = len(model.spec.stages[self.looped[-1]].mixers) - 1
                 router = model.get_submodule(f"stages.{self.looped[-1]}.blocks.{block}.mlp.router")
-                hooks.enter_context(
-                    router.register_forward_hook(
-                        lambda _, __, scores: choices.append(scores[0].topk(mlp.top_k).indices)
-                    )
-                )
+                hooks.enter_context(router.register_forward_hook(lambda _, __, out: scores.append(out[0])))
             output = model(self.ids, loops, exit_threshold=self.threshold, seed=self.seed, keep_states=True)
         self.start = starts[0]
-        return output, choices
+        return output, [each.topk(mlp.top_k).indices for each in scores] if isinstance(mlp, Experts) else []

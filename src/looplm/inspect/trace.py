@@ -88,7 +88,7 @@ def trace(
     top_ids, top_probabilities, losses, kl = (torch.stack(column, 1).cpu() for column in zip(*columns, strict=True))
 
     states = torch.stack([depths.start, *depths.states], 1).float().cpu()
-    lengths, best, exits = states[:, 1:].norm(dim=-1), top_ids[..., 0], depths.output.exit_weights
+    lengths, best, exits = _lengths(states[:, 1:]), top_ids[..., 0], depths.output.exit_weights
     seen = {*ids[0].tolist(), *top_ids.flatten().tolist()}
     return Trace(
         ids[0].cpu(),
@@ -97,7 +97,7 @@ def trace(
         top_probabilities,
         losses,
         kl,
-        states.diff(dim=1).norm(dim=-1) / lengths.clamp(min=1e-30),
+        _lengths(states.diff(dim=1)) / lengths.clamp(min=1e-30),
         lengths / spec.width**0.5,
         1 + ((best != best[:, -1:]) * torch.arange(1, loops + 1)).amax(1),
         depths.output.loops[0].cpu(),
@@ -133,6 +133,10 @@ def _spelled(tokenizer: Tokenizer | None, token: int) -> str:
     """Part of a character is shown as its bytes, and a token with no text as its id."""
     text = tokenizer and (tokenizer.visible_bytes(token).decode(errors="backslashreplace") or tokenizer.decode([token]))
     return text or f"#{token}"
+
+
+def _lengths(states: Tensor) -> Tensor:
+    return states.norm(dim=-1, dtype=torch.float64).float()  # the squares of a state that diverges overflow first
 
 
 def _principal_plane(states: Tensor) -> tuple[Tensor, Tensor]:

@@ -23,6 +23,7 @@ MAX_BATCH = 1 << 16
 _EQUAL_WITHIN = 0.03
 _FLOPS_PER_BYTE = 12  # the arithmetic that a CPU does in the time that it moves one byte
 _MUON_FLOPS = 22  # for each weight and each row of its matrix's shorter side
+_GRADIENT_BYTES = 12  # adding to a float32 gradient reads two numbers and writes one
 _MOST_TRIES = 3
 
 Timer = Callable[[ModelSpec, int], float]  # (spec, micro-batch) -> seconds of one step
@@ -58,9 +59,7 @@ def match(
     The reference runs at the job's micro-batch, and a candidate may use as much memory as that takes.
     """
     if reference.blocks < LOOPS or not is_plain(reference):
-        raise LooplmError(
-            f"--match starts from an unlooped model of {LOOPS} blocks or more, such as vanilla or a Llama"
-        )
+        raise LooplmError(f"--match starts from an unlooped model of {LOOPS} blocks or more, such as vanilla")
     if not 1 <= batch <= MAX_BATCH or batch % job.micro_batch:
         raise LooplmError(f"batch must be a multiple of the micro-batch of {job.micro_batch}, up to {MAX_BATCH}")
     search = _Search(_resized(reference, reference.width, reference.blocks, 1), job, batch, timer)
@@ -95,7 +94,7 @@ class _Search:
         arithmetic = self.batch * job.context * training_flops(spec, job.context) * passes / 3
         activations = activation_bytes(spec, self.batch, job.context, number_bytes=job.number_bytes) * passes
         met, stored = visited(spec, spec.loops, 1), body(spec)
-        weights = self.batch / micro_batch * (met.multiplied + met.idle) * (passes * job.number_bytes + 12)
+        weights = self.batch / micro_batch * (met.multiplied + met.idle) * (passes * job.number_bytes + _GRADIENT_BYTES)
         muon = (stored.matrices + stored.idle) * _MUON_FLOPS * min(spec.width, 2 * spec.mlp.width)
         return arithmetic + muon + _FLOPS_PER_BYTE * (activations + weights)
 
@@ -108,11 +107,8 @@ class _Search:
     def equal_depth(self, width: int) -> int:
         """Each timing corrects the estimates near it, until they point to the depth that was just timed."""
         estimate = functools.cache(lambda blocks: self.estimate(*self.sized(width, blocks)))
-        depths, goal, blocks = (
-            range(1, self.reference.blocks + 1),
-            self.estimate(self.reference, self.job.micro_batch),
-            0,
-        )
+        depths, blocks = range(1, self.reference.blocks + 1), 0
+        goal = self.estimate(self.reference, self.job.micro_batch)
         for _ in range(_MOST_TRIES):
             above = bisect_left(depths, goal, key=estimate)
             nearest = min(depths[max(0, above - 1) : above + 1], key=lambda depth: abs(estimate(depth) - goal))

@@ -72,6 +72,8 @@ def match_tables(found: Match, measured: bool) -> list[Group | str]:
     columns = ["width,\nblocks, loops", "weights", "compute", "activ.\nmemory", "FLOPs", "micro\nbatch", "all\nmemory"]
     title = f"Looped models beside the reference, with {'measured' if measured else 'estimated'} step times"
     notes = "* is the match. compute is blocks x loops x width², and activation memory blocks x width."
+    if abs(found.best.step_time - 1) > 0.1:
+        notes += "\nNo candidate is within 10% of the reference's time; a deeper reference allows finer steps."
     notes += "" if measured else "\nThe estimate is for a CPU; --measure times real steps on this machine."
     return [table(title, [*columns, "step\ntime"], map(row, [found.reference, *found.candidates])), notes]
 
