@@ -18,6 +18,7 @@ from benchmarks.turns import in_own_process, processor, table, with_spread
 from looplm import LLM
 from looplm.files import cache_root
 from looplm.machine import usable_cores
+from looplm.text import Tokenizer
 
 CLIENTS, MEAN_DEPTH, HISTORY_TOKENS, PEER_STEPS = (1, 4, 8), 2.5, 2000, 10
 SAMPLING = {"temperature": 0.7, "max_tokens": 128, "ignore_eos": True}
@@ -145,29 +146,28 @@ def early_exit(folder: Path, args: argparse.Namespace) -> str:
     return table([f"{CLIENTS[-1]} clients", "Mean depth", "Tokens/s", "Gain"], map(row, runs))
 
 
+def chat(server: Server, messages: list[dict], tokens: int) -> dict:
+    request = SAMPLING | {"messages": messages, "max_tokens": tokens, "seed": 0}
+    return over_http(server, [request], "/v1/chat/completions")
+
+
 def second_turn(folder: Path, args: argparse.Namespace) -> str:
-    options, path = [folder, "--quantize", "int8", "--threads", args.threads], "/v1/chat/completions"
-    waits = []
-    with serving(*options) as cached, serving(*options, "--no-prefix-cache") as plain:
+    options, tokenizer = [folder, "--quantize", "int8", "--threads", args.threads], Tokenizer.from_folder(folder)
+    turns, cached = [], []
+    with serving(*options) as server:
         for turn in range(args.rounds):
-
-            def ask(server: Server, messages: list[dict], tokens: int) -> dict:
-                return over_http(server, [SAMPLING | {"messages": messages, "max_tokens": tokens, "seed": 0}], path)
-
-            def length(messages: list[dict]) -> int:  # the refusal counts the tokens, and runs none
-                refusal = plain.call(path, {"messages": messages, "max_tokens": 1 << 30})[1]
-                return int(refusal["error"]["message"].split()[0])
-
             first = [{"role": "user", "content": f"Letter {turn}."}]
-            while length(first) < HISTORY_TOKENS - 48:
+            while len(tokenizer.encode_chat(first)) < HISTORY_TOKENS - 48:
                 first[0]["content"] += " " + (PROSE + QUESTIONS)[len(first[0]["content"]) % 8]
-            answer = {"role": "assistant", "content": ask(cached, first, 32)["texts"][0]}
-            second = [*first, answer, {"role": "user", "content": QUESTIONS[turn % len(QUESTIONS)]}]
-            ours, theirs = ask(cached, second, 2), ask(plain, second, 2)
-            assert ours["texts"] == theirs["texts"], "the prefix cache changed the text"
-            waits.append((length(second), ours["first"][0], theirs["first"][0]))
-    tokens, with_cache, without = map(median, zip(*waits, strict=True))
-    row = [f"{tokens:.0f}", f"{with_cache:.2f} s", f"{without:.2f} s", with_spread(b / a for _, a, b in waits)]
+            answer = {"role": "assistant", "content": chat(server, first, 32)["texts"][0]}
+            turns.append([*first, answer, {"role": "user", "content": QUESTIONS[turn % len(QUESTIONS)]}])
+            cached.append(chat(server, turns[-1], 2))
+    with serving(*options, "--no-prefix-cache") as server:
+        plain = [chat(server, messages, 2) for messages in turns]
+    assert [run["texts"] for run in cached] == [run["texts"] for run in plain], "the prefix cache changed the text"
+    ours, theirs = ([run["first"][0] for run in runs] for runs in (cached, plain))
+    tokens = median(len(tokenizer.encode_chat(messages)) for messages in turns)
+    row = [f"{tokens:.0f}", f"{median(ours):.2f} s", f"{median(theirs):.2f} s", with_spread(np.divide(theirs, ours))]
     return table(["Tokens in the second turn", "First token", "Without the prefix cache", "Gain"], [row])
 
 
