@@ -59,7 +59,7 @@ def test_a_shuffle_is_a_permutation(size, key):
 
 
 def test_text_is_tokenised_as_a_whole_and_each_token_is_trained_on_or_held_out(write, companions):
-    text = prose(30_000)  # several pieces
+    text = prose(30_000).strip()  # several pieces
     tokens = [0, *tokenizers.Tokenizer.from_str(companions["tokenizer.json"].decode()).encode(text).ids]
     corpus, held = open_data(write("a.txt", text), companions, 100), len(tokens) // 20
     train, validation = (split.rows(0, split.size) for split in (corpus.train, corpus.validation))

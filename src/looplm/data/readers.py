@@ -144,7 +144,8 @@ def _table(path: Path) -> Iterator[Record]:
         raise LooplmError(
             f"{path}, line {top}: the first row must name the columns ({EXPECTED_FIELDS}), not {header.strip()!r:.80}"
         )
-    rows = csv.reader(chain([header], lines), delimiter=separators[0], strict=True)
+    spaced = f"{separators[0]} " in header  # elsewhere a leading space may be meant, as in a completion
+    rows = csv.reader(chain([header], lines), delimiter=separators[0], skipinitialspace=spaced, strict=True)
     names = [name.strip().lower() for name in next(rows)]
     if repeated := [name for name in layout(names) or () if names.count(name) > 1]:
         raise LooplmError(f"{path}, line {top}: two columns are named '{repeated[0]}'")
@@ -162,7 +163,7 @@ def _table(path: Path) -> Iterator[Record]:
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator))
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
 def _parquet(path: Path) -> Iterator[Record]:

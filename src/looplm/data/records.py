@@ -48,7 +48,8 @@ EXPECTED_FIELDS = "text; messages; prompt and completion; question and answer; o
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant"}
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # files are read with bad bytes as surrogates
-_LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)
+_BLANK_LINES = re.compile(r"\A\s*\n")
+_LAST_WORD = re.compile(r".*\w(?= \w)|.*\w(?=\W)", re.DOTALL)  # before a space if there is one
 
 
 def texts_of(record: Record) -> list[str]:
@@ -66,18 +67,20 @@ def check_text(text: str, path: object, line: int) -> None:
     """`line` is the one on which `text` starts."""
     if bad := _NOT_TEXT.search(text):
         line += text.count("\n", 0, bad.start())
-        raise LooplmError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8")
+        cause = "it holds a NUL" if bad[0] == "\0" else f"byte {ord(bad[0]) & 0xFF:#x}"
+        raise LooplmError(f"{path}, line {line}: this is not UTF-8 text ({cause}); save the file as UTF-8")
 
 
 def pieces(blocks: Iterable[str]) -> Iterator[Text]:
-    """One document, cut between words, where byte-level tokenizers cut anyway."""
+    """One document, cut between words, where byte-level tokenizers cut anyway. Blank lines around it are left out."""
     text, opens = "", True
     for block in blocks:
         if len(text) >= PIECE_CHARACTERS // 2:
             cut = match.end() if (match := _LAST_WORD.match(text, len(text) // 2)) else len(text)
             yield Text(text[:cut], opens)
             text, opens = text[cut:], False
-        text += block
+        text = _BLANK_LINES.sub("", text + block) if opens else text + block
+    text = text[: text.find("\n", len(text.rstrip())) + 1 or None]
     yield Text("" if opens and text.isspace() else text, opens)
 
 
