@@ -38,7 +38,7 @@ def test_a_sweep_gives_a_table_and_a_plot(command, book, saved, tmp_path):
     status, table, notes = command(*words, "--plot", tmp_path / "plot.svg")
     assert status == 0 and "prefill: full depth" in notes and len(reports) == 6
     for report, line in zip(reports, table.splitlines()[2:], strict=True):
-        assert line.startswith(report["model"]) and f" {report['loss']:.4f} [" in line
+        assert line.startswith(report["model"]) and f" {report['loss']:.4f} \u00b1" in line
     assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
     assert command(*words, "--plot", tmp_path / "plot.svg")[::2] == (
         1,
@@ -54,7 +54,7 @@ def test_accuracy_is_that_of_the_models_own_greedy_answers_to_unseen_problems(co
         open_data(f"task:{task}", companions, 11),
     )
     optimizer, model.companions = torch.optim.AdamW(model.parameters(), 4e-3), companions
-    for step in range(300):
+    for step in range(200):
         batch = data.train.rows(32 * step, 32)
         logits = model(batch.ids, positions=batch.positions).logits
         torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch.targets.flatten()).backward()

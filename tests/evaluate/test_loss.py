@@ -13,6 +13,7 @@ from looplm.data import NO_LOSS
 from looplm.evaluate import Loss, grid, sweep
 from looplm.evaluate.depths import score_depths
 from looplm.evaluate.measurement import mean_interval, share_interval
+from looplm.evaluate.scorer import Scorer
 from looplm.text import Tokenizer
 
 OURO = str(folder("trained-ouro"))
@@ -74,6 +75,23 @@ def test_shared_loops_give_what_each_depth_gives_alone(design):
             scored.losses, F.cross_entropy(output.logits[wanted], targets[wanted], reduction="none")
         )
         assert scored.loops == output.loops[wanted].sum()
+
+
+@pytest.mark.parametrize(
+    ("design", "options", "shares"),
+    [("ouro", {"exit_threshold": 0.7}, True), ("universal", {}, True), ("plt", {}, False), ("huginn", {}, False)],
+)
+def test_the_engine_shares_loops_where_it_can_and_gives_what_the_model_gives(design, options, shares):
+    model = lively(design, size=1)
+    llm, ids = looplm.LLM(model, prefill_chunk=16, prefix_cache=False), random_ids(1, 40)
+    scorer = Scorer(llm, [1, 2, 4], seed=0, **options)
+    for depth in (2, 4, 1):
+        before, output = llm.engine.runner.row_passes, model(ids[:, :-1], depth, **options)
+        whole, ending = scorer.at(depth, [(ids[0].tolist(), 1), (ids[0, :30].tolist(), 25)])
+        expected = -F.cross_entropy(output.logits[0], ids[0, 1:], reduction="none").detach().numpy()
+        np.testing.assert_allclose([*whole.logprobs, *ending.logprobs], [*expected, *expected[24:29]], atol=1e-4)
+        assert whole.loops.tolist() == output.loops[0].tolist()
+        assert (llm.engine.runner.row_passes == before) == (shares and depth != 2)
 
 
 def test_a_sweep_of_depths_runs_only_the_loops_of_the_deepest():
@@ -174,6 +192,6 @@ def test_intervals_cover_the_truth_95_times_in_100():
     ],
 )
 def test_a_bad_setting_is_refused_before_any_runs(choices, message, book, monkeypatch):
-    monkeypatch.delattr(Loss, "measure_depths")
+    monkeypatch.delattr(Loss, "measure_exact")
     with pytest.raises(LooplmError, match=message):
         run(book, **choices)

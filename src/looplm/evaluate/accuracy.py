@@ -1,5 +1,6 @@
 """Accuracy on a generated task, over problems that no training run has seen."""
 
+from collections.abc import Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -32,7 +33,10 @@ class Accuracy:
         self._limit, self._max_tokens, self._temperature = limit or DEFAULT_PROBLEMS, max_tokens, temperature or 0
         self._problems: dict[int, list[Problem]] = {}
 
-    def measure(self, llm: "LLM", setting: Setting, seed: int) -> Measurement:
+    def measure(self, llm: "LLM", settings: Sequence[Setting], seed: int) -> list[Measurement]:
+        return [self._solve(llm, setting, seed) for setting in settings]  # each depth writes its own text
+
+    def _solve(self, llm: "LLM", setting: Setting, seed: int) -> Measurement:
         if not llm.tokenizer:
             raise LooplmError(f"a task needs a tokenizer, and {setting.model} has no tokenizer.json")
         if seed not in self._problems:

@@ -1,7 +1,9 @@
 """Scores tokens at several depths in one forward pass, since a depth's loops are the first loops of a deeper one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from looplm.data import NO_LOSS
 from looplm.model.forward import Run
 from looplm.model.network import Network
 from looplm.model.rows import State
+from looplm.ops import reference
 
 _LOGITS_AT_ONCE = 1 << 20  # small enough to stay in cache for the softmax
 _FEWEST_ROWS = 256  # for each reading of a large head
@@ -40,6 +43,10 @@ class _ScoringRun(Run):
     def __init__(self, network: Network, ids: Tensor, targets: Tensor, depths: Sequence[int]) -> None:
         self._start = perf_counter()
         super().__init__(network, ids, None, max(depths), None, False)
+        if network.embedding.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            self.rows = [
+                replace(rows, ops=SimpleNamespace(**vars(reference) | {"linear": _linear})) for rows in self.rows
+            ]
         self._wanted, self._early = targets != NO_LOSS, set(depths) - {max(depths)}
         self._targets = targets[self._wanted]
         self.scored: dict[int, Scored] = {}
@@ -58,6 +65,11 @@ class _ScoringRun(Run):
         else:
             losses = _losses(logits[self._wanted], self._targets)
         return Scored(losses, int(self.depths[self._wanted].sum()), perf_counter() - self._start)
+
+
+def _linear(x: Tensor, weight: Tensor) -> Tensor:
+    """oneDNN's product, as torch.compile calls it. F.linear gives float32 to MKL, which has half the speed on AMD."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
 def _losses(logits: Tensor, targets: Tensor) -> Tensor:

@@ -1,18 +1,22 @@
 """Published benchmarks, as lm-evaluation-harness defines them."""
 
 import difflib
+import math
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from looplm.errors import LooplmError
 from looplm.evaluate.measurement import Measurement, Score, Z, check_count, share_interval
+from looplm.evaluate.scorer import Scorer
 from looplm.evaluate.setting import Setting
 from looplm.tasks import TASKS
 
 if TYPE_CHECKING:
+    from looplm.evaluate.harness_model import HarnessModel
     from looplm.llm import LLM
 
 _ACCURACIES = ("acc", "acc_norm", "exact_match")
@@ -58,12 +62,20 @@ class Harness:
             "gen_kwargs": generation,
         }
 
-    def measure(self, llm: "LLM", setting: Setting, seed: int) -> Measurement:
-        from lm_eval import simple_evaluate
-
+    def measure(self, llm: "LLM", settings: Sequence[Setting], seed: int) -> list[Measurement]:
         from looplm.evaluate.harness_model import HarnessModel
 
-        model = HarnessModel(llm, **setting.options, max_length=self._context, seed=seed)
+        threshold, measurements = settings[0].exit_threshold, []
+        scorer = Scorer(llm, [setting.depth for setting in settings], exit_threshold=threshold, seed=seed)
+        for setting in settings:
+            model = HarnessModel(llm, setting.depth, threshold, self._context, seed)
+            model.scorer = scorer
+            measurements.append(self._evaluate(model, seed))
+        return measurements
+
+    def _evaluate(self, model: "HarnessModel", seed: int) -> Measurement:
+        from lm_eval import simple_evaluate
+
         seeds = dict.fromkeys(("numpy_random_seed", "torch_random_seed", "fewshot_random_seed"), _HARNESS_SEED + seed)
         try:
             with redirect_stdout(sys.stderr):
@@ -91,7 +103,8 @@ class Harness:
 
 def _numbers(result: dict[str, Any]) -> dict[str, float]:
     """The metrics, each named "metric,filter"."""
-    return {key: float(value) for key, value in result.items() if "," in key and isinstance(value, int | float)}
+    numbers = {key: float(value) for key, value in result.items() if "," in key and isinstance(value, int | float)}
+    return {key: value for key, value in numbers.items() if math.isfinite(value)}  # JSON has no others
 
 
 def _scores(task: str, result: dict[str, float], count: int | None) -> list[Score]:

@@ -12,8 +12,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from looplm.errors import LooplmError
 from looplm.evaluate.measurement import check_count, in_batches
+from looplm.evaluate.scorer import Scorer
 from looplm.llm import LLM
-from looplm.results import Result
 
 _REQUESTS_AT_ONCE = 256
 # What a task may set, and otherwise gets. As with the harness's own back end, a penalty is the checkpoint's.
@@ -44,12 +44,15 @@ class HarnessModel(TemplateLM):
             raise LooplmError("a task needs a tokenizer, and this model has no tokenizer.json")
         check_count("context", max_length, 2, self.llm.spec.context)
         self._text = self.llm.tokenizer
-        self._options = {"loops": loops, "exit_threshold": exit_threshold, "seed": seed}
+        self._depth, self._options = (
+            self.llm.spec.checked_loops(loops),
+            {"exit_threshold": exit_threshold, "seed": seed},
+        )
+        self.scorer = Scorer(self.llm, [self._depth], **self._options)  # a sweep gives one that its depths share
         self._prefix, self._thinks = self._text.encode(""), False
         self.max_length = max_length or self.llm.spec.context
-        self._window = min(self.max_length, self.llm.spec.context - 1)  # the engine holds the last target too
         self.tokens = self.loops = 0  # scored or generated, and their depths' sum
-        self.seconds = 0.0  # in the engine
+        self._generating_seconds = 0.0
         self.prompts: list[list[int]] = []
 
     @property
@@ -59,14 +62,20 @@ class HarnessModel(TemplateLM):
     @property
     def prefix_token_id(self) -> int:
         backend, named, _ = self._text.files
-        return backend.token_to_id(named["bos_token"]) if "bos_token" in named else self.eot_token_id
+        bos_id = backend.token_to_id(named["bos_token"]) if "bos_token" in named else None
+        return self.eot_token_id if bos_id is None else bos_id
 
     @property
     def tokenizer_name(self) -> str:
         return f"looplm-{self._text.size}"
 
+    @property
+    def seconds(self) -> float:
+        """In the engine."""
+        return self._generating_seconds + self.scorer.seconds[self._depth]
+
     def get_model_info(self) -> dict[str, Any]:
-        return {"mean_depth": self.loops / max(1, self.tokens)}
+        return {"mean_depth": self.loops / max(1, self.tokens), "prefill": "the depth and exits of decoding"}
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         ids = self._text.encode(string)
@@ -79,40 +88,31 @@ class HarnessModel(TemplateLM):
             return self._text.decode(self._text.encode_chat(chat_history))
         return self.apply_chat_template(chat_history[:-1]) + chat_history[-1]["content"]
 
-    def _run(self, prompts: list[tuple[list[int], dict[str, Any]]], **shared: Any) -> list[Result]:
-        """Each prompt has options of its own."""
-        start, llm = perf_counter(), self.llm
-        results = llm.complete([llm.prepare(ids, **own, **shared, **self._options) for ids, own in prompts])
-        self.seconds += perf_counter() - start
-        return results
-
     def _count(self, loops: Sequence[int], prompt: list[int]) -> None:
         self.tokens, self.loops = self.tokens + len(loops), self.loops + sum(loops)
         self.prompts += [prompt] if len(self.prompts) < 8 and prompt not in self.prompts else []
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        texts = [(context + ending)[-self._window - 1 :] for _, context, ending in requests]
+        texts = [(context + ending)[-self.max_length - 1 :] for _, context, ending in requests]
         starts = [len(text) - len(ending) for text, (_, _, ending) in zip(texts, requests, strict=True)]
         if min(starts, default=1) < 1:
-            raise LooplmError(f"the task scores an answer that is longer than the context of {self._window} tokens")
+            raise LooplmError(f"the task scores an answer that is longer than the context of {self.max_length} tokens")
         answers = [(0.0, True)] * len(texts)
         order = sorted(
             (index for index in range(len(texts)) if starts[index] < len(texts[index])), key=texts.__getitem__
         )
         for batch in in_batches(order, _REQUESTS_AT_ONCE, "scoring"):  # neighbours share their prefix
-            prompts = [(texts[index], {"score_from": starts[index]}) for index in batch]
-            results = self._run(prompts, max_tokens=0, prompt_logprobs=1)
-            for index, result in zip(batch, results, strict=True):
-                rows = [list(entry.values()) for entry in result.prompt_logprobs or ()]
-                answers[index] = sum(row[0] for row in rows), all(row[0] == max(row) for row in rows)
-                self._count(result.prompt_loops or (), texts[index][: starts[index]])
+            scored = self.scorer.at(self._depth, [(texts[index], starts[index]) for index in batch])
+            for index, scores in zip(batch, scored, strict=True):
+                answers[index] = float(scores.logprobs.sum()), bool(scores.likeliest.all())
+                self._count(scores.loops.tolist(), texts[index][: starts[index]])
                 if (key := requests[index][0]) is not None:
                     self.cache_hook.add_partial("loglikelihood", key, answers[index])
         return answers
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         windows = [
-            list(get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, self._window, 1))
+            list(get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1))
             for request in requests
         ]
         flat = [(None, *make_disjoint_window(window)) for document in windows for window in document]
@@ -127,8 +127,11 @@ class HarnessModel(TemplateLM):
             room = self.max_length - options["max_tokens"]
             for batch in in_batches(list(alike), _REQUESTS_AT_ONCE, "generating"):
                 prompts = [self.tok_encode(requests[i].args[0])[-room:] or [self.prefix_token_id] for i in batch]
-                samples = [{"sample": index if options["temperature"] else 0} for index in batch]
-                results = self._run(list(zip(prompts, samples, strict=True)), **options)
+                start, samples = perf_counter(), [index if options["temperature"] else 0 for index in batch]
+                results = self.llm.complete(
+                    [self.llm.prepare(ids, sample=n, **options) for ids, n in zip(prompts, samples, strict=True)]
+                )
+                self._generating_seconds += perf_counter() - start
                 for index, prompt, result in zip(batch, prompts, results, strict=True):
                     answers[index] = postprocess_generated_text(
                         result.text, until, "</think>" if self._thinks else None
@@ -151,4 +154,5 @@ class HarnessModel(TemplateLM):
             raise LooplmError(f"the task generates {tokens} tokens in a context of {self.max_length}; lower max_tokens")
         sampling = {key: settings.get(key, default) for key, default in _SAMPLING.items()}
         # A stop string must not end the reasoning, so there the answer is cut afterwards.
-        return sampling | {"max_tokens": tokens, "stop": [] if self._thinks else until}, until
+        stop = [] if self._thinks else until
+        return sampling | self._options | {"loops": self._depth, "max_tokens": tokens, "stop": stop}, until

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from time import perf_counter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,6 +20,7 @@ from looplm.errors import LooplmError
 from looplm.evaluate.accuracy import DEFAULT_PROBLEMS
 from looplm.evaluate.depths import score_depths
 from looplm.evaluate.measurement import Measurement, Score, check_count, in_batches, mean_interval
+from looplm.evaluate.scorer import Scorer
 from looplm.evaluate.setting import Setting
 from looplm.tasks import Task
 
@@ -52,7 +52,7 @@ class Loss:
             self._opened[setting.model] = _Data(self._sources, setting, self._context, self._limit)
         return self._opened[setting.model]
 
-    def measure_depths(self, settings: Sequence[Setting], seed: int) -> list[Measurement]:
+    def measure_exact(self, settings: Sequence[Setting], seed: int) -> list[Measurement]:
         """With the PyTorch model, for exact settings that differ only in depth."""
         first, tallies = settings[0], [_Tally() for _ in settings]
         data, model = self.data(first), load(first.model, first.dtype, initial_state=first.initial_state)
@@ -66,34 +66,29 @@ class Loss:
                 tally.loops, tally.seconds = tally.loops + loops, tally.seconds + seconds
         return [data.measurement(tally, "pytorch") for tally in tallies]
 
-    def measure(self, llm: "LLM", setting: Setting, seed: int) -> Measurement:
+    def measure(self, llm: "LLM", settings: Sequence[Setting], seed: int) -> list[Measurement]:
         """With the engine."""
-        data, tally, start = self.data(setting), _Tally(), perf_counter()
-        options = setting.options | {"max_tokens": 0, "prompt_logprobs": 0, "seed": seed}
+        data, tallies = self.data(settings[0]), {setting.depth: _Tally() for setting in settings}
+        scorer = Scorer(llm, list(tallies), exit_threshold=settings[0].exit_threshold, seed=seed)
         for (batch,) in in_batches(data.batches(4 * _BATCH_TOKENS), 1, "scoring"):
             runs = [data.runs[index] for index in batch]
             wanted = [np.flatnonzero(run.targets != NO_LOSS) for run in runs]
-            results = llm.complete(
-                [
-                    llm.prepare(run.tokens, score_from=int(places[0]) + 1, **options)
-                    for run, places in zip(runs, wanted, strict=True)
-                ]
-            )
-            for index, places, result in zip(batch, wanted, results, strict=True):
-                logprobs = np.array([next(iter(entry.values())) for entry in result.prompt_logprobs or ()], np.float32)
-                tally.losses[index] = -logprobs[places - places[0]]
-                tally.loops += int(np.array(result.prompt_loops)[places - places[0]].sum())
-        tally.seconds = perf_counter() - start
-        return data.measurement(tally, "engine")
+            prompts = [(run.tokens.tolist(), int(places[0]) + 1) for run, places in zip(runs, wanted, strict=True)]
+            for depth, tally in tallies.items():
+                for index, places, scores in zip(batch, wanted, scorer.at(depth, prompts), strict=True):
+                    tally.losses[index] = -scores.logprobs[places - places[0]].astype(np.float32)
+                    tally.loops += int(scores.loops[places - places[0]].sum())
+                tally.seconds = scorer.seconds[depth]
+        return [data.measurement(tallies[setting.depth], "engine") for setting in settings]
 
 
 class _Data:
     """The sources in one model's tokens."""
 
     def __init__(self, sources: Sources, setting: Setting, context: int | None, limit: int | None) -> None:
-        companions, self._most = setting.checkpoint.companions(), setting.spec.context - 1
-        if (context or 0) > setting.spec.context:
-            raise LooplmError(f"context {context} is more than the {setting.spec.context} that {setting.model} has")
+        companions, self._most = setting.checkpoint.companions(), setting.spec.context
+        if (context or 0) > self._most:
+            raise LooplmError(f"context {context} is more than the {self._most} that {setting.model} has")
         trained = json.loads(companions[GENERATION_CONFIG]).get("trained_context")
         self.context = min(context or trained or DEFAULT_CONTEXT, self._most)
         self._encoder = encoder = Encoder.from_companions(companions)
@@ -107,7 +102,7 @@ class _Data:
             yield from self._encoder.completions(source.problems("test", 0, DEFAULT_PROBLEMS))
             return
         if source.facts.longest > self._most:
-            needs = f"has {source.facts.longest + 1} tokens, and the model's context is {self._most + 1}"
+            needs = f"needs a context of {source.facts.longest} tokens, and the model has {self._most}"
             raise LooplmError(f"{source.facts.longest_place}: this example, the longest, {needs}")
         yield from self._windows(source.text)
         yield from (source.example(index, self._most) for index in range(source.examples))

@@ -40,7 +40,8 @@ class Measurement:
 
 
 class Benchmark(Protocol):
-    def measure(self, llm: "LLM", setting: "Setting", seed: int) -> Measurement: ...
+    def measure(self, llm: "LLM", settings: Sequence["Setting"], seed: int) -> list[Measurement]:
+        """For settings that differ only in depth."""
 
 
 def mean_interval(values: np.ndarray) -> Interval | None:

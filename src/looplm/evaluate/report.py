@@ -1,5 +1,6 @@
 """A sweep's reports as a table, and as a plot of quality against time."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,21 +18,27 @@ _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 def _varying(reports: Sequence[Report]) -> list[str]:
-    return [axis for axis in _AXES if len({report[axis] for report in reports}) > 1]
+    def values(*axes: str) -> int:
+        return len({tuple(report[axis] for axis in axes) for report in reports})
+
+    implied = "dtype" if values("quantize", "dtype") == values("quantize") else None
+    return [axis for axis in _AXES if values(axis) > 1 and axis != implied]
 
 
 def _estimate(report: Report, name: str, sign: str = "") -> str:
     if name not in report:
         return ""
-    interval = report[f"{name}_interval"]
-    style = f"{sign}.4f" if abs(report[name]) < 1e4 else ".3e"
-    return f"{report[name]:{style}}" + (f" [{interval[0]:{style}}, {interval[1]:{style}}]" if interval else "")
+    value, interval = report[name], report[f"{name}_interval"]
+    style = ".4f" if abs(value) < 1e4 else ".3e"
+    if interval and math.isclose(value - interval[0], interval[1] - value, rel_tol=1e-6):
+        return f"{value:{sign}{style}} \u00b1{interval[1] - value:{style}}"
+    return f"{value:{sign}{style}}" + (f" [{interval[0]:{style}}, {interval[1]:{style}}]" if interval else "")
 
 
 def _time(report: Report) -> tuple[str, float]:
     """One clock for a whole sweep: if any setting generated text, they all did."""
     if "generated" in report:
-        return "ms per generated token", report["generated"]["ms_per_token"]
+        return "ms a token", report["generated"]["ms_per_token"]
     return "seconds", report["seconds"]
 
 
@@ -64,11 +71,18 @@ def table(reports: Sequence[Report]) -> Table:
 
 
 def caption(reports: Sequence[Report]) -> str:
-    first, varying = reports[0], _varying(reports)
-    fixed = [f"{axis} {first[axis]}" for axis in _AXES[1:] if axis not in varying and first[axis] is not None]
-    size = f"{first['problems']:,} problems of {first['task']}" if "task" in first else f"{first['bytes']:,} bytes"
-    prefill = " or ".join(dict.fromkeys(report["prefill"] for report in reports))
-    return f"{size}; {', '.join(fixed)}; prefill: {prefill}. In brackets: 95% confidence."
+    """What the table's lines have in common."""
+    first = reports[0]
+    common = [
+        axis for axis in _AXES[1:] if first[axis] is not None and all(each[axis] == first[axis] for each in reports)
+    ]
+    parts = [f"{first['problems']:,} problems of {first['task']}" if "task" in first else f"{first['bytes']:,} bytes"]
+    parts += [", ".join(f"{axis} {first[axis]}" for axis in common)] * bool(common)
+    policies = dict.fromkeys(report["prefill"].partition(",")[0] for report in reports)
+    parts += [f"prefill: {' or '.join(policies)}", "intervals are 95%"]
+    if "generated" in first:
+        parts += [f"time, KL and top token are from {first['generated']['tokens']} generated tokens"]
+    return "; ".join(parts)
 
 
 def check_plot(path: Path) -> None:
@@ -86,31 +100,41 @@ def plot(reports: Sequence[Report], path: Path) -> None:
     from matplotlib.figure import Figure
 
     *others, last = _varying(reports) or ["loops"]
-    # Models with different tokenizers can be compared only by the byte.
-    metric = "bits_per_byte" if "bits_per_byte" in reports[0] else reports[0]["metrics"][0]
     lines: dict[str, list[Report]] = {}
     for report in reports:
         lines.setdefault(", ".join(_label(report, axis) for axis in others), []).append(report)
+    # Models with different tokenizers can be compared only by the byte.
+    metric = "bits_per_byte" if "bits_per_byte" in reports[0] else reports[0]["metrics"][0]
+    paired = "model" not in (*others, last) and any(report.get("change_interval") for report in reports)
+    panels = [(metric.replace("_", " "), [_quality(report, metric, paired) for report in reports])]
+    if any("kl" in report.get("generated", {}) for report in reports):
+        panels.append(
+            ("KL from the exact model, on generated text", [_quality(each["generated"], "kl") for each in reports])
+        )
     with rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(7.5, 4.8), layout="constrained")
-        axes = figure.subplots()
-        for label, points in lines.items():
-            times, values = [_time(point)[1] for point in points], [point[metric] for point in points]
-            intervals = [point[f"{metric}_interval"] or (point[metric],) * 2 for point in points]
-            errors = [
-                [abs(value - ends[side]) for value, ends in zip(values, intervals, strict=True)] for side in (0, 1)
-            ]
-            axes.errorbar(times, values, errors, marker="o", capsize=3, elinewidth=0.7, label=label)
-            for point, time, value in zip(points, times, values, strict=True):
-                depth = "" if point["mean_depth"] == point["loops"] else f"\ndepth {point['mean_depth']:.2f}"
-                axes.annotate(
-                    _label(point, last) + depth, (time, value), (5, 5), textcoords="offset points", fontsize=8
-                )
-        axes.set(xlabel=_time(reports[0])[0], ylabel=f"{metric.replace('_', ' ')}, with 95% intervals")
-        axes.margins(x=0.15)
-        axes.grid(alpha=0.3)
+        figure = Figure(figsize=(2 + 4.5 * len(panels), 4.8), layout="constrained")
+        for axes, (title, qualities) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+            for label, points in lines.items():
+                times = [_time(point)[1] for point in points]
+                values, *errors = zip(*(qualities[reports.index(point)] for point in points), strict=True)
+                axes.errorbar(times, values, errors, marker="o", capsize=3, elinewidth=0.7, label=label)
+                for point, time, value in zip(points, times, values, strict=True):
+                    depth = "" if point["mean_depth"] == point["loops"] else f" ({point['mean_depth']:.1f})"
+                    axes.annotate(
+                        f"{'none' if point[last] is None else point[last]}{depth}",
+                        (time, value),
+                        (5, 5),
+                        textcoords="offset points",
+                        fontsize=8,
+                    )
+            axes.set(xlabel=_time(reports[0])[0], ylabel=title)
+            axes.margins(0.12)
+            axes.grid(alpha=0.3)
+        bars = "the change from the deepest exact setting" if paired else "each point"
+        depths = " (mean depth)" * any(report["mean_depth"] != report["loops"] for report in reports)
+        figure.suptitle(f"Labels: {last.replace('_', ' ')}{depths}. Bars: 95% intervals of {bars}.", fontsize=9)
         if others:
-            axes.legend(fontsize=8)
+            figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, fontsize=8)
         try:
             with replacing(path) as partial:
                 figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)
@@ -118,6 +142,16 @@ def plot(reports: Sequence[Report], path: Path) -> None:
             raise LooplmError(f"cannot write {path}: {error.strerror}") from error
 
 
+def _quality(report: Report, metric: str, paired: bool = False) -> tuple[float, float, float]:
+    """A value, and how far its interval reaches below and above it."""
+    value = report.get(metric, 0.0)
+    if paired:  # the change is in the first metric, of which the others are multiples
+        low, high = report.get("change_interval") or (0, 0)
+        margin = (high - low) / 2 * (value / report["loss"] if "loss" in report else 1)
+        return value, margin, margin
+    low, high = report.get(f"{metric}_interval") or (value, value)
+    return value, abs(value - low), abs(high - value)
+
+
 def _label(report: Report, axis: str) -> str:
-    named = axis in ("loops", "exit_threshold")
-    return f"{axis.replace('_', ' ')} {report[axis]}" if named else str(report[axis] or "unquantised")
+    return report[axis] if axis == "model" else f"{axis.replace('_', ' ')} {report[axis]}".lower()

@@ -117,7 +117,9 @@ def grid(model: str | Sequence[str], **choices: Any) -> list[Setting]:
     if unknown := [name for name in choices if name not in names]:
         raise LooplmError(f"unknown setting {unknown[0]!r}; there are {', '.join(names)}")
     given: list[Any] = [(choices | {"model": model}).get(name) for name in names]
-    axes = [list(each) or [None] if isinstance(each, list | tuple | range) else [each] for each in given]
+    axes: list[list[Any]] = [
+        list(each) or [None] if isinstance(each, list | tuple | range) else [each] for each in given
+    ]
     if (count := math.prod(map(len, axes))) > MAX_SETTINGS:
         raise LooplmError(f"a sweep has at most {MAX_SETTINGS} settings, and this one has {count}")
     return list(dict.fromkeys(Setting(*values) for values in product(*axes)))

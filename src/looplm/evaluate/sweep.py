@@ -62,13 +62,14 @@ def _measure(
     texts: list[Generated] = []
     for group in _grouped(settings, lambda setting: setting.weights):
         if isinstance(benchmark, Loss) and (exact := [setting for setting in group if not setting.needs_engine]):
-            measured |= zip(exact, benchmark.measure_depths(exact, seed), strict=True)
+            measured |= zip(exact, benchmark.measure_exact(exact, seed), strict=True)
         if tokens or any(setting not in measured for setting in group):
             gc.collect()  # the weights before these
             llm = group[0].open()
-            for setting in group:
-                measured[setting] = measured.get(setting) or benchmark.measure(llm, setting, seed)
-                texts += [Generated.sample(llm, setting, measured[setting].prompts, tokens, seed)] if tokens else []
+            left = [setting for setting in group if setting not in measured]
+            for depths in _grouped(left, lambda setting: setting.exit_threshold):
+                measured |= zip(depths, benchmark.measure(llm, depths, seed), strict=True)
+            texts += [Generated.sample(llm, each, measured[each].prompts, tokens, seed) for each in group if tokens]
             del llm
     return measured, texts
 
