@@ -141,7 +141,7 @@ def time_to_loss(work: Work, rates: list[float], shares: list[float]) -> None:
 def memory(work: Work) -> None:
     theirs = apart(baseline, work).peak_bytes
     print(f"baseline: {theirs / 1e9:.2f} GB", flush=True)
-    for settings in ({"compile": False}, {"compile": True}, {"compile": True, "recompute": True}):
+    for settings in ({"compile": True}, {"compile": True, "recompute": True}):
         peak = apart(ours, work, **settings).peak_bytes
         print(f"looplm, {settings}: {peak / 1e9:.2f} GB, {peak / theirs:.2f} of the baseline's", flush=True)
     for loops in (8, 32):
@@ -155,7 +155,7 @@ def main() -> None:
     parser.add_argument("--data", required=True, help="some megabytes of plain text")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--turns", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=120, help="of the baseline, for `loss`")
+    parser.add_argument("--steps", type=int, default=50, help="of the baseline, for `loss`")
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3])
     parser.add_argument("--shares", type=float, nargs="+", default=[0.2, 0.25, 0.33, 0.5, 1])
     given = parser.parse_args()
@@ -164,11 +164,11 @@ def main() -> None:
     if given.part == "small":
         speed(work, given.turns, eager=True)
     elif given.part == "large":
-        speed(replace(work, size=12, blocks=12, vocab_size=8192, batch=32, steps=3), given.turns, eager=False)
+        speed(replace(work, size=12, blocks=12, vocab_size=8192, batch=32, steps=2), given.turns, eager=False)
     elif given.part == "loss":
         time_to_loss(replace(work, steps=given.steps), given.rates, given.shares)
     else:
-        memory(replace(work, vocab_size=49152, loops=8, steps=3))
+        memory(replace(work, vocab_size=49152, loops=8, batch=MICRO_BATCH, steps=2))
 
 
 if __name__ == "__main__":

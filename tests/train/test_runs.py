@@ -73,8 +73,9 @@ def test_the_seed_decides_the_run(run):
     assert weights[0] == weights[1] != weights[2]
 
 
-def test_random_depth_gains_from_loops_and_holds_beyond_them(run, book):
-    out = run("parcae", steps=80, batch=8, loops=4)
+def test_random_depth_gains_from_loops_and_holds_beyond_them(run, book, tmp_path):
+    (design := tmp_path / "core.toml").write_text('preset = "huginn"\nsize = 1\nshape = { core = 1 }')
+    out = run(design, steps=80, batch=8, loops=4)
     assert len({entry["loops"] for entry in log(out)}) > 4
     one, trained, twice = (held_out_loss(out, book, loops) for loops in (1, 4, 8))
     assert trained < one and twice < 1.05 * trained

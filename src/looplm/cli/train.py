@@ -10,7 +10,10 @@ from typer import Argument, Option
 from looplm.cli.output import write
 
 Start = Annotated[str, Argument(metavar="START", help="A design's name such as ouro, a TOML recipe, or a MODEL.")]
-Whole, Number, Name, Switch = int | None, float | None, str | None, bool | None
+Whole = int | None
+Number = float | None
+Name = str | None
+Switch = bool | None
 
 
 def train(
@@ -21,7 +24,7 @@ def train(
     ] = None,
     steps: Annotated[Whole, Option(help="300 by default. A recipe's stages share them in proportion.")] = None,
     seed: Annotated[Whole, Option(help="0 by default.")] = None,
-    size: Annotated[Whole, Option(help="A design's one dial: the width is 64 times it. 4 by default.")] = None,
+    size: Annotated[Whole, Option(help="A design's one dial: the width is 64 times it. 3 by default.")] = None,
     vocab_size: Annotated[Whole, Option(help="Of a design and its new tokenizer.")] = None,
     tokenizer: Annotated[Name, Option(help="Take the tokenizer of this MODEL, rather than train one.")] = None,
     validation: Annotated[list[str] | None, Option(help="Data to validate on. By default some is held out.")] = None,

@@ -42,7 +42,7 @@ class Part(nn.Module):
 
 
 class Linear(Part):
-    matrices = ("weight",)
+    matrices: tuple[str, ...] = ("weight",)
 
     def __init__(
         self, inputs: int, outputs: int, initializer: Initializer | None = None, precise: bool = False

@@ -58,7 +58,7 @@ def keep_freed_memory(keep: bool = True) -> None:
         libc.malloc_trim(0)
 
 
-def compilable(block: torch.nn.Module) -> bool:
+def compilable(block: Block) -> bool:
     """Experts take shapes that depend on the data, and DeltaNet's time is in products already."""
     return isinstance(block.mixer, Attention) and isinstance(block.mlp, Dense)
 
@@ -68,7 +68,7 @@ def compile_blocks(network: Network) -> None:
     for stage in network.stages:
         assert isinstance(stage, Stage)
         for index, block in enumerate(stage.blocks):
-            if compilable(block):
+            if isinstance(block, Block) and compilable(block):
                 block.forward = functools.partial(_forward, block, index)
 
 

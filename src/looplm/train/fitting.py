@@ -15,7 +15,7 @@ from looplm.train.schedule import Schedule
 from looplm.train.settings import RunSettings, StageSettings
 
 _MICRO_TOKENS = {"cpu": 2048, "cuda": 32768}  # more run no faster
-_FLOPS_WORTH_COMPILING = 3e13  # a minute or two on a laptop
+_FLOPS_WORTH_COMPILING = 2e13  # compiling takes half a minute on a laptop, and saves that much of a run this long
 
 
 def compute_dtype(run: RunSettings, ranks: Ranks) -> torch.dtype:

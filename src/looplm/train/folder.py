@@ -43,6 +43,8 @@ class RunFolder:
         record = read_json(self._record)
         if (version := record.get("format_version")) != FORMAT_VERSION:
             raise LooplmError(f"{self._record} has format {version!r}, and this looplm reads {FORMAT_VERSION}; upgrade")
+        if not isinstance(record.get("identity"), dict) or not isinstance(record.get("defaults"), list):
+            raise LooplmError(f"{self._record} is damaged: it does not describe a run")
         return record
 
     def saved_step(self) -> int:

@@ -68,7 +68,11 @@ class Learner:
                 groups["hidden" if muon and part is not model.head and not part.precise else "matrices"] += [parameter]
             else:
                 groups["tables" if part is model else "rest"] += [parameter]
-        settings = {"matrices": {}, "tables": {"boost": table_boost}, "rest": {"decays": False}}
+        settings: dict[str, dict[str, Any]] = {
+            "matrices": {},
+            "tables": {"boost": table_boost},
+            "rest": {"decays": False},
+        }
         adamw = torch.optim.AdamW(
             [{"params": groups[name], **own} for name, own in settings.items()], betas=BETAS, eps=1e-10, fused=True
         )

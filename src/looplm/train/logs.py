@@ -17,13 +17,15 @@ Entry = dict[str, Any]
 
 
 class Logs:
-    def __init__(self, folder: Path, step: int) -> None:
-        """Entries after `step` are forgotten, since those steps will be taken again."""
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        kept = sum(size for size, _ in takewhile(lambda line: line[1]["step"] <= step, self._lines()))
-        with (folder / LOG).open("ab") as file:
-            file.truncate(kept)
         self._events: EventsWriter | None = None
+
+    def rewind(self, step: int) -> None:
+        """Forget the entries after `step`, since those steps will be taken again."""
+        kept = sum(size for size, _ in takewhile(lambda line: line[1]["step"] <= step, self._lines()))
+        with (self.folder / LOG).open("ab") as file:
+            file.truncate(kept)
 
     def _lines(self) -> Iterator[tuple[int, Entry]]:
         if (self.folder / LOG).exists():

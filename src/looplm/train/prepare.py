@@ -147,9 +147,9 @@ def _stage(
     assert stage.context
     if stage.context > spec.context:
         raise LooplmError(f"a context of {stage.context} is more than the model's {spec.context}")
-    stage = stage.model_copy(update=ranks.on_first(lambda: fitted(stage, spec, run, ranks, trainable)))
+    fit = ranks.on_first(lambda: fitted(stage, spec, run, ranks, trainable))
     options = {"validation": given.validation, "overlong": given.overlong}
-    return stage, open_data(given.sources, companions, stage.context, run.seed, **options)
+    return stage.model_copy(update=fit), open_data(given.sources, companions, stage.context, run.seed, **options)
 
 
 def _digest(model: Model) -> str:

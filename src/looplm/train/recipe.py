@@ -21,7 +21,7 @@ from looplm.spec.design import MAX_FILE_BYTES
 from looplm.spec.model import describe
 from looplm.train.settings import RunSettings, StageSettings
 
-TRAINING_SIZE = 4  # of a preset that is named without one
+TRAINING_SIZE = 3  # of a preset that is named without one
 MAX_STAGES = 100
 _DESIGN_KEYS = ("size", "vocab_size")  # the settings that change a design
 F = TypeVar("F", bound=Frozen)

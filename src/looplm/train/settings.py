@@ -51,6 +51,8 @@ class StageSettings(Frozen):
             return self.data
         listed = self.data if isinstance(self.data, list | tuple | dict) else [self.data]
         weights = listed if isinstance(listed, dict) else dict.fromkeys(map(str, listed), 1)
+        if not weights or not all(isinstance(weight, int | float) and weight > 0 for weight in weights.values()):
+            return self.data  # for `looplm.data` to refuse
         left = (1 - sum(self.mix.values())) / sum(weights.values())
         return {source: weight * left for source, weight in weights.items()} | self.mix
 

@@ -18,14 +18,14 @@ def ease_start(network: Network) -> float:
     share = _BRANCHES * (2 * block_applications(spec)) ** -0.5
     for block in network.modules():
         if isinstance(block, Block) and block.modulation is None and block.scale is None:  # those scale themselves
-            ends = block.norms_after if block.norms_branch else (block.mixer.out, block.mlp)
+            ends = list(block.norms_after) if block.norms_branch else [block.get_submodule("mixer.out"), block.mlp]
             for name, parameter in (each for end in ends for each in end.named_parameters()):
                 if name in ("weight", "down", "down.weight"):
-                    parameter *= share
+                    parameter.mul_(share)
     if spec.tied_head:
         return _TIED_TABLE_RATE
-    network.head.weight *= _HEAD
+    network.head.weight.mul_(_HEAD)
     factor = (5 * spec.width / 2) ** 0.5 / spec.embed_scale  # from the size of `layers.fan_in` to 1
     for table in network.parameters(recurse=False):
-        table *= factor
+        table.mul_(factor)
     return _TABLE_RATE / spec.embed_scale

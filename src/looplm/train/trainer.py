@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -62,7 +62,7 @@ def train(
     For `settings`, see `settings.py`. Under torchrun, only the first rank gets the summary.
     """
     recipe = read_recipe(start, settings)
-    with joined() as ranks, warnings.catch_warnings(action="ignore" if ranks.index else None):  # type: ignore[arg-type]
+    with joined() as ranks, warnings.catch_warnings(action="ignore" if ranks.index else None):
         trainer = Trainer(recipe, RunFolder(out, ranks), ranks, Display(quiet or ranks.index > 0))
         summary, corpus, context = trainer.finish(), trainer.corpora[-1], trainer.schedules[-1].context
     del trainer
@@ -76,12 +76,8 @@ class Trainer:
     def __init__(self, recipe: Recipe, folder: RunFolder, ranks: Ranks, display: Display) -> None:
         self.run, self.folder, self.ranks, self.display = recipe.run, folder, ranks, display
         ready = prepare(recipe, folder, ranks)
-        self.model, self.schedules, self.corpora, self.record = (
-            ready.model,
-            ready.schedules,
-            ready.corpora,
-            ready.record,
-        )
+        self.model, self.schedules, self.corpora = ready.model, ready.schedules, ready.corpora
+        self.record, self.logs = ready.record, Logs(folder.path)
         self.steps = sum(schedule.steps for schedule in self.schedules)
         self.parameters = sum(parameter.numel() for parameter in Model(self.model.spec).parameters())
         self.compiled = should_compile(self.run, self.model.spec, self.schedules, ranks)
@@ -91,7 +87,6 @@ class Trainer:
         self.learner = Learner(
             self.model, ranks, muon=self.run.uses_muon, dtype=dtype, shard=self.run.shard, table_boost=boost
         )
-        self.logs: Logs | None = None  # the first rank's
         spec, trained = self.model.spec, sum(parameter.numel() for parameter in self.learner.parameters.values())
         size = f"{self.parameters:,} parameters" + f" ({trained:,} in LoRA)" * bool(self.run.lora)
         place = f"{ranks.count} x {ranks.device.type}" if ranks.count > 1 else ranks.device.type
@@ -103,7 +98,7 @@ class Trainer:
             if done := self.ranks.on_first(self.folder.saved_step):
                 self.folder.restore(done, self.learner.state())
                 self.display.note(f"Resuming after step {done}." if done < self.steps else "This run has finished.")
-            self._on_logs(lambda: setattr(self, "logs", Logs(self.folder.path, done)))
+            self._log(self.logs.rewind, done)
             keep_freed_memory()
             try:
                 with self.display.bar, explaining_failure():
@@ -111,14 +106,16 @@ class Trainer:
             finally:
                 keep_freed_memory(False)
                 with suppress(OSError):  # a full disk has been reported
-                    self.logs and self.logs.close()
-            self._on_logs(lambda: self.logs and self.logs.plot())
-        return self._summary(self.logs) if self.logs else None
+                    self.logs.close()
+            self._log(self.logs.plot)
+        return None if self.ranks.index else self._summary()
 
-    def _on_logs(self, action: Any) -> None:
+    def _log(self, action: Callable[..., None], *arguments: Any) -> None:
+        """The first rank alone keeps the logs."""
+
         def attempt() -> None:
             with self.folder.writing():
-                action()
+                action(*arguments)
 
         self.ranks.on_first(attempt)
 
@@ -152,7 +149,7 @@ class Trainer:
             for step, index, own, first_row in self._remaining(done):
                 try:
                     entry = self._step(step, index, own, first_row)
-                    self._on_logs(lambda: self.logs and self.logs.write(entry))  # noqa: B023 (called at once)
+                    self._log(self.logs.write, entry)
                     self.display.show(entry, self.steps)
                     late = not self.run.save_every and time.monotonic() > saved_at + SECONDS_BETWEEN_SAVES
                     stop, late = self.ranks.any(interrupted.is_set(), late)
@@ -195,12 +192,12 @@ class Trainer:
         for start in range(first, end, micro * self.ranks.count):
             own = start + micro * self.ranks.index
             batch = split.rows(own, micro) if own + micro <= end else _padded(split, own, end, micro)
-            yield own, Batch(*(None if part is None else part.to(self.ranks.device) for part in batch))
+            yield own, Batch._make(None if part is None else part.to(self.ranks.device) for part in batch)
 
     def _save(self, step: int, index: int) -> None:
         self._measure(self.schedules[index], self.corpora[index].train, 1)  # the last update may have ruined the model
         plain, dtype = Model(self.model.spec, self.model.companions), getattr(torch, self.run.save_dtype)
-        values = {}
+        values: dict[str, torch.Tensor] = {}
         for name, _ in plain.named_parameters():
             value = lora.merged(self.model, name)
             values |= {name: value.to("cpu", dtype)} if self.ranks.index == 0 else {}
@@ -208,14 +205,12 @@ class Trainer:
             plain.assign(values.__getitem__)
         self.folder.save(step, self.record, plain if values else None, self.learner.state())
 
-    def _summary(self, logs: Logs) -> Summary:
+    def _summary(self) -> Summary:
         seconds, last = 0.0, Entry()
-        for last in logs.entries():
+        for last in self.logs.entries():
             seconds += last["seconds"]
-        tokens, checked = (
-            sum(each.steps * each.batch * each.context for each in self.schedules),
-            last.get("validation", {}),
-        )
+        tokens = sum(each.steps * each.batch * each.context for each in self.schedules)
+        checked = last.get("validation", {})
         figures = last.get("loss"), checked.get("loss"), checked.get("bits_per_byte")
         return Summary(self.steps, self.parameters, tokens, seconds, tokens / seconds if seconds else 0, *figures)
 
@@ -224,7 +219,7 @@ def _padded(split: Split, first: int, end: int, count: int) -> Batch:
     real = max(0, end - first)
     batch = split.rows(min(first, end - 1), max(1, real))
     order = torch.arange(count).clamp(max=len(batch.ids) - 1)
-    batch = Batch(*(None if part is None else part[order] for part in batch))
+    batch = Batch._make(None if part is None else part[order] for part in batch)
     batch.targets[real:] = NO_LOSS
     return batch
 
@@ -261,4 +256,4 @@ def _sample(out: str | os.PathLike[str], corpus: Corpus, context: int, seed: int
     except LooplmError as error:
         warnings.warn(f"the model is saved, but there is no sample: {error}", LooplmWarning, 2)
         return None
-    return llm.tokenizer and llm.tokenizer.decode(ids + result.token_ids)
+    return llm.tokenizer.decode(ids + result.token_ids) if llm.tokenizer else None
