@@ -69,7 +69,7 @@ def compile_blocks(network: Network) -> None:
         assert isinstance(stage, Stage)
         for index, block in enumerate(stage.blocks):
             if isinstance(block, Block) and compilable(block):
-                block.forward = functools.partial(_forward, block, index)
+                block.forward = functools.partial(_forward, block, index)  # type: ignore[method-assign]
 
 
 @functools.cache
