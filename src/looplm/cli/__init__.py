@@ -8,18 +8,26 @@ from typing import NoReturn
 import typer
 
 from looplm.cli.chat import chat
+from looplm.cli.convert import convert
+from looplm.cli.evaluate import evaluate
+from looplm.cli.export import export
 from looplm.cli.generate import generate
+from looplm.cli.inspect import inspect
 from looplm.cli.output import note
+from looplm.cli.plan import plan
+from looplm.cli.serve import serve
+from looplm.cli.train import train
 from looplm.errors import LooplmError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(generate)
-app.command()(chat)
+for command in (generate, chat, serve, train, convert, export, plan, inspect):
+    app.command()(command)
+app.command("eval")(evaluate)
 
 
 @app.callback(invoke_without_command=True)
 def overview(context: typer.Context) -> None:
-    """Run looped (recurrent-depth) transformers."""
+    """Plan, train, inspect, run and serve looped (recurrent-depth) transformers."""
     if not context.invoked_subcommand:
         print(context.get_help())
 
