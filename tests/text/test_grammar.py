@@ -138,3 +138,10 @@ def test_only_a_strict_tool_must_be_enforceable(grammars):
     assert grammars.constraint(answer_grammar(None, [Tool("f", parameters)], required=True), [5], False).allowed().any()
     with pytest.raises(LooplmError, match="uniqueItems"):
         grammars.constraint(answer_grammar(None, [Tool("f", parameters, True)], required=True), [5], False)
+
+
+@pytest.mark.parametrize(("key", "verdict"), [("n", True), ("other", False)])
+def test_a_forced_call_has_only_declared_arguments(tokenizer, grammars, key, verdict):
+    constraint = grammars.constraint(answer_grammar(None, [NOTE], required=True), [5], False)
+    text = json.dumps({"name": "note", "arguments": {key: 1}})
+    assert accepts(tokenizer, constraint, f"<tool_call>{text}</tool_call>") == verdict

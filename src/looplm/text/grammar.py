@@ -48,7 +48,9 @@ def _json(schema: Schema, strict: bool) -> str:
 
 def _json_call(tool: Tool) -> str:
     opening = f'{{"name": {json.dumps(tool.name)}, "arguments": '
-    return f'{json.dumps(opening)} {_json(tool.parameters, tool.strict)} "}}"'
+    # As in the XML form, only declared arguments: a weak model would go on inventing others.
+    closed = {"additionalProperties": False} if tool.properties else {}
+    return f'{json.dumps(opening)} {_json(closed | tool.parameters, tool.strict)} "}}"'
 
 
 def _xml_call(tool: Tool) -> str:
