@@ -44,5 +44,5 @@ def decoding_after(llm: LLM, context: int, new_tokens: int, **options) -> Stream
     with patch("looplm.ops.cpu.pool.Pool.run"):
         next(stream)
     for slab in (slab for stage in llm.engine.cache.stages for pages in stage for slab in pages.slabs):
-        slab[:] = 0x3C  # about 0.01, in bfloat16 and in float32
+        slab.memory[:] = 0x3C  # about 0.01, in bfloat16 and in float32
     return stream

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
@@ -15,6 +17,8 @@ def private_cache(tmp_path, monkeypatch):
 
 
 def pytest_configure(config):
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)  # the tensors are tiny, and test processes would spin against each other
 
 

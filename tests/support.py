@@ -4,11 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import looplm
 from looplm.engine.costs import Cost
+from looplm.ops.tensor.backend import TensorBackend
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TINY = ["nanbeige", "nanbeige-skip-loop-norm", "ouro", "huginn", "retrofit-llama", "retrofit-olmo", "loopie"]
@@ -63,6 +65,14 @@ def with_costs(llm, row=0.002, read=0.0):
     if speculator := llm.engine.speculator:
         speculator.pass_cost, speculator.read_cost = SetCost(1, row), SetCost(read, row / 20)
     return llm
+
+
+def backend(kind):
+    """The Triton kernels or the reference operations, on a card if there is one."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if kind == "reference":
+        return TensorBackend(device)
+    return pytest.importorskip("looplm.ops.cuda.backend").TritonBackend(device)
 
 
 def logprob_table(logprobs):

@@ -1,6 +1,7 @@
 """`LLM`: generates text from a checkpoint, on the tuned kernels."""
 
 import json
+import logging
 import os
 import threading
 from collections import abc, deque
@@ -11,22 +12,23 @@ import torch
 from looplm.checkpoint.generation import GENERATION_CONFIG, generation_config
 from looplm.checkpoint.model import Model, checked_dtype
 from looplm.checkpoint.reader import Checkpoint, check_fits
+from looplm.devices import free_memory, open_backend
 from looplm.engine import weights
 from looplm.engine.engine import Engine
 from looplm.engine.programs import PASS_ROWS
 from looplm.engine.sequence import Sequence
+from looplm.engine.weights import QUANTIZED_BITS
 from looplm.errors import LooplmError
 from looplm.intake import Intake, as_list
-from looplm.machine import available_memory, usable_cores
+from looplm.machine import usable_cores
 from looplm.model.network import Network
-from looplm.ops.cpu.pool import Pool
+from looplm.ops.backend import Backend
 from looplm.results import Chunk, Result, Stream, Transcript
 from looplm.text import Tokenizer
 
 Prompt = str | abc.Sequence[int]
 Messages = abc.Sequence[abc.Mapping[str, Any]]
 
-QUANTIZED_BITS = {"int8": 8, "int4": 4}
 MAX_THREADS = 1024
 
 
@@ -40,6 +42,7 @@ class LLM:
         quantize: str | None = None,
         speculate: bool = True,
         *,
+        device: str | torch.device | Backend = "cpu",
         initial_state: str | None = None,
         halting: str | dict[str, Any] | None = None,
         kv: str | dict[str, Any] | None = None,
@@ -68,11 +71,13 @@ class LLM:
         bits, cache = QUANTIZED_BITS[quantize] if quantize else precise_bits, None
         if quantize and isinstance(source, Checkpoint):
             cache = weights.cache_file(source.folder, source.fingerprint() + repr(self.spec), bits, precise_bits)
-        network, pool = Network(self.spec).eval(), Pool(threads)
-        self.weight_bytes = weights.install(network, source.read, bits, precise_bits, pool, cache)
+        network, backend = Network(self.spec).eval(), open_backend(device, threads, quantized=bool(quantize))
+        self.weight_bytes = weights.install(network, source.read, bits, precise_bits, backend, cache)
         number_bytes = 2 if quantize and dtype is None else precise_bits // 8
-        budget = min(int(0.9 * available_memory()), cache_bytes or 1 << 60)
-        self.engine = Engine(network, pool, number_bytes, budget, speculate, prefill_chunk, prefix_cache)
+        budget = min(int(0.9 * free_memory(backend.device)), cache_bytes or 1 << 60)
+        self.engine = Engine(network, backend, number_bytes, budget, speculate, prefill_chunk, prefix_cache)
+        self.running_on = f"{backend.device}, with {backend.kernels}"
+        logging.getLogger("looplm").info("Running on %s.", self.running_on)
         self._intake = Intake(self.engine, self.tokenizer, settings)
         self.stop_ids = self._intake.stop_ids
         self._lock = threading.Lock()

@@ -1,5 +1,7 @@
 """A checkpoint that we cannot run exactly is refused, in one line that names the cause."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from support import edited, folder
@@ -87,7 +89,7 @@ def test_an_option_that_needs_weights_that_are_not_there():
 
 
 def test_a_model_larger_than_the_memory(monkeypatch):
-    monkeypatch.setattr("looplm.machine.available_memory", lambda: 1000)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: Mock(available=1000))
     for opener in (looplm.load, looplm.LLM):
         with pytest.raises(looplm.LooplmError, match="of memory"):
             opener(folder("ouro"))

@@ -31,8 +31,8 @@ def test_generate_prints_the_text_and_then_its_speed():
         0,
         looplm.LLM("demo").generate("Once", seed=1, max_tokens=30, ignore_eos=True)[0].text + "\n",
     )
-    assert "nonsense" in notes[0]
-    assert "tokens per second" in notes[1] and "passes per token" in notes[1]
+    assert "Running on cpu" in notes[0] and "nonsense" in notes[1]
+    assert "tokens per second" in notes[2] and "passes per token" in notes[2]
 
 
 def test_json_stdin_as_windows_saves_it_and_the_depth_warning():

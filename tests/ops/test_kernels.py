@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from looplm.ops import reference
-from looplm.ops.cpu.attention import PAGE_SLOTS, TABLE_SLACK, Views
 from looplm.ops.cpu.memory import allocate
 from looplm.ops.cpu.packing import GROUP, PackedMatrix
 from looplm.ops.cpu.pool import Pool
 from looplm.ops.cpu.recorder import Recorder
 from looplm.ops.cpu.tape import Tape
+from looplm.ops.paging import PAGE_SLOTS, TABLE_SLACK, Views
 
 POOL = Pool(2)
 seeds = st.integers(0, 2**31)
@@ -25,10 +25,10 @@ def run(function, *inputs, pool=POOL):
     ops = Recorder(Tape(pool, len(inputs[0])))
     values = [ops.new(x.shape[1]) for x in inputs]
     for value, x in zip(values, inputs, strict=True):
-        value.host()[:] = x.numpy()
-    out = function(ops, *values).host()
-    ops.tape.seal()
-    ops.tape.run(len(inputs[0]))
+        ops.pin(value)[:] = x.numpy()
+    out = ops.pin(function(ops, *values))
+    ops.seal()
+    ops.run(len(inputs[0]))
     return torch.from_numpy(out.copy())
 
 
@@ -170,11 +170,11 @@ def test_recurrent_delta_rule_equals_chunked(seed, length):
 def sample(logits, rule, keys):
     ops = Recorder(Tape(POOL, len(keys)))
     value = ops.new(len(logits))
-    value.host()[:] = logits.numpy()
+    ops.pin(value)[:] = logits.numpy()
     results = ops.sample(value, np.array([rule] * len(keys), np.float32), np.array(keys, np.uint64))
-    ops.tape.seal()
-    ops.tape.run(len(keys))
-    return results
+    ops.seal()
+    ops.run(len(keys))
+    return results[:, :3].astype(int), results[:, 3:]
 
 
 @given(

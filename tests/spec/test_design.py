@@ -51,7 +51,8 @@ def test_refusal_gives_the_reason(name, changes, reason):
         design(name, **changes)
 
 
-def test_a_bad_file_is_named_with_its_line(tmp_path):
-    (tmp_path / "a.toml").write_text("size = 2\nloops = = 3\n")
-    with pytest.raises(looplm.LooplmError, match=r"a\.toml.*line 2"):
+@pytest.mark.parametrize(("text", "cause"), [("size = 2\nloops = = 3\n", "line 2"), ("\n", "empty")])
+def test_a_bad_file_is_named_with_the_cause(tmp_path, text, cause):
+    (tmp_path / "a.toml").write_text(text)
+    with pytest.raises(looplm.LooplmError, match=rf"a\.toml.*{cause}"):
         design(tmp_path / "a.toml")

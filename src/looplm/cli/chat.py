@@ -25,7 +25,7 @@ def chat(
     options = asdict(sampling) | {"enable_thinking": enable_thinking}
     opening = [{"role": "system", "content": system}] if system else []
     llm.stream([*opening, {"role": "user", "content": "?"}], **options)  # never run: refuses bad settings now
-    introduce(model)
+    introduce(model, llm)
     if interactive:
         note("Ctrl-C stops an answer, /reset forgets the conversation, and /exit or Ctrl-D ends it.")
     history, lines = opening, text_input()

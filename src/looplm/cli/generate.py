@@ -20,6 +20,7 @@ def generate(
 ) -> None:
     """Continue a text, with no chat template."""
     given = read_prompt(prompt, ids)
-    stream = loading.open(model).stream(given, **asdict(sampling))
-    introduce(model)
+    llm = loading.open(model)
+    stream = llm.stream(given, **asdict(sampling))
+    introduce(model, llm)
     show(stream, as_json, ids)

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
+    from looplm.llm import LLM
     from looplm.results import Result, Stream
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -49,6 +50,7 @@ def show(stream: "Stream", as_json: bool, as_ids: bool = False) -> "Result":
     return result
 
 
-def introduce(model: str) -> None:
+def introduce(model: str, llm: "LLM") -> None:
+    note(f"Running on {llm.running_on}.")
     if model == "demo":
         note("demo is a tiny model that writes nonsense; it only shows that looplm runs.")

@@ -43,6 +43,7 @@ class Loading:
     dtype: Annotated[str | None, Option(help="float32 or bfloat16. By default the checkpoint's.")] = None
     quantize: Annotated[str | None, Option(help="int8 or int4. Changes the output.")] = None
     speculate: Annotated[bool, Option(help="Guess ahead. Changes only the speed.")] = True
+    device: Annotated[str, Option(help="cpu, cuda, cuda:N, mps, or auto for a GPU if there is one.")] = "cpu"
     threads: Annotated[int | None, Option(help="By default one for each core.")] = None
     cache_bytes: Annotated[str | None, Option(help="The most cache, such as 4GB. By default most that is free.")] = None
     prefix_cache: Annotated[bool, Option(help="Reuse the start of earlier prompts. Changes only the speed.")] = True

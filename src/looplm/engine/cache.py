@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from looplm.ops.cpu.attention import PAGE_SLOTS, TABLE_SLACK
-from looplm.ops.cpu.memory import allocate, round_up
+from looplm.ops.backend import Backend, Slab
+from looplm.ops.cpu.memory import round_up
+from looplm.ops.paging import PAGE_SLOTS, TABLE_SLACK
 from looplm.spec import ModelSpec
 from looplm.spec.axes import Attention
 from looplm.spec.cache import Store, stage_loops, stores
@@ -22,21 +23,21 @@ if TYPE_CHECKING:
 
 _SLAB_BYTES = 16 << 20
 _IDLE_BYTES = 1 << 30  # kept between requests, since fresh memory is slow to touch
-View = tuple[int, int, int, int, int]  # a row of `ops.cpu.attention.Views`
+View = tuple[int, int, int, int, int]  # a row of `Views`
 
 
 class Pages:
     """The memory of one store, for all sequences and loops."""
 
-    def __init__(self, store: Store, number_bytes: int, head_dim: int) -> None:
-        self.store = store
+    def __init__(self, store: Store, number_bytes: int, head_dim: int, backend: Backend) -> None:
+        self.store, self._backend = store, backend
         self.number_bytes = number_bytes if store.kv else 4  # a recurrent state adds up errors, so it stays float32
         self.slots = PAGE_SLOTS if store.kv else 1
         self.slot_stride = 2 * head_dim * self.number_bytes
         self.page_bytes = self.slots * store.size * self.number_bytes
         self.in_use = 0
         self._free: list[int] = []
-        self.slabs: list[np.ndarray] = []
+        self.slabs: list[Slab] = []
         self._sharers = Counter[int]()  # page -> its holders besides the first
 
     def block_offset(self, block: int) -> int:
@@ -47,11 +48,14 @@ class Pages:
 
     def take(self) -> int:
         if not self._free:
-            self.slabs.append(allocate(round_up(_SLAB_BYTES, self.page_bytes)))
-            start = self.slabs[-1].ctypes.data
-            self._free = list(reversed(range(start, start + len(self.slabs[-1]), self.page_bytes)))
+            size = round_up(_SLAB_BYTES, self.page_bytes)
+            self.slabs.append(slab := self._backend.allocate(size))
+            self._free = list(reversed(range(slab.address, slab.address + size, self.page_bytes)))
         self.in_use += 1
         return self._free.pop()
+
+    def copy(self, target: int, source: int) -> None:
+        self._backend.move(target, source, self.page_bytes)
 
     def share(self, pages: list[int]) -> None:
         """Each must then be given back once more."""
@@ -140,12 +144,14 @@ class StateTrack(Track):
 
 
 class Cache:
-    def __init__(self, spec: ModelSpec, number_bytes: int) -> None:
+    def __init__(self, spec: ModelSpec, number_bytes: int, backend: Backend) -> None:
         self.spec, self.number_bytes = spec, number_bytes
         self.stages: list[list[Pages]] = []
         for stage in spec.stages:
             heads = {i: mixer.head_dim for i, mixer in enumerate(stage.mixers) if isinstance(mixer, Attention)}
-            self.stages.append([Pages(store, number_bytes, heads.get(min(store.sizes), 0)) for store in stores(stage)])
+            self.stages.append(
+                [Pages(store, number_bytes, heads.get(min(store.sizes), 0), backend) for store in stores(stage)]
+            )
 
     @property
     def bytes_in_use(self) -> int:

@@ -14,7 +14,7 @@ from looplm.engine.verdict import conclude
 from looplm.errors import LooplmError
 from looplm.machine import in_words
 from looplm.model.network import Network
-from looplm.ops.cpu.pool import Pool
+from looplm.ops.backend import Backend
 from looplm.plan.cache import cache_bytes
 from looplm.spec.axes import OVERWRITING_KV
 
@@ -23,19 +23,27 @@ MAX_RUNNING = 64
 
 class Engine:
     def __init__(
-        self, network: Network, pool: Pool, number_bytes: int, budget: int, speculate: bool, chunk: int, reuse: bool
+        self,
+        network: Network,
+        backend: Backend,
+        number_bytes: int,
+        budget: int,
+        speculate: bool,
+        chunk: int,
+        reuse: bool,
     ) -> None:
         """The cache holds numbers of `number_bytes`, `budget` bytes at most. A pass starts `chunk` prompt tokens."""
-        self.spec, self.budget = network.spec, budget
-        self.cache = Cache(self.spec, number_bytes)
+        self.spec, self.backend, self.budget = network.spec, backend, budget
+        self.cache = Cache(self.spec, number_bytes, backend)
         self.prefixes, self._reuses = Prefixes(self.cache), reuse
-        self.runner = Runner(network, self.cache, pool)
+        self.runner = Runner(network, self.cache, backend)
         # With a slot that later loops overwrite, a token may start only when the one before has finished.
         self.chunk = 1 if self.spec.kv.kind == "modulo" else chunk
         can_speculate = self.spec.kv.kind not in OVERWRITING_KV and not self.runner.loops_at_once
-        self.speculator = Speculator() if speculate and can_speculate else None
+        self.speculator = Speculator() if speculate and can_speculate and backend.keeps_rows_apart else None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self._untimed: deque[tuple[int, int, tuple[object, ...]]] = deque()  # rows, predictions, and three marks
 
     def bytes_needed(self, request: Request, guesses: int = 0, cached: int = 0) -> int:
         tokens = len(request.prompt) - cached, max(0, request.max_tokens - 1)
@@ -82,7 +90,7 @@ class Engine:
 
     def _step(self) -> list[Sequence]:
         self._admit()
-        start, speculator = perf_counter(), self.speculator
+        start, speculator = self.backend.mark(), self.speculator
         rows = self._certain_rows()
         prefilling = any(node.in_prompt for node, _ in rows)
         if speculator:
@@ -99,15 +107,23 @@ class Engine:
         for sequence in {node.sequence for node in nodes if not node.in_prompt}:
             sequence.stats.passes += 1
 
-        read_start = perf_counter()
+        read_start = self.backend.mark()
         read = self._read(nodes)
-        read_seconds = perf_counter() - read_start
-        changed = [sequence for sequence in list(self.running) if self._commit(sequence)]
         if speculator and rows and not prefilling:
-            speculator.pass_cost.observe(len(rows), perf_counter() - start - read_seconds)
+            self._untimed.append((len(rows), read, (start, read_start, self.backend.mark())))
+            self._learn_costs(speculator)
+        return [sequence for sequence in list(self.running) if self._commit(sequence)]
+
+    def _learn_costs(self, speculator: Speculator) -> None:
+        """A GPU runs behind the host, so a pass's times may be known only some steps later."""
+        while self._untimed:
+            rows, read, (start, read_start, end) = self._untimed[0]
+            if (read_seconds := self.backend.seconds(read_start, end)) is None:
+                return
+            self._untimed.popleft()
+            speculator.pass_cost.observe(rows, self.backend.seconds(start, read_start) or 0)
             if read:
                 speculator.read_cost.observe(read, read_seconds)
-        return changed
 
     def _admit(self) -> None:
         """Start waiting sequences while the most that they could need fits, so that none ever runs out."""

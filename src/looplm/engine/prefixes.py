@@ -4,7 +4,6 @@ Keys and values of full attention never change, so their pages are shared, and a
 Windows and recurrent states are overwritten as a sequence goes on, so they are copied, and serve one length only.
 """
 
-import ctypes
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ import numpy as np
 
 from looplm.engine.cache import Cache, KvTrack, Pages, StateTrack
 from looplm.engine.sequence import Node, Request, Sequence
+from looplm.ops.backend import Array
 
 SHORTEST = 16  # tokens; fewer are not worth the pages that they would hold
 _MAX_PREFIXES = 128
@@ -23,7 +23,7 @@ _WORTH_WAITING = 32  # tokens
 class Prefix:
     key: Hashable
     tokens: np.ndarray
-    hiddens: list[np.ndarray]  # of the last token, where the next continues from them
+    hiddens: list[Array]  # of the last token, where the next continues from them
     slots: dict[Pages, dict[int, np.ndarray]] = field(default_factory=dict)  # each track's table, or its one state
     pages: dict[Pages, np.ndarray] = field(default_factory=dict)  # sorted
 
@@ -106,7 +106,7 @@ class Prefixes:
                     track.table[:length] = slots[:length]
                 elif isinstance(track, StateTrack) and slots[0]:
                     track.latest = track.new_slot(last)
-                    ctypes.memmove(track.latest, int(slots[0]), pages.page_bytes)
+                    pages.copy(track.latest, int(slots[0]))
         sequence.newest, sequence.stats.cached_tokens = last, length
 
     def trim(self, room: int) -> None:
@@ -155,7 +155,7 @@ def _copied(pages: Pages, held: np.ndarray, slots: dict[int, np.ndarray]) -> np.
     """Copies of the pages, to which `slots` then point."""
     copies = np.sort(np.array([pages.take() for _ in held], np.int64))
     for source, target in zip(held.tolist(), copies.tolist(), strict=True):
-        ctypes.memmove(target, source, pages.page_bytes)
+        pages.copy(target, source)
     for table in slots.values():
         table[table != 0] += (copies - held)[np.searchsorted(held, table[table != 0], "right") - 1]
     return copies

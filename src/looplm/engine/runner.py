@@ -1,7 +1,8 @@
 """Takes nodes through the model: in, once around the loop, and out to a prediction."""
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from looplm.engine.steering import steer
 from looplm.model.network import Network
 from looplm.model.noise import state_noise
 from looplm.model.stage import Stage
-from looplm.ops.cpu.pool import Pool
+from looplm.ops.backend import Array, Backend
 
 Row = tuple[Node, int]  # a node, and which of its loops
 
@@ -22,19 +23,20 @@ class Prediction(NamedTuple):
     node: Node
     tokens: list[int]  # the sampler's choice, then its runners-up; -1 where there is none
     scores: list[float]
-    logits: np.ndarray  # before any steering; valid until the next prediction is drawn
+    logits: np.ndarray | None  # before any steering, if something needs them; valid until the next is drawn
 
 
 class Runner:
     """The loop that rows share is the core. In sequence order there is none: `enter` runs every looped stage."""
 
-    def __init__(self, network: Network, cache: Cache, pool: Pool) -> None:
+    def __init__(self, network: Network, cache: Cache, backend: Backend) -> None:
         self.spec = spec = network.spec
+        self._backend = backend
         modules = [stage for stage in network.stages if isinstance(stage, Stage)]
-        self.embed = Program(pool, 1)
+        self.embed = Program(backend, 1)
         self.embed.record(lambda _, rows: network.embed(self.embed.token, rows))  # type: ignore[arg-type]
-        stages = [StagePrograms(*pair, spec.width, pool) for pair in zip(modules, cache.stages, strict=True)]
-        self.readout = Readout(network, pool)
+        stages = [StagePrograms(*pair, spec.width, backend) for pair in zip(modules, cache.stages, strict=True)]
+        self.readout = Readout(network, backend)
         self.coda = stages.pop() if spec.shape.coda else None
         self.core = stages.pop() if spec.shape.order == "cycle" else None
         self.prelude = stages
@@ -49,29 +51,31 @@ class Runner:
         x = self.embed.run(count)
         for stage in self.prelude:
             x = self._all_loops(stage, nodes, x)
-        if self._state_std is not None:
-            x = np.concatenate([x, [self._noise(node) for node in nodes]], 1)
-        for node, state in zip(nodes, self.core.begin(x) if self.core else x, strict=True):
-            node.state = state.copy()
+        if self.core and self._state_std is not None:
+            noise = self._backend.upload(np.array([self._noise(node) for node in nodes]))
+            self.core.begin.input[:count, self.spec.width :] = noise
+        for node, state in zip(nodes, self._backend.copy(self.core.begin(x) if self.core else x), strict=True):
+            node.state = state
 
     def _noise(self, node: Node) -> np.ndarray:
         if not self._state_std:
             return np.zeros(self.spec.width, np.float32)
         return self._state_std * state_noise(node.sequence.key(node.position), self.spec.width)
 
-    def _all_loops(self, stage: StagePrograms, nodes: list[Node], x: np.ndarray) -> np.ndarray:
+    def _all_loops(self, stage: StagePrograms, nodes: list[Node], x: Array) -> Array:
         depths = [node.sequence.request.loops if stage.looped else 1 for node in nodes]
         states = stage.begin(x)
         for loop in range(min(depths)):
             states = self._visit(stage, [(node, loop) for node in nodes], states)
         for loop in range(min(depths), max(depths)):
-            states, deeper = states.copy(), [index for index, depth in enumerate(depths) if depth > loop]
-            states[deeper] = self._visit(stage, [(nodes[index], loop) for index in deeper], states[deeper])
+            states, deeper = self._backend.copy(states), [i for i, depth in enumerate(depths) if depth > loop]
+            further = self._visit(stage, [(nodes[i], loop) for i in deeper], [states[i] for i in deeper])
+            for index, state in zip(deeper, further, strict=True):
+                states[index] = state
         return stage.finish(states)
 
-    def _visit(self, stage: StagePrograms, rows: list[Row], states: np.ndarray | list[np.ndarray]) -> np.ndarray:
+    def _visit(self, stage: StagePrograms, rows: list[Row], states: Array | list[Array]) -> Array:
         program, count = stage.step, len(rows)
-        program.input[:count] = states
         program.position[:count] = [node.position for node, _ in rows]
         program.loop[:count] = [loop for _, loop in rows]
         for pages, views in stage.memory.views.items():
@@ -80,7 +84,7 @@ class Runner:
         for pages, links in stage.memory.links.items():
             links[:count] = [node.sequence.cache.link(pages, node, loop) for node, loop in rows]
         self.row_passes += count * stage.looped
-        return program.run(count)
+        return program(states)
 
     def advance(self, rows: list[Row]) -> None:
         """One pass over the core. Among rows of one sequence and loop, parents must come before their children."""
@@ -89,22 +93,22 @@ class Runner:
                 node.loop, node.done = node.sequence.request.loops, True
             return
         hidden, stop = core.columns["hidden"], core.columns.get("stop")
-        if stop:
-            core.step.cutoff[: len(rows)] = [node.sequence.request.cutoff for node, _ in rows]
+        core.step.cutoff[: len(rows)] = cutoffs = [node.sequence.request.cutoff for node, _ in rows]
         states = self._visit(core, rows, [self._incoming(node, loop, hidden) for node, loop in rows])
-        stops = states[:, stop.start].tolist() if stop else [0] * len(rows)
-        for (node, loop), state, stops_here in zip(rows, states, stops, strict=True):
-            node.state, node.loop = state.copy(), loop + 1
+        may_stop = stop and min(cutoffs) < math.inf  # otherwise there is no need to wait for the device
+        stops = self._backend.download(states[:, stop.start]).tolist() if stop and may_stop else [0] * len(rows)
+        for (node, loop), state, stops_here in zip(rows, self._backend.copy(states), stops, strict=True):
+            node.state, node.loop = state, loop + 1
             if self.loops_at_once:
-                node.hiddens.append(node.state[hidden])
+                node.hiddens.append(self._backend.copy(state[hidden]))
             if stops_here or node.loop == node.sequence.request.loops:
                 self._leave(node)
 
-    def _incoming(self, node: Node, loop: int, hidden: slice) -> np.ndarray:
+    def _incoming(self, node: Node, loop: int, hidden: slice) -> Array:
         assert node.state is not None
         if not self.loops_at_once:
             return node.state
-        state = node.state.copy()
+        state = self._backend.copy(node.state)
         state[hidden] = node.parent.hiddens[loop - 1] if node.parent and loop else 0
         return state
 
@@ -127,24 +131,20 @@ class Runner:
             wanted = [i for i, node in enumerate(batch) if self._needs_logits(node)]
             if not wanted and not self.coda:
                 continue
-            x = np.array([node.state for node in batch])
+            x = self._backend.stack([node.state for node in batch])
             x = self.core.finish(x) if self.core else x
             if self.coda:
                 x = self._visit(self.coda, [(node, node.loop - 1 if self.logit_rule else 0) for node in batch], x)
             for first in range(0, len(wanted), HEAD_ROWS):
                 indices = wanted[first : first + HEAD_ROWS]
-                yield from self._predict([batch[index] for index in indices], x[indices])
+                yield from self._predict([batch[index] for index in indices], [x[index] for index in indices])
 
     def _needs_logits(self, node: Node) -> bool:
         return node.position >= node.sequence.request.first_read or (bool(self.logit_rule) and not node.done)
 
-    def _predict(self, nodes: list[Node], x: np.ndarray) -> Iterator[Prediction]:
+    def _predict(self, nodes: list[Node], x: list[Array]) -> Iterator[Prediction]:
         readout, count = self.readout, len(nodes)
-        logits = list(self.logits(nodes, x))
-        for index, node in enumerate(nodes):
-            if (steering := node.sequence.request.steering) and node.predicts_new:
-                sampled, logits[index] = logits[index], logits[index].copy()
-                steer(node, steering, sampled)
+        logits = self._steered(nodes, self.logits(nodes, x))
         readout.rules[:count] = [node.sequence.request.rule for node in nodes]
         readout.keys[:count] = [node.sequence.key(node.position + 1) for node in nodes]
         for node, tokens, scores, row in zip(nodes, *readout.sample(count), logits, strict=True):
@@ -154,6 +154,18 @@ class Runner:
                     self._leave(node)
             yield Prediction(node, tokens, scores, row)
 
-    def logits(self, _nodes: list[Node], x: np.ndarray) -> np.ndarray:
+    def _steered(self, nodes: list[Node], logits: Array) -> list[Any]:
+        """Steer `logits` in place. Returns each row as it was, on the host, unless nothing needs them there."""
+        if not self.logit_rule and not any(node.sequence.request.needs_logits for node in nodes):
+            return [None] * len(nodes)
+        rows = list(self._backend.download(logits))
+        for index, node in enumerate(nodes):
+            if (steering := node.sequence.request.steering) and node.predicts_new:
+                steered, rows[index] = rows[index], rows[index].copy()
+                steer(node, steering, steered)
+                logits[index] = self._backend.upload(steered)
+        return rows
+
+    def logits(self, _nodes: list[Node], x: list[Array]) -> Array:
         """The sampler reads these in place."""
         return self.readout.head(x)

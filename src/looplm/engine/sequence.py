@@ -13,6 +13,7 @@ from looplm.model.noise import position_key
 
 if TYPE_CHECKING:
     from looplm.engine.cache import SequenceCache, Track
+    from looplm.ops.backend import Array
 
 
 @runtime_checkable
@@ -49,6 +50,10 @@ class Request:
     score_from: int = 1
 
     @property
+    def needs_logits(self) -> bool:
+        return (self.steering, self.logprobs, self.prompt_logprobs) != (None, None, None)
+
+    @property
     def first_read(self) -> int:
         """The first position whose prediction is wanted."""
         return (len(self.prompt) if self.prompt_logprobs is None else min(self.score_from, len(self.prompt))) - 1
@@ -73,8 +78,8 @@ class Node:
         self.position: int = parent.position + 1 if parent else start
         self.in_prompt = self.position < len(sequence.request.prompt)
         self.predicts_new = self.position + 1 >= len(sequence.request.prompt)
-        self.state: np.ndarray | None = None  # None until it has entered the model
-        self.hiddens: list[np.ndarray] = []  # after each loop, where the next position continues from them
+        self.state: Array | None = None  # None until it has entered the model
+        self.hiddens: list[Array] = []  # after each loop, where the next position continues from them
         self.memo: Any = None  # of a halting rule that reads logits
         self.loop = 0  # how many it has run
         self.done = False  # whether it has left the loop
@@ -94,7 +99,7 @@ class Node:
         self.evidence: list[tuple[Any, int, int | None]] = []  # (kind of guess, its token, a token that voids it)
 
     @classmethod
-    def finished(cls, sequence: Sequence, position: int, hiddens: list[np.ndarray]) -> Node:
+    def finished(cls, sequence: Sequence, position: int, hiddens: list[Array]) -> Node:
         """Stands for a prompt token that an earlier sequence ran."""
         node = cls(sequence, sequence.tokens[position], None, position)
         node.loop, node.hiddens = sequence.request.loops, hiddens

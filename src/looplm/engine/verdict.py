@@ -16,7 +16,8 @@ def conclude(prediction: Prediction) -> None:
     token, count = tokens[0], request.logprobs
     if not node.predicts_new:
         token, count = request.prompt[node.position + 1], request.prompt_logprobs
-    node.next = Token(token, node.loop, None if count is None or node.error else _logprobs(logits, token, count))
+    scores = None if count is None or logits is None or node.error else _logprobs(logits, token, count)
+    node.next = Token(token, node.loop, scores)
     wrong = [node.children.pop(guess) for guess in list(node.children) if guess != token]
     for guess in wrong:  # which grows by their descendants
         wrong += guess.children.values()

@@ -1,6 +1,7 @@
 """Gives a network its weights in the form that the kernels read, and keeps quantised copies on disk."""
 
 import hashlib
+import math
 import warnings
 from collections.abc import Callable
 from itertools import accumulate
@@ -9,13 +10,18 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from looplm.errors import LooplmWarning
+from looplm.devices import free_memory
+from looplm.errors import LooplmError, LooplmWarning
 from looplm.files import cache_root, replacing
-from looplm.machine import require_memory
+from looplm.machine import in_words
 from looplm.model.network import Network
+from looplm.ops.backend import Backend
+from looplm.ops.cpu.backend import CpuBackend
 from looplm.ops.cpu.memory import allocate, round_up
 from looplm.ops.cpu.packing import LAYOUT, PackedMatrix
 from looplm.ops.cpu.pool import Pool
+
+QUANTIZED_BITS = {"int8": 8, "int4": 4}
 
 
 def cache_file(folder: Path, fingerprint: str, bits: int, precise_bits: int) -> Path:
@@ -28,21 +34,37 @@ def cache_file(folder: Path, fingerprint: str, bits: int, precise_bits: int) -> 
 
 
 def install(
-    network: Network, read: Callable[[str], Tensor], bits: int, precise_bits: int, pool: Pool, cache: Path | None
+    network: Network, read: Callable[[str], Tensor], bits: int, precise_bits: int, backend: Backend, cache: Path | None
 ) -> int:
     """Pack each matrix to `bits`, or to `precise_bits` if it must stay precise. Returns the bytes that they take."""
-    matrices: dict[str, PackedMatrix] = {}
+    matrices = {}
     for name, part, attribute in network.places():
         shape = tuple(getattr(part, attribute).shape)
         delattr(part, attribute)
         if attribute in part.matrices:
-            matrices[name] = PackedMatrix(shape, precise_bits if part.precise else bits)
+            matrices[name] = backend.matrix(shape, precise_bits if part.precise else bits)
         # The rest stay as they are stored. Of an embedding, only the rows in use are then ever brought into memory.
         setattr(part, attribute, matrices[name] if attribute in part.matrices else read(name))
 
+    size = sum(matrix.size for matrix in matrices.values())
+    if size > (free := free_memory(backend.device)):
+        numbers = sum(math.prod(matrix.shape) for matrix in matrices.values())
+        sizes = {name: int(numbers * (fewer + 0.5) / 8) for name, fewer in QUANTIZED_BITS.items() if fewer < bits}
+        advice = next((f"; with quantize {name} it needs {in_words(n)}" for name, n in sizes.items() if n < free), "")
+        raise LooplmError(f"the model needs {in_words(size)} of memory, and {in_words(free)} is free{advice}")
+    if isinstance(backend, CpuBackend):
+        _fill_arena(matrices, read, backend.pool, cache)
+    else:  # a GPU quantises faster than a disk reads
+        for name, matrix in matrices.items():
+            matrix.fill(read(name))
+    return size
+
+
+def _fill_arena(
+    matrices: dict[str, PackedMatrix], read: Callable[[str], Tensor], pool: Pool, cache: Path | None
+) -> None:
     # One block of memory in the order of use, so that prefetching runs on from one matrix into the next.
     starts = list(accumulate((round_up(matrix.size, 64) for matrix in matrices.values()), initial=0))
-    require_memory(starts[-1], "the model", "; quantize it to int8 or int4" if bits > 8 else "")
     arena = allocate(starts[-1])
     for matrix, start in zip(matrices.values(), starts, strict=False):
         matrix.data = arena[start : start + matrix.size]
@@ -52,7 +74,6 @@ def install(
             matrices[name].fill(read(name), pool)
         if cache:
             _store(cache, arena)
-    return len(arena)
 
 
 def _restore(cache: Path, arena: np.ndarray) -> bool:
@@ -72,7 +93,7 @@ def _store(cache: Path, arena: np.ndarray) -> None:
             file.write(arena.data)
             file.write(_checksum(arena))
     except OSError as error:
-        warnings.warn(f"the quantised weights were not cached in {cache.parent}: {error.strerror}", LooplmWarning, 4)
+        warnings.warn(f"the quantised weights were not cached in {cache.parent}: {error.strerror}", LooplmWarning, 5)
 
 
 def _checksum(arena: np.ndarray) -> bytes:

@@ -83,11 +83,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | Non
     return mixed.transpose(1, 2).flatten(-2)
 
 
+def route(scores: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    """(weights, experts), best first."""
+    if renormalize:
+        best, chosen = scores.float().topk(top_k)
+        return best.softmax(-1), chosen
+    return scores.float().softmax(-1).topk(top_k)
+
+
 def experts(x: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, top_k: int, renormalize: bool) -> Tensor:
     """Each row's `top_k` SwiGLU experts, weighted by softmax(scores). The weights are [expert, out, in]."""
-    weights, chosen = scores.flatten(0, -2).float().softmax(-1).topk(top_k)
-    if renormalize:
-        weights = weights / weights.sum(-1, keepdim=True)
+    weights, chosen = route(scores.flatten(0, -2), top_k, renormalize)
     order = chosen.flatten().argsort(stable=True)
     rows = order // top_k
     batches = x.flatten(0, -2)[rows].split(chosen.flatten().bincount(minlength=len(down)).tolist())
@@ -124,7 +130,13 @@ def delta_rule(qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor, c
 
 
 def quantize(weight: Tensor, bits: int, group: int) -> Tensor:
-    """`weight` as int8 or int4 holds it: each `group` inputs share a bfloat16 scale."""
+    """`weight` as int8 or int4 holds it."""
+    levels, scales = levels_and_scales(weight, bits, group)
+    return (levels * scales).flatten(-2)[..., : weight.shape[-1]]
+
+
+def levels_and_scales(weight: Tensor, bits: int, group: int) -> tuple[Tensor, Tensor]:
+    """Each `group` inputs share a bfloat16 scale: [..., groups, group] and [..., groups, 1]."""
     groups = F.pad(weight.float(), (0, -weight.shape[-1] % group)).unflatten(-1, (-1, group))
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     # There is one more negative level than positive ones. A signed scale gives it to the weight of largest size.
@@ -133,7 +145,7 @@ def quantize(weight: Tensor, bits: int, group: int) -> Tensor:
     levels = (groups / scales.where(scales != 0, 1)).round().clamp(lowest, -lowest - 1)
     if bits == 4:  # coarse levels gain from a least-squares scale
         scales = (groups * levels).sum(-1, keepdim=True) / levels.square().sum(-1, keepdim=True).clamp(min=1)
-    return (levels * scales.bfloat16()).flatten(-2)[..., : weight.shape[-1]]
+    return levels, scales.bfloat16()
 
 
 def quantize_inputs(x: Tensor, group: int) -> Tensor:

@@ -23,7 +23,9 @@ def design(source: str | Path | ModelSpec, **changes: Any) -> ModelSpec:
             text = file.read(MAX_FILE_BYTES + 1)
         if len(text) > MAX_FILE_BYTES:
             raise LooplmError("a design file is at most 1 MiB")
-        fields = {key: value for key, value in tomllib.loads(text).items() if key not in _RECIPE_TABLES}
+        if not (document := tomllib.loads(text)):
+            raise LooplmError("it is empty")
+        fields = {key: value for key, value in document.items() if key not in _RECIPE_TABLES}
         return _from_fields(fields | changes)
     except OSError as error:
         raise LooplmError(f"{source}: {error.strerror}") from None

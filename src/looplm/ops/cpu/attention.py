@@ -1,8 +1,4 @@
-"""Attention over a paged cache.
-
-A slot is the address of one token's record (its key, then its value) for the first head of the first block. A page
-holds PAGE_SLOTS records for each head in turn. A table lists a sequence's slots by position, with 0 for none.
-"""
+"""Attention over a paged cache."""
 
 from __future__ import annotations
 
@@ -13,38 +9,7 @@ import numpy as np
 from looplm.ops.cpu.attention_tile import BLOCK, STATE_EXTRA, attend_tile
 from looplm.ops.cpu.kernel import Floats, Longs, helper
 from looplm.ops.cpu.scalar import address_of, ahead, f32, narrow, on_stack, pointer
-
-PAGE_SLOTS = 16
-TABLE_SLACK = 2 * BLOCK  # entries past a table's last position that prefetching may read
-TEAM_ROWS = 8
-
-# A row's view of the cache. It reads positions below SETTLED from TABLE, and the rest, up to its own, from the list at
-# TAIL. It writes to SLOT, unless that is 0.
-TABLE, SETTLED, TAIL, POSITION, SLOT = range(5)
-VIEW_WORDS = 5
-
-
-class Views:
-    """What each row of a pass reads and writes. Neighbours that read one table form a team, and share the reading."""
-
-    def __init__(self, max_rows: int) -> None:
-        self.rows = np.zeros((max_rows, VIEW_WORDS), np.int64)
-        self.team_starts = np.zeros(max_rows + 1, np.int64)
-        self.teams = np.zeros(1, np.int64)
-        self._tails = np.zeros(max_rows, np.int64)
-
-    def set(self, rows: list[tuple[int, int, int, int, int]], tails: list[int]) -> None:
-        """Each row's TAIL is given as an index into `tails`."""
-        self.rows[: len(rows)] = rows
-        if tails:
-            self._tails = np.array(tails, np.int64)
-            self.rows[: len(rows), TAIL] = self._tails.ctypes.data + 8 * self.rows[: len(rows), TAIL]
-        starts = [0]
-        for index, row in enumerate(rows):
-            if row[TABLE] != rows[starts[-1]][TABLE] or index - starts[-1] == TEAM_ROWS:
-                starts.append(index)
-        self.teams[0] = len(starts)
-        self.team_starts[: len(starts) + 1] = [*starts, len(rows)]
+from looplm.ops.paging import PAGE_SLOTS, POSITION, SETTLED, SLOT, TABLE, TAIL, TEAM_ROWS, VIEW_WORDS
 
 
 def write(head_dim: int, size: int) -> Callable[..., None]:

@@ -14,7 +14,6 @@ def delta_rule(head_dim: int, taps: int) -> Callable[..., None]:
     """One head, for every row in order: a row may start from the state that an earlier one wrote.
 
     `links` holds each row's (source, target) state address. They may be equal, and a source of 0 is the empty state.
-    A head's state is its matrix [key channel, value channel], then the last taps - 1 inputs of q, k and v.
     """
     channels, state_floats = 3 * head_dim, head_dim * (head_dim + 3 * (taps - 1))
 

@@ -28,7 +28,8 @@ _C_TYPES = {
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_FOLDER = Path(__file__).parent
+_SOURCES = b"".join(path.read_bytes() for path in sorted([*_FOLDER.glob("*.py"), *_FOLDER.parent.glob("*.py")]))
 
 
 @functools.cache

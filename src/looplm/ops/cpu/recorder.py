@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import partialmethod
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from looplm.ops.backend import CANDIDATES
 from looplm.ops.cpu import attention, experts, linear, rowwise, sampling
 from looplm.ops.cpu.delta_rule import delta_rule
 from looplm.ops.cpu.kernel import compiled
@@ -17,21 +16,11 @@ from looplm.ops.cpu.linear_tile import input_group_bytes
 from looplm.ops.cpu.packing import PackedMatrix
 from looplm.ops.cpu.tape import TASK, Each, Storage, Tape
 from looplm.ops.interface import Function
+from looplm.ops.paging import Views
+from looplm.ops.symbol import MINIMUM, Symbol
 
 
-@dataclass(frozen=True, eq=False)
-class Value:
-    """Stands in for a float32 activation while a model is recorded. Any use that cannot be recorded raises."""
-
-    recorder: Recorder
-    storage: Storage
-    width: int
-    start: int = 0
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.recorder.tape.max_rows, self.width
-
+class Value(Symbol):
     @property
     def each_row(self) -> Each:
         return Each(self.storage, self.storage.stride, 4 * self.start)
@@ -39,33 +28,6 @@ class Value:
     @property
     def all_rows(self) -> tuple[Each, int]:
         return Each(self.storage, 0, 4 * self.start), self.storage.stride
-
-    def host(self) -> np.ndarray:
-        """The memory, [max_rows, width], for the host to fill or read. Ask before the tape is sealed."""
-        return self.recorder.tape.pin(self.storage).view(np.float32)[:, self.start : self.start + self.width]
-
-    def __getitem__(self, key: tuple[Any, slice]) -> Value:
-        start, end, step = key[1].indices(self.width)
-        assert key[0] is ... and step == 1
-        return Value(self.recorder, self.storage, end - start, self.start + start)
-
-    def to(self, _dtype: torch.dtype) -> Value:
-        return self
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.float32
-
-    def _combine(self, operator: int, reflected: bool, other: Operand) -> Value:
-        return self.recorder.binary(operator, *((other, self) if reflected else (self, other)))
-
-    __add__ = __radd__ = partialmethod(_combine, rowwise.ADD, False)
-    __mul__ = __rmul__ = partialmethod(_combine, rowwise.MULTIPLY, False)
-    __sub__ = partialmethod(_combine, rowwise.SUBTRACT, False)
-    __rsub__ = partialmethod(_combine, rowwise.SUBTRACT, True)
-    __truediv__ = partialmethod(_combine, rowwise.DIVIDE, False)
-    __rtruediv__ = partialmethod(_combine, rowwise.DIVIDE, True)
-    __ge__ = partialmethod(_combine, rowwise.AT_LEAST, False)
 
 
 Operand = Value | Tensor | float
@@ -82,10 +44,20 @@ def _each_row(value: Operand | np.ndarray) -> Each:
 
 
 class Recorder:
-    """`Ops` over `Value`s. Indices are int64 arrays that the host fills, and linear weights are packed."""
-
     def __init__(self, tape: Tape) -> None:
-        self.tape = tape
+        self.tape, self.max_rows = tape, tape.max_rows
+
+    def seal(self) -> None:
+        self.tape.seal()
+
+    def run(self, rows: int) -> None:
+        self.tape.run(rows)
+
+    def fed(self, array: np.ndarray) -> Value:
+        return Value(self, Storage(array.strides[0], pinned=True, memory=array), array.shape[1])
+
+    def pin(self, value: Value) -> np.ndarray:
+        return self.tape.pin(value.storage).view(np.float32)[:, value.start : value.start + value.width]
 
     def new(self, width: int) -> Value:
         return Value(self, Storage.of(4 * width), width)
@@ -117,7 +89,7 @@ class Recorder:
         return self._rowwise(kernel, max(widths), (x, y), max(widths))
 
     def minimum(self, x: Value, y: Value) -> Value:
-        return self.binary(rowwise.MINIMUM, x, y)
+        return self.binary(MINIMUM, x, y)
 
     def total(self, x: Value, parts: int = 1) -> Value:
         return self._rowwise(compiled(rowwise.total), parts, (x,), parts, x.width // parts)
@@ -188,9 +160,8 @@ class Recorder:
         return self._rowwise(compiled(experts.combine), x.width, (), *outputs, *shares)
 
     def attend(
-        self, q: Value, k: Value, v: Value, head_dim: int, window: int, views: attention.Views, offset: int, size: int
+        self, q: Value, k: Value, v: Value, head_dim: int, window: int, views: Views, offset: int, size: int
     ) -> Value:
-        """Write every row's key and value, `size` bytes a number, at `offset` from its slot. Then attend."""
         out, heads = self.new(q.width), k.width // head_dim
         self.tape.add(
             compiled(attention.write, head_dim, size), _each_row(views.rows), k.each_row, v.each_row, offset, heads
@@ -210,11 +181,10 @@ class Recorder:
         self.tape.add(kernel, TASK, *state, *operands, per=self.tape.once, tasks=heads)
         return out
 
-    def sample(self, logits: Value, rules: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's best tokens and their scores, [max_rows, CANDIDATES]."""
-        tokens, scores = (np.zeros((self.tape.max_rows, sampling.CANDIDATES), kind) for kind in (np.int64, np.float32))
-        results = _each_row(tokens), _each_row(scores), self.new(logits.width).each_row
+    def sample(self, logits: Value, rules: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        out = self.new(2 * CANDIDATES)
+        results = out.each_row, out[..., CANDIDATES:].each_row, self.new(logits.width).each_row
         self.tape.add(
             compiled(sampling.sample), *results, logits.each_row, logits.width, _each_row(rules), _each_row(keys)
         )
-        return tokens, scores
+        return self.pin(out)

@@ -9,6 +9,7 @@ import numpy as np
 
 from looplm.ops.cpu.kernel import Floats, Longs
 from looplm.ops.cpu.scalar import ahead, exp, f32, log, pointer, sigmoid, widen
+from looplm.ops.symbol import ADD, AT_LEAST, DIVIDE, MULTIPLY, SUBTRACT
 
 
 def lookup(size: int) -> Callable[..., None]:
@@ -58,9 +59,6 @@ def unary(function: int) -> Callable[..., None]:
                 out[i] = np.sqrt(x)
 
     return kernel
-
-
-ADD, SUBTRACT, MULTIPLY, DIVIDE, AT_LEAST, MINIMUM = range(6)
 
 
 def binary(operator: int, left_step: int, right_step: int) -> Callable[..., None]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from looplm.ops.backend import CANDIDATES
 from looplm.ops.cpu.kernel import Floats, Longs, helper
 from looplm.ops.cpu.scalar import bits_of, exp, f32, from_bits, log
 
-CANDIDATES = 3
 TEMPERATURE, TOP_K, TOP_P, MIN_P = range(4)
 
 
@@ -57,7 +57,7 @@ def _lowest_floor(weights: Floats, count: int, limit: Any, by_mass: bool) -> Any
     return from_bits(low)
 
 
-def sample(tokens: Longs, best: Floats, scores: Floats, logits: Floats, count: int, rule: Floats, key: Longs) -> None:
+def sample(tokens: Floats, best: Floats, scores: Floats, logits: Floats, count: int, rule: Floats, key: Longs) -> None:
     """The top CANDIDATES of `reference.sampling_scores`. Missing ones are -1: all of them, if a logit is not finite."""
     for rank in range(CANDIDATES):
         tokens[rank], best[rank] = -1, -np.inf

@@ -1,0 +1,97 @@
+"""What lies between a block's first matrix and its attention: each head's norm, RoPE, and the write to the cache."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from looplm.ops.cuda.numbers import floats_at, only_if, operand
+from looplm.ops.cuda.views import SLOT, WORDS
+from looplm.ops.paging import PAGE_SLOTS
+
+HEADS = tl.constexpr(8)  # of a tile
+SLOTS = tl.constexpr(PAGE_SLOTS)
+
+
+class Heads(NamedTuple):
+    dim: int
+    precise: bool  # whether the cache holds float32
+    offset: int  # of this block, in bytes from a slot
+    adjacent: bool = False
+    gains: tuple[Tensor, Tensor] | None = None  # of the norms of q and k
+    eps: float = 0.0
+
+
+@triton.jit
+def _prepared(
+    x: tl.tensor,
+    inside: tl.tensor,
+    channel: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    waves: tl.tensor,
+    DIM: tl.constexpr,
+    ADJACENT: tl.constexpr,
+) -> tl.tensor:
+    """`x` points to each head's first channel."""
+    if ADJACENT:
+        partner, pair, is_first = channel ^ 1, channel // 2, channel % 2 == 0
+    else:
+        partner, pair, is_first = (channel + DIM // 2) % DIM, channel % (DIM // 2), channel < DIM // 2
+    own, other = tl.load(x + channel, inside, 0.0), tl.load(x + partner, inside, 0.0)
+    if gain is not None:
+        scale = tl.rsqrt(tl.sum(own * own, 1) / DIM + eps)[:, None]
+        own = own * scale * tl.load(gain + channel, channel < DIM, 0.0)
+        other = other * scale * tl.load(gain + partner, channel < DIM, 0.0)
+    if waves is not None:
+        cos, sin = tl.load(waves + pair, channel < DIM, 0.0), tl.load(waves + DIM // 2 + pair, channel < DIM, 0.0)
+        own = own * cos + other * tl.where(is_first, -sin, sin)
+    return own
+
+
+@triton.jit(do_not_specialize=["offset"])
+def _write(
+    out: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    views: tl.tensor,
+    offset: tl.tensor,
+    waves: tl.tensor,
+    q_gain: tl.tensor,
+    k_gain: tl.tensor,
+    eps: tl.tensor,
+    Q_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+    ADJACENT: tl.constexpr,
+    PRECISE: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0), (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    channel, slot = tl.arange(0, TILE)[None, :], tl.load(views + row * WORDS + SLOT)
+    if waves is not None:
+        waves += row * DIM
+    inside = (head < Q_HEADS) & (channel < DIM)
+    queries = _prepared(q + row * q_stride + head * DIM, inside, channel, q_gain, eps, waves, DIM, ADJACENT)
+    tl.store(out + (row * Q_HEADS + head) * DIM + channel, queries, inside)
+    inside = only_if(slot != 0, (head < KV_HEADS) & (channel < DIM))
+    keys = _prepared(k + row * k_stride + head * DIM, inside, channel, k_gain, eps, waves, DIM, ADJACENT)
+    values = tl.load(v + row * v_stride + head * DIM + channel, inside, 0.0)
+    record = floats_at(slot + offset, PRECISE) + head * (SLOTS * 2 * DIM) + channel
+    tl.store(record, operand(keys, PRECISE), inside)
+    tl.store(record + DIM, operand(values, PRECISE), inside)
+
+
+def write(q: Tensor, k: Tensor, v: Tensor, views: Tensor, waves: Tensor | None, heads: Heads) -> Tensor:
+    """Returns the queries, normed and rotated."""
+    out, dim = q.new_empty(q.shape), heads.dim
+    strides = q.stride(0), k.stride(0), v.stride(0)
+    shape = q.shape[1] // dim, k.shape[1] // dim, dim, triton.next_power_of_2(dim), heads.adjacent, heads.precise
+    grid = len(q), triton.cdiv(shape[0], HEADS.value)
+    _write[grid](out, q, k, v, *strides, views, heads.offset, waves, *heads.gains or (None, None), heads.eps, *shape)
+    return out

@@ -1,0 +1,39 @@
+"""A pass's views of the cache, as the kernels read them."""
+
+import numpy as np
+import triton.language as tl
+from torch import Tensor
+
+from looplm.ops import paging
+from looplm.ops.paging import Views, host_words
+from looplm.ops.tensor.backend import TensorBackend
+
+# Row t also says where team t starts, and how many rows it has.
+TABLE, SETTLED, TAIL, POSITION, SLOT, TEAM_FIRST, TEAM_SIZE, WORDS = map(tl.constexpr, range(paging.VIEW_WORDS + 3))
+
+
+class DeviceViews:
+    def __init__(self, views: Views, window: int) -> None:
+        self._views, self._window = views, window
+        self.rows = np.zeros((len(views.rows), WORDS.value), np.int64)
+        self._entries: Tensor | None = None
+
+    def refresh(self, count: int, backend: TensorBackend) -> None:
+        """Send what these rows read of their tables, which is far less than the keys that it points to."""
+        views, rows = self._views, self.rows[:count]
+        rows[:, : paging.VIEW_WORDS], rows[:, paging.VIEW_WORDS :] = views.rows[:count], 0
+        starts = views.team_starts[: views.teams[0] + 1]
+        rows[: len(starts) - 1, TEAM_FIRST.value], rows[: len(starts) - 1, TEAM_SIZE.value] = (
+            starts[:-1],
+            np.diff(starts),
+        )
+        tables, parts, size = views.rows[:count, paging.TABLE], [views.tails], len(views.tails)
+        for table in set(tables.tolist()):
+            readers = tables == table
+            end = rows[readers, paging.SETTLED].max()
+            oldest = min(end, max(0, rows[readers, paging.POSITION].min() + 1 - self._window))
+            parts.append(host_words(table, end)[oldest:])
+            rows[readers, paging.TABLE], size = 8 * (size - oldest), size + end - oldest
+        self._entries = backend.upload(np.concatenate(parts))
+        rows[:, paging.TABLE] += self._entries.data_ptr()
+        rows[:, paging.TAIL] += self._entries.data_ptr() - views.tails.ctypes.data

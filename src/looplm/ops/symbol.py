@@ -1,0 +1,45 @@
+"""Stands in for a float32 activation while a model is recorded. Any use that cannot be recorded raises."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partialmethod
+from typing import Any, Self
+
+import torch
+
+ADD, SUBTRACT, MULTIPLY, DIVIDE, AT_LEAST, MINIMUM = range(6)
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """Channels `start` to `start + width` of each row of `storage`, which only the recorder looks into."""
+
+    recorder: Any
+    storage: Any
+    width: int
+    start: int = 0
+    dtype = torch.float32
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.recorder.max_rows, self.width
+
+    def __getitem__(self, key: tuple[Any, slice]) -> Self:
+        start, end, step = key[1].indices(self.width)
+        assert key[0] is ... and step == 1
+        return replace(self, width=end - start, start=self.start + start)
+
+    def to(self, _dtype: torch.dtype) -> Self:
+        return self
+
+    def _combine(self, operator: int, reflected: bool, other: Any) -> Any:
+        return self.recorder.binary(operator, *((other, self) if reflected else (self, other)))
+
+    __add__ = __radd__ = partialmethod(_combine, ADD, False)
+    __mul__ = __rmul__ = partialmethod(_combine, MULTIPLY, False)
+    __sub__ = partialmethod(_combine, SUBTRACT, False)
+    __rsub__ = partialmethod(_combine, SUBTRACT, True)
+    __truediv__ = partialmethod(_combine, DIVIDE, False)
+    __rtruediv__ = partialmethod(_combine, DIVIDE, True)
+    __ge__ = partialmethod(_combine, AT_LEAST, False)

@@ -1,0 +1,80 @@
+"""The operations on the paged cache, in plain PyTorch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from looplm.ops import reference
+from looplm.ops.paging import PAGE_SLOTS, SLOT, Views, host_words
+
+if TYPE_CHECKING:
+    from looplm.ops.tensor.backend import TensorBackend
+
+
+def attend(
+    backend: TensorBackend, q: Tensor, k: Tensor, v: Tensor, dim: int, window: int, views: Views, offset: int, size: int
+) -> Tensor:
+    numbers, rows = backend.arena.view(torch.float32 if size == 4 else torch.bfloat16), views.rows[: len(q)]
+    heads = np.arange(k.shape[1] // dim) * PAGE_SLOTS * 2 * dim
+
+    def starts(slots: np.ndarray) -> Tensor:
+        """Of each slot's records, [slot, head], in numbers."""
+        return backend.upload((slots[:, None] + offset) // size + heads)
+
+    writers = np.flatnonzero(rows[:, SLOT])
+    fresh = torch.cat([x.unflatten(1, (-1, dim)) for x in (k, v)], 2)[backend.upload(writers)]
+    numbers[starts(rows[writers, SLOT]).unsqueeze(2) + torch.arange(2 * dim, device=q.device)] = fresh.to(numbers.dtype)
+
+    out = torch.zeros_like(q)
+    for first, end in zip(views.team_starts[: views.teams[0]], views.team_starts[1:], strict=False):
+        seen = [_visible_slots(view, window) for view in rows[first:end].tolist()]
+        slots = np.setdiff1d(np.concatenate(seen), 0)
+        if len(slots):
+            keys, values = numbers.unfold(0, 2 * dim, 1)[starts(slots)].float().chunk(2, 2)
+            visible = backend.upload(np.array([np.isin(slots, own) for own in seen]))
+            out[first:end] = reference.attend(
+                q[None, first:end], keys.flatten(1)[None], values.flatten(1)[None], dim, visible
+            )[0]
+    return out
+
+
+def _visible_slots(view: list[int], window: int) -> np.ndarray:
+    table, settled, tail, position, _ = view
+    return np.concatenate([host_words(table, settled), host_words(tail, position + 1 - settled)])[-window:]
+
+
+def delta_rule(
+    backend: TensorBackend,
+    qkv: Tensor,
+    taps: Tensor,
+    strength: Tensor,
+    log_decay: Tensor,
+    links: np.ndarray,
+    offset: int,
+) -> Tensor:
+    heads, outputs = strength.shape[1], []
+    dim = qkv.shape[1] // (3 * heads)
+    filters = taps.view(len(taps), 3, heads, dim).permute(2, 0, 1, 3)  # [head, tap, part, channel]
+
+    def state_at(address: int) -> Tensor:
+        return (
+            backend.at(address + offset, 4 * heads * dim * (dim + 3 * (len(taps) - 1)))
+            .view(torch.float32)
+            .view(heads, -1, dim)
+        )
+
+    for x, beta, decay, (source, target) in zip(qkv, strength, log_decay.exp(), links.tolist(), strict=False):
+        before = state_at(source) if source else torch.zeros_like(state_at(target))
+        inputs = torch.cat([before[:, dim:], x.view(3, heads, dim).transpose(0, 1)], 1)
+        q, k, v = F.silu((inputs.view_as(filters) * filters).sum(1)).split(1, 1)  # each [head, 1, channel]
+        q, k = (y * (y.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for y in (q, k))
+        matrix = decay.view(-1, 1, 1) * before[:, :dim]
+        matrix = matrix + k.mT @ (beta.view(-1, 1, 1) * (v - k @ matrix))
+        state_at(target).copy_(torch.cat([matrix, inputs[:, 3:]], 1))
+        outputs.append((q @ matrix).flatten() * dim**-0.5)
+    return torch.stack(outputs)

@@ -1,0 +1,50 @@
+"""Replaces each launch by a compilation for one card, and runs the models that use every variant of every kernel."""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+import looplm
+from looplm.ops.cuda.backend import TritonBackend
+
+TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
+SHARED_BYTES = 99 * 1024  # the least that a block gets on any card since Ampere
+seen = set()
+
+
+def compile_instead(kernel, *arguments, grid, warmup, **options):
+    compiler = make_backend(TARGET)
+    bound, kinds, rest = create_function_from_signature(kernel.signature, kernel.params, compiler)(
+        *arguments, **options
+    )
+    if (key := (kernel.__name__, str(kinds))) not in seen:
+        seen.add(key)
+        parsed, *source = kernel._pack_args(compiler, options, bound, kinds, rest)
+        binary = triton.compile(ASTSource(kernel, *source), TARGET, parsed.__dict__)
+        assert binary.asm["cubin"] and binary.metadata.shared <= SHARED_BYTES, key
+        print(kernel.__name__)
+
+
+JITFunction.run = compile_instead
+attention = {"kind": "attention", "heads": 2, "kv_heads": 1, "head_dim": 128}
+experts = {"kind": "experts", "width": 128, "count": 2, "top_k": 1}
+base = {
+    "width": 256,
+    "vocab_size": 5000,
+    "shape": {"core": 1},
+    "mixers": [attention],
+    "mlp": {"kind": "swiglu", "width": 256},
+}
+for name, changes, precision in [
+    ("ouro", {"halting": {"kind": "gate", "threshold": 0.5}}, {"dtype": "bfloat16"}),
+    ("vanilla", {"mixers": [attention | {"qk_norm": "head", "window": 64}], "mlp": experts}, {"quantize": "int4"}),
+    ("vanilla", {"mixers": [{"kind": "deltanet", "heads": 2, "head_dim": 128}]}, {"quantize": "int8"}),
+    ("vanilla", {"positions": {"kind": "rope", "adjacent": True}}, {}),
+]:
+    llm = looplm.LLM(looplm.build(name, **base | changes), device=TritonBackend(torch.device("cpu")), **precision)
+    llm.engine.runner.readout.sample = lambda _, run=llm.engine.runner.readout.sample: run(1) and ([[0]], [[0.0]])
+    llm.generate([[1]], max_tokens=1)

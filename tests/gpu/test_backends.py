@@ -1,0 +1,101 @@
+"""The whole engine on the Triton kernels and on the reference operations, against the CPU's kernels."""
+
+from unittest.mock import Mock
+
+import pytest
+import torch
+from support import backend, lively, logprob_table, random_ids, with_costs
+
+import looplm
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+ATTENTION = {"kind": "attention", "heads": 2, "kv_heads": 1, "head_dim": 16}
+SMALL = {"vocab_size": 40, "width": 32, "loops": 2, "shape": {"core": 1}, "mixers": [ATTENTION]}
+SMALL |= {"mlp": {"kind": "swiglu", "width": 48}}
+DESIGNS = {
+    "ouro": {"loops": 3, "halting": {"kind": "gate", "threshold": 0.7}, "conditioning": "lora"},
+    "huginn": {"shape": {"core": 1, "coda": 1}},
+    "plt": {"kv": {"kind": "shared-window", "window": 4}},
+    "loopie": {
+        "shape": {"core": 1, "order": "sequence"},
+        "mixers": [ATTENTION | {"qk_norm": "head"}],
+        "mlp": {"kind": "experts", "width": 20, "count": 3, "top_k": 2},
+    },
+    "lt2-linear": {"mixers": [{"kind": "deltanet", "heads": 1, "head_dim": 16}]},
+}
+PROMPT, SAMPLED = [1, 2, 3] * 2, {"temperature": 1, "seed": 3, "max_tokens": 5, "logprobs": 40}
+
+
+def small(name):
+    return lively(name, **SMALL | DESIGNS[name])
+
+
+def assert_alike(got, want, tolerance=1e-4):
+    assert (got.token_ids, got.loops) == (want.token_ids, want.loops)
+    torch.testing.assert_close(logprob_table(got.logprobs), logprob_table(want.logprobs), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", looplm.PRESETS)
+def test_the_reference_operations_run_every_preset(name):
+    model, options = lively(name), SAMPLED | {"logprobs": 256, "frequency_penalty": 1.5}
+    ours, cpu = looplm.LLM(model, device=backend("reference"), prefill_chunk=7), looplm.LLM(model, device="cpu")
+    prompts = [random_ids(20).tolist(), [5]]
+    for _turn in range(2):
+        results = ours.generate(prompts, **options)
+        for got, want in zip(results, cpu.generate(prompts, **options), strict=True):
+            assert_alike(got, want)
+        prompts = [prompts[0] + results[0].token_ids + [7]]
+    assert results[0].stats.cached_tokens >= 20
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", DESIGNS)
+def test_triton_runs_the_engine_with_speculation(name):
+    model = small(name)
+    (got,) = with_costs(looplm.LLM(model, device=backend("triton")), 0.1).generate([PROMPT], **SAMPLED)
+    assert_alike(got, looplm.LLM(model, device="cpu").generate([PROMPT], **SAMPLED)[0])
+
+
+@pytest.mark.triton
+def test_speculation_batch_mates_and_the_prefix_cache_change_no_bit():
+    model, prompt, precision = lively("nanbeige", **SMALL), PROMPT * 3, {"quantize": "int4"}
+    (plain,) = looplm.LLM(model, speculate=False, device=backend("triton"), **precision).generate([prompt], **SAMPLED)
+    llm = with_costs(looplm.LLM(model, device=backend("triton"), **precision), 0.05)
+    assert llm.generate([[9], prompt], **SAMPLED)[1] == plain
+    (again,) = llm.generate([prompt], **SAMPLED)
+    assert (again, again.stats.cached_tokens) == (plain, 17)
+    assert again.stats.rows > again.stats.passes
+
+
+@pytest.mark.triton
+def test_one_graph_serves_every_loop_and_the_host_waits_once_a_pass():
+    device = backend("triton")
+    llm = with_costs(looplm.LLM(lively("ouro", **SMALL | {"loops": 3}), device=device), 0.2)
+    device.download = Mock(wraps=device.download)
+    llm.engine.add(llm.prepare([1, 2], max_tokens=6, seed=0).sequence)
+    while llm.engine.waiting or llm.engine.running:
+        device.download.reset_mock()
+        llm.engine.step()
+        assert device.download.call_count <= 1
+    assert set(llm.engine.runner.core.step.ops.graphs) <= {1, 4, 8}
+
+
+@pytest.mark.triton
+def test_buckets_hold_their_rows_and_waste_at_most_as_many_again():
+    bucket = pytest.importorskip("looplm.ops.cuda.recorder").bucket
+    for most in (32, 160):
+        sizes = [bucket(rows, most) for rows in range(1, most + 1)]
+        assert all(rows <= size <= min(most, 2 * rows) for rows, size in enumerate(sizes, 1))
+        assert len(set(sizes)) <= 8
+
+
+@pytest.mark.parametrize(("device", "cause"), [("tpu", "must be auto, cpu"), ("cuda:99", "is not there")])
+def test_a_bad_device(device, cause):
+    with pytest.raises(looplm.LooplmError, match=cause):
+        looplm.LLM("demo", device=device)
+
+
+def test_a_model_that_does_not_fit_names_the_option_that_would(monkeypatch):
+    monkeypatch.setattr("looplm.engine.weights.free_memory", lambda _: 300_000)
+    with pytest.raises(looplm.LooplmError, match=r"needs 1\.\d+ MB of memory.* with quantize int4 it needs 0\.2"):
+        looplm.LLM(lively("vanilla"))
