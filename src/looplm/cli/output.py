@@ -50,7 +50,8 @@ def show(stream: "Stream", as_json: bool, as_ids: bool = False) -> "Result":
     return result
 
 
-def introduce(model: str, llm: "LLM") -> None:
-    note(f"Running on {llm.running_on}.")
+def introduce(model: str, llm: "LLM | None" = None) -> None:
+    if llm:
+        note(f"Running on {llm.running_on}.")
     if model == "demo":
         note("demo is a tiny model that writes nonsense; it only shows that looplm runs.")

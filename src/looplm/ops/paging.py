@@ -45,4 +45,4 @@ class Views:
 
 def host_words(address: int, count: int) -> np.ndarray:
     """The table or the tail that a view points to."""
-    return np.frombuffer((ctypes.c_int64 * count).from_address(address), np.int64)
+    return np.frombuffer(memoryview((ctypes.c_char * (8 * count)).from_address(address)), np.int64)
