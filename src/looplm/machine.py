@@ -12,6 +12,10 @@ _CGROUPS = (  # versions 2 and 1: the folder, its limit, and the statistic of me
     (Path("/sys/fs/cgroup"), "memory.max", "anon"),
     (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "total_rss"),
 )
+_CPU_QUOTAS = (  # versions 2 and 1: microseconds allowed, then the period's
+    [Path("/sys/fs/cgroup/cpu.max")],
+    [Path("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"), Path("/sys/fs/cgroup/cpu/cpu.cfs_period_us")],
+)
 
 
 def available_memory() -> int:
@@ -41,4 +45,10 @@ def parse_bytes(size: str) -> int:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """A container's quota counts too: threads that spin past it are stopped for the rest of each period."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in _CPU_QUOTAS:
+        if all(file.exists() for file in files):
+            quota, period = " ".join(file.read_text() for file in files).split()
+            cores = min(cores, max(1, int(quota) // int(period))) if quota.isdigit() else cores
+    return cores
