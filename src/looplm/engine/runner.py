@@ -120,10 +120,16 @@ class Runner:
                     node.sequence.cache.fill_holes(stage.stores, node)
 
     def read(self, nodes: list[Node]) -> Iterator[Prediction]:
-        """What each node would predict if it left the loop now, in order. Parents must come before their children.
+        """What each node would predict if it left the loop now, in order. Parents must come before their children."""
+        for batch, logits in self._logits_in_batches(nodes):
+            yield from self._predict(batch, logits)
 
-        Prompt tokens that predict nothing new only go through the coda, for its cache.
-        """
+    def read_logits(self, nodes: list[Node]) -> Iterator[tuple[list[Node], np.ndarray]]:
+        """The same with no sampling, a few nodes at a time. The caller may overwrite the logits."""
+        return ((batch, self._backend.download(logits)) for batch, logits in self._logits_in_batches(nodes))
+
+    def _logits_in_batches(self, nodes: list[Node]) -> Iterator[tuple[list[Node], Array]]:
+        """Prompt tokens whose prediction nobody wants only go through the coda, for its cache."""
         for start in range(0, len(nodes), PASS_ROWS):
             batch = [node for node in nodes[start : start + PASS_ROWS] if not node.dropped]
             if not batch:
@@ -137,14 +143,15 @@ class Runner:
                 x = self._visit(self.coda, [(node, node.loop - 1 if self.logit_rule else 0) for node in batch], x)
             for first in range(0, len(wanted), HEAD_ROWS):
                 indices = wanted[first : first + HEAD_ROWS]
-                yield from self._predict([batch[index] for index in indices], [x[index] for index in indices])
+                chosen = [batch[index] for index in indices]
+                yield chosen, self.logits(chosen, [x[index] for index in indices])
 
     def _needs_logits(self, node: Node) -> bool:
         return node.position >= node.sequence.request.first_read or (bool(self.logit_rule) and not node.done)
 
-    def _predict(self, nodes: list[Node], x: list[Array]) -> Iterator[Prediction]:
+    def _predict(self, nodes: list[Node], head_output: Array) -> Iterator[Prediction]:
         readout, count = self.readout, len(nodes)
-        logits = self._steered(nodes, self.logits(nodes, x))
+        logits = self._steered(nodes, head_output)
         readout.rules[:count] = [node.sequence.request.rule for node in nodes]
         readout.keys[:count] = [node.sequence.key(node.position + 1) for node in nodes]
         for node, tokens, scores, row in zip(nodes, *readout.sample(count), logits, strict=True):

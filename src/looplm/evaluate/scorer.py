@@ -77,11 +77,12 @@ class Scorer:
                 for node in each.certain
                 if not node.done and node.loop in depths and (each, node.position, node.loop) not in early
             ]
-            for node, _, _, logits in engine.runner.read(resting):
-                shifted = logits - logits.max()
-                own = float(shifted[node.sequence.request.prompt[node.position + 1]])
-                logprob = own - float(np.log(np.exp(shifted).sum(dtype=np.float64)))
-                early[node.sequence, node.position, node.loop] = logprob, own == 0, node.loop
+            for nodes, logits in engine.runner.read_logits(resting):
+                logits -= logits.max(1, keepdims=True)
+                own = logits[range(len(nodes)), [node.sequence.request.prompt[node.position + 1] for node in nodes]]
+                logprobs = own - np.log(np.exp(logits, out=logits).sum(1))
+                for node, logprob, likeliest in zip(nodes, logprobs.tolist(), (own == 0).tolist(), strict=True):
+                    early[node.sequence, node.position, node.loop] = logprob, likeliest, node.loop
             seconds += perf_counter() - start
         if errors := [each.error for each in sequences if each.error]:
             raise LooplmError(errors[0])
