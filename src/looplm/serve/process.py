@@ -23,6 +23,7 @@ def run(
         llm = open_llm()
         app = create_app(llm, settings)
         llm.generate([0], **settings.defaults | {"max_tokens": 2})  # refuses bad defaults, and warms the kernels
+        note(f"Running on {llm.running_on}.")
         config = uvicorn.Config(
             app, log_level="warning", access_log=False, ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS
         )
