@@ -80,7 +80,8 @@ class Scorer:
             for nodes, logits in engine.runner.read_logits(resting):
                 logits -= logits.max(1, keepdims=True)
                 own = logits[range(len(nodes)), [node.sequence.request.prompt[node.position + 1] for node in nodes]]
-                logprobs = own - np.log(np.exp(logits, out=logits).sum(1))
+                # Row by row and in float64, as the engine sums: a depth must score the same alone and in a sweep.
+                logprobs = own - np.log([row.sum(dtype=np.float64) for row in np.exp(logits, out=logits)])
                 for node, logprob, likeliest in zip(nodes, logprobs.tolist(), (own == 0).tolist(), strict=True):
                     early[node.sequence, node.position, node.loop] = logprob, likeliest, node.loop
             seconds += perf_counter() - start
