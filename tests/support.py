@@ -63,7 +63,8 @@ class SetCost(Cost):
 def with_costs(llm, row=0.002, read=0.0):
     """Make speculation believe that a row and the head cost these shares of a pass. The default is reckless."""
     if speculator := llm.engine.speculator:
-        speculator.pass_cost, speculator.read_cost = SetCost(1, row), SetCost(read, row / 20)
+        speculator.pass_cost = SetCost(1, row)
+        speculator.read_cost = speculator.draft_cost = SetCost(read, row / 20)
     return llm
 
 

@@ -14,6 +14,7 @@ from looplm.checkpoint.model import Model, checked_dtype
 from looplm.checkpoint.reader import Checkpoint, check_fits
 from looplm.devices import free_memory, open_backend
 from looplm.engine import weights
+from looplm.engine.drafter_file import Fitted, drafter_file, read_drafter
 from looplm.engine.engine import Engine
 from looplm.engine.programs import PASS_ROWS
 from looplm.engine.sequence import Sequence
@@ -23,6 +24,7 @@ from looplm.intake import Intake, as_list
 from looplm.machine import usable_cores
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
+from looplm.ops.cpu.backend import CpuBackend
 from looplm.results import Chunk, Result, Stream, Transcript
 from looplm.text import Tokenizer
 
@@ -48,11 +50,14 @@ class LLM:
         kv: str | dict[str, Any] | None = None,
         threads: int | None = None,
         cache_bytes: int | None = None,
+        cache_dtype: str | None = None,
         prefill_chunk: int = 128,
         prefix_cache: bool = True,
     ) -> None:
         if quantize not in (None, *QUANTIZED_BITS):
             raise LooplmError(f"quantize must be int8 or int4, not {quantize!r:.40}")
+        if cache_dtype not in (None, "int8"):
+            raise LooplmError(f"cache_dtype must be int8, not {cache_dtype!r:.40}")
         threads = min(torch.get_num_threads(), usable_cores()) if threads is None else threads
         _check_range("threads", threads, MAX_THREADS)
         _check_range("prefill_chunk", prefill_chunk, PASS_ROWS)
@@ -72,16 +77,23 @@ class LLM:
         if quantize and isinstance(source, Checkpoint):
             cache = weights.cache_file(source.folder, source.fingerprint() + repr(self.spec), bits, precise_bits)
         network, backend = Network(self.spec).eval(), open_backend(device, threads, quantized=bool(quantize))
+        if cache_dtype and not isinstance(backend, CpuBackend):
+            raise LooplmError("an int8 cache needs device cpu")
         self.weight_bytes = weights.install(network, source.read, bits, precise_bits, backend, cache)
-        number_bytes = 2 if quantize and dtype is None else precise_bits // 8
+        number_bytes = 1 if cache_dtype else 2 if quantize and dtype is None else precise_bits // 8
         budget = min(int(0.9 * free_memory(backend.device)), cache_bytes or 1 << 60)
-        self.engine = Engine(network, backend, number_bytes, budget, speculate, prefill_chunk, prefix_cache)
+        self.engine = Engine(network, backend, bits, number_bytes, budget, speculate, prefill_chunk, prefix_cache)
         self.running_on = f"{backend.device}, with {backend.kernels}"
         logging.getLogger("looplm").info("Running on %s.", self.running_on)
         self._intake = Intake(self.engine, self.tokenizer, settings)
         self.stop_ids = self._intake.stop_ids
-        self._lock = threading.Lock()
+        self._network, self._lock = network, threading.Lock()
         self._abandoned: deque[Sequence] = deque()
+        self._checkpoint, self.drafter_file = source if isinstance(source, Checkpoint) else None, None
+        if self._checkpoint:
+            self.drafter_file = drafter_file(self._checkpoint.folder, self._checkpoint.fingerprint() + repr(self.spec))
+            if self.engine.fitter is not None and (fitted := read_drafter(self.drafter_file, self.spec)):
+                self.use_drafter(fitted)
 
     def generate(self, prompts: Prompt | abc.Sequence[Prompt], **options: Any) -> list[Result]:
         """Continue each prompt, a string or a list of token ids. For `options`, see `Options`."""
@@ -115,6 +127,28 @@ class LLM:
         for _ in self._run(transcripts):
             pass
         return [transcript.result for transcript in transcripts]
+
+    def use_drafter(self, fitted: Fitted) -> None:
+        """Draft with what `tune` has fitted, and fit nothing more."""
+        with self._lock:
+            engine, drafter = self.engine, self.engine.runner.drafter
+            assert engine.speculator
+            drafter.use_maps(fitted.maps)
+            if len(fitted.shortlist) and self._checkpoint:
+                head = self._checkpoint.read("embedding" if self.spec.tied_head else "head.weight")
+                drafter.use_shortlist(fitted.shortlist, head[fitted.shortlist])
+            engine.speculator.forget_drafts()
+            engine.fitter = None
+
+    def update(self, read: abc.Callable[[str], torch.Tensor]) -> None:
+        """Take new weights in place, such as from `model.get_parameter`. No request may be under way."""
+        with self._lock:
+            self._free_abandoned()
+            if self.engine.running:
+                raise LooplmError("the weights cannot change while a request is under way")
+            weights.refill(self._network, read, self.engine.backend)
+            self.engine.reload(self._network)
+            self._checkpoint = self.drafter_file = None  # these weights are no longer those
 
     def _run(self, transcripts: list[Transcript]) -> abc.Generator[Chunk, None, None]:
         """Step the engine, which advances other callers' sequences too, until these have ended."""

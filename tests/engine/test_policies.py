@@ -101,3 +101,24 @@ def test_costs_are_fitted_through_stalls():
         cost.observe(rows, 5.0 if step == 300 else 0.020 + 0.002 * rows)
     assert math.isclose(cost.fixed, 0.020, rel_tol=0.1)
     assert math.isclose(cost.per_row, 0.002, rel_tol=0.15)
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+@pytest.mark.parametrize(
+    ("name", "settings", "threshold"),
+    [("ouro", {}, 0.6), ("universal", {}, None), ("mor-expert", {}, None), ("huginn", {"halting": "latent"}, 0.3)],
+)
+def test_exits_that_are_heard_late_give_the_same_text_with_one_wait_a_pass(name, settings, threshold, speculate):
+    options = {"max_tokens": 40, "seed": 0, "ignore_eos": True, "temperature": 2, "exit_threshold": threshold}
+    model, prompts = lively(name), [[1, 2, 3], [4]]
+    llm = with_costs(looplm.LLM(model, speculate=speculate, **settings))
+    llm.engine.runner.defers_stops, llm.engine.fitter = True, None
+    waits = llm.engine.backend.download = Mock(wraps=llm.engine.backend.download)
+    plain = looplm.LLM(model, speculate=False, **settings).generate(prompts, **options)
+    assert llm.generate(prompts, **options) == plain
+    assert min(plain[0].loops) < model.spec.loops
+    stream = llm.stream([5], **options)
+    next(stream)
+    waits.reset_mock()
+    list(stream)
+    assert waits.call_count <= stream.result.stats.passes

@@ -13,9 +13,10 @@ import numpy as np
 
 from looplm.ops.backend import Backend, Slab
 from looplm.ops.cpu.memory import round_up
-from looplm.ops.paging import PAGE_SLOTS, TABLE_SLACK
+from looplm.ops.paging import TABLE_SLACK
+from looplm.ops.records import PAGE_SLOTS, record_bytes
+from looplm.plan.cache import bytes_in
 from looplm.spec import ModelSpec
-from looplm.spec.axes import Attention
 from looplm.spec.cache import Store, stage_loops, stores
 
 if TYPE_CHECKING:
@@ -29,19 +30,19 @@ View = tuple[int, int, int, int, int]  # a row of `Views`
 class Pages:
     """The memory of one store, for all sequences and loops."""
 
-    def __init__(self, store: Store, number_bytes: int, head_dim: int, backend: Backend) -> None:
+    def __init__(self, store: Store, number_bytes: int, backend: Backend) -> None:
         self.store, self._backend = store, backend
-        self.number_bytes = number_bytes if store.kv else 4  # a recurrent state adds up errors, so it stays float32
+        self.number_bytes = number_bytes
         self.slots = PAGE_SLOTS if store.kv else 1
-        self.slot_stride = 2 * head_dim * self.number_bytes
-        self.page_bytes = self.slots * store.size * self.number_bytes
+        self.slot_stride = record_bytes(store.head_dim, number_bytes)
+        self.page_bytes = self.slots * bytes_in(store, store.size, number_bytes)
         self.in_use = 0
         self._free: list[int] = []
         self.slabs: list[Slab] = []
         self._sharers = Counter[int]()  # page -> its holders besides the first
 
     def block_offset(self, block: int) -> int:
-        return self.slots * self.store.offset(block) * self.number_bytes
+        return self.slots * bytes_in(self.store, self.store.offset(block), self.number_bytes)
 
     def slots_of(self, page: int) -> list[int]:
         return [page + index * self.slot_stride for index in range(self.slots)]
@@ -146,12 +147,7 @@ class StateTrack(Track):
 class Cache:
     def __init__(self, spec: ModelSpec, number_bytes: int, backend: Backend) -> None:
         self.spec, self.number_bytes = spec, number_bytes
-        self.stages: list[list[Pages]] = []
-        for stage in spec.stages:
-            heads = {i: mixer.head_dim for i, mixer in enumerate(stage.mixers) if isinstance(mixer, Attention)}
-            self.stages.append(
-                [Pages(store, number_bytes, heads.get(min(store.sizes), 0), backend) for store in stores(stage)]
-            )
+        self.stages = [[Pages(store, number_bytes, backend) for store in stores(stage)] for stage in spec.stages]
 
     @property
     def bytes_in_use(self) -> int:

@@ -1,10 +1,11 @@
 """The engine's step: choose rows, run one pass, read predictions, and commit what is certain."""
 
 from collections import deque
-from itertools import takewhile
+from itertools import chain, islice, takewhile
 from time import perf_counter
 
 from looplm.engine.cache import Cache, SequenceCache
+from looplm.engine.fitting import Fitter, can_fit
 from looplm.engine.prefixes import Prefixes
 from looplm.engine.programs import PASS_ROWS
 from looplm.engine.runner import Row, Runner
@@ -26,24 +27,39 @@ class Engine:
         self,
         network: Network,
         backend: Backend,
+        bits: int,
         number_bytes: int,
         budget: int,
         speculate: bool,
         chunk: int,
         reuse: bool,
     ) -> None:
-        """The cache holds numbers of `number_bytes`, `budget` bytes at most. A pass starts `chunk` prompt tokens."""
-        self.spec, self.backend, self.budget = network.spec, backend, budget
+        """Weights have `bits`. The cache holds numbers of `number_bytes`, `budget` bytes at most.
+
+        A pass starts `chunk` prompt tokens.
+        """
+        self.spec, self.backend, self.budget, self._bits = network.spec, backend, budget, bits
         self.cache = Cache(self.spec, number_bytes, backend)
         self.prefixes, self._reuses = Prefixes(self.cache), reuse
-        self.runner = Runner(network, self.cache, backend)
+        self.runner = Runner(network, self.cache, backend, bits)
         # With a slot that later loops overwrite, a token may start only when the one before has finished.
         self.chunk = 1 if self.spec.kv.kind == "modulo" else chunk
         can_speculate = self.spec.kv.kind not in OVERWRITING_KV and not self.runner.loops_at_once
         self.speculator = Speculator() if speculate and can_speculate and backend.keeps_rows_apart else None
+        self.fitter = self._new_fitter()
+        self.refits = True  # whether the fitter does more than collect
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self._untimed: deque[tuple[int, int, tuple[object, ...]]] = deque()  # rows, predictions, and three marks
+        self._untimed: deque[tuple[int, int, bool, tuple[object, ...]]] = deque()  # rows, what was read, marks
+
+    def reload(self, network: Network) -> None:
+        """After its weights have changed. The programs hold constants made from them, so they are recorded again."""
+        self.prefixes.clear()
+        self.runner = Runner(network, self.cache, self.backend, self._bits)
+        self.fitter = self._new_fitter()
+
+    def _new_fitter(self) -> Fitter | None:
+        return Fitter(self.runner) if self.speculator and can_fit(self.runner) else None
 
     def bytes_needed(self, request: Request, guesses: int = 0, cached: int = 0) -> int:
         tokens = len(request.prompt) - cached, max(0, request.max_tokens - 1)
@@ -83,6 +99,7 @@ class Engine:
         try:
             return self._step()
         except BaseException:  # such as Ctrl-C: half a step has left them in no known state
+            self.runner.unheard = None
             for sequence in list(self.running):
                 sequence.error = "this request was lost when another call on the same LLM was interrupted"
                 self.finish(sequence, "error")
@@ -102,28 +119,35 @@ class Engine:
         rank = {sequence: index for index, sequence in enumerate(self.running)}
         rows.sort(key=lambda row: (rank[row[0].sequence], row[1]))  # neighbours share their reading of the cache
         self.runner.advance(rows)
+        if self.fitter is not None:
+            self.fitter.watch(nodes)
         for node, _ in rows:
             node.sequence.stats.rows += not node.in_prompt
         for sequence in {node.sequence for node in nodes if not node.in_prompt}:
             sequence.stats.passes += 1
 
         read_start = self.backend.mark()
-        read = self._read(nodes)
+        read, is_final = self._read(nodes)
         if speculator and rows and not prefilling:
-            self._untimed.append((len(rows), read, (start, read_start, self.backend.mark())))
+            self._untimed.append((len(rows), read, is_final, (start, read_start, self.backend.mark())))
             self._learn_costs(speculator)
         return [sequence for sequence in list(self.running) if self._commit(sequence)]
 
     def _learn_costs(self, speculator: Speculator) -> None:
         """A GPU runs behind the host, so a pass's times may be known only some steps later."""
         while self._untimed:
-            rows, read, (start, read_start, end) = self._untimed[0]
+            rows, read, is_final, (start, read_start, end) = self._untimed[0]
             if (read_seconds := self.backend.seconds(read_start, end)) is None:
                 return
             self._untimed.popleft()
-            speculator.pass_cost.observe(rows, self.backend.seconds(start, read_start) or 0)
+            speculator.pass_cost.observe(rows, pass_seconds := self.backend.seconds(start, read_start) or 0)
             if read:
-                speculator.read_cost.observe(read, read_seconds)
+                (speculator.read_cost if is_final else speculator.draft_cost).observe(read, read_seconds)
+            if self.fitter is not None and self.refits:
+                if self.fitter.refit_when_due(pass_seconds):
+                    speculator.forget_drafts()
+                if self.fitter.is_done:
+                    self.fitter = None
 
     def _admit(self) -> None:
         """Start waiting sequences while the most that they could need fits, so that none ever runs out."""
@@ -131,10 +155,10 @@ class Engine:
         while self.waiting and len(self.running) < MAX_RUNNING:
             sequence, free = self.waiting[0], self._unreserved
             request = sequence.request
-            if self.bytes_needed(request) > free:
+            if self.bytes_needed(request) > free or (sequence.leader and not sequence.leader.finish_reason):
                 break
-            prefix, cached = self.prefixes.find(request)
-            if self._reuses and self.prefixes.is_coming(request, cached, self.running):
+            prefix, cached = self.prefixes.left_by(sequence.leader) if sequence.leader else self.prefixes.find(request)
+            if self._reuses and not sequence.leader and self.prefixes.is_coming(request, cached, self.running):
                 break
             borrowed = self.prefixes.borrowed_bytes(prefix, cached) if prefix else 0
             if borrowed + self.bytes_needed(request, 0, cached) > free:  # borrowed pages have unused slots
@@ -174,28 +198,43 @@ class Engine:
         loops = node.sequence.request.loops
         return range(node.loop, min(loops, node.parent.loop + 1) if node.parent else loops)
 
-    def _read(self, advanced: list[Node]) -> int:
-        """Take finished nodes out of the model, and draft from others. Returns how many predictions that took."""
-        if self.runner.logit_rule:  # it reads every row, to decide which have finished
-            nodes = advanced
-        else:
-            nodes = [node for sequence in self.running for node in _leaving(sequence)]
-            if self.speculator:
-                head_is_read = any(node.predicts_new for node in nodes)
-                unfinished = [node for node in advanced if not node.done and not node.in_prompt]
-                nodes += self.speculator.drafters(unfinished, head_is_read)
-        count = 0
-        for count, prediction in enumerate(self.runner.read(nodes), 1):  # noqa: B007
+    def _read(self, advanced: list[Node]) -> tuple[int, bool]:
+        """Take finished nodes out of the model, and draft from others.
+
+        Returns how many predictions that took, and whether any was more than a draft.
+        """
+        runner, speculator = self.runner, self.speculator
+        leaving = advanced if runner.logit_rule else self._leaving()  # that rule reads every row, to decide
+        is_final, nodes = any(node.predicts_new for node in leaving), leaving
+        if speculator and not runner.logit_rule:
+            nodes = leaving + speculator.drafters([node for node in advanced if node.only_drafts], is_final)
+        predictions = runner.read(nodes)
+        if runner.unheard:  # it is heard with the first prediction, if there is one
+            predictions = chain(list(islice(predictions, 1)), predictions)
+            runner.hear_stops()
+            leaving = self._leaving()
+        count, may_conclude = 0, set(leaving)
+        for count, prediction in enumerate(predictions, 1):  # noqa: B007
             node = prediction.node
             if node.dropped:  # by an ancestor's prediction, just now
                 continue
-            if node.done:
+            if node.done and node in may_conclude:
                 conclude(prediction)
-            elif self.speculator and not node.in_prompt:
-                self.speculator.draft(prediction)
-        for node in nodes:
+            elif speculator and node.only_drafts:
+                speculator.draft(prediction, runner.drafter.maps(node.loop))
+        for node in leaving:
             node.left = node.done
-        return count
+        return count, is_final
+
+    def _leaving(self) -> list[Node]:
+        """The nodes that have left the loop, and all of whose ancestors have: a coda needs their final entries."""
+        nodes = []
+        for sequence in self.running:
+            line = list(takewhile(lambda node: node.done or node.may_leave, sequence.certain))
+            for node in line:  # which grows: only generated tokens have children, and one of those is certain at a time
+                line += [child for child in node.children.values() if child.done or child.may_leave]
+            nodes += [node for node in line if not node.left]
+        return nodes
 
     def _commit(self, sequence: Sequence) -> bool:
         """Commit the certain tokens that have left the model. A right guess becomes certain; the others go."""
@@ -203,6 +242,9 @@ class Engine:
         while certain and certain[0].left:
             node = certain.popleft()
             sequence.cache.commit(node)
+            sequence.depths.append(node.loop)
+            if self.fitter is not None:
+                self.fitter.keep(node)
             node.committed, node.parent, sequence.last_committed = True, None, node
             if node.error:
                 sequence.error = node.error
@@ -222,6 +264,7 @@ class Engine:
             sequence.tokens.append(node.next.id)
             if self.speculator:
                 self.speculator.learn(node, node.next.id)
+                self.runner.drafter.saw(node.next.id)
             if node.next.id in request.stop_ids or node.position == sequence.last_position:
                 self.finish(sequence, "stop" if node.next.id in request.stop_ids else "length")
                 break
@@ -234,11 +277,3 @@ class Engine:
         stats.prefill_seconds = stats.prefill_seconds or elapsed
         stats.decode_seconds = elapsed - stats.prefill_seconds
         return True
-
-
-def _leaving(sequence: Sequence) -> list[Node]:
-    """The nodes that have left the loop, and all of whose ancestors have: a coda needs their final entries."""
-    line = list(takewhile(lambda node: node.done, sequence.certain))
-    for node in line:  # which grows: only generated tokens have children, and only one of those is certain at a time
-        line += [child for child in node.children.values() if child.done]
-    return [node for node in line if not node.left]

@@ -24,6 +24,7 @@ class Prefix:
     key: Hashable
     tokens: np.ndarray
     hiddens: list[Array]  # of the last token, where the next continues from them
+    depths: list[int]
     slots: dict[Pages, dict[int, np.ndarray]] = field(default_factory=dict)  # each track's table, or its one state
     pages: dict[Pages, np.ndarray] = field(default_factory=dict)  # sorted
 
@@ -39,7 +40,7 @@ class Prefixes:
         self._uses = Counter[int]()  # page -> how many prefixes hold it
 
     def _key(self, request: Request) -> Hashable:
-        """All that changes the cache, besides the tokens. An engine's weights and precision never change."""
+        """All that changes the cache, besides the tokens. New weights clear it."""
         return request.loops, request.cutoff, (request.seed, request.sample) if self.spec.state_std else None
 
     def _match(self, prefix: Prefix, key: Hashable, tokens: np.ndarray) -> int:
@@ -52,6 +53,9 @@ class Prefixes:
         matches = ((prefix, self._match(prefix, key, tokens)) for prefix in reversed(self._kept))
         prefix, length = max(matches, key=lambda match: match[1], default=(None, 0))
         return (prefix, length) if length >= SHORTEST else (None, 0)
+
+    def left_by(self, leader: Sequence) -> tuple[Prefix | None, int]:
+        return (leader.prefix, len(leader.tokens)) if leader.prefix in self._kept else (None, 0)
 
     def is_coming(self, request: Request, length: int, running: list[Sequence]) -> bool:
         """Whether a prompt that is being read will soon give much more than `length` tokens."""
@@ -67,10 +71,14 @@ class Prefixes:
         length = last.position + 1 if last else 0
         if self.spec.kv.kind == "last-loop" and length > len(request.prompt):  # generated tokens keep less
             return
-        if not last or length < SHORTEST or (length < len(request.prompt) and not self._rewinds):
+        if sequence.leader or (length < SHORTEST and not sequence.leads):
             return
-        prefix = Prefix(self._key(request), np.array(sequence.tokens[:length]), last.hiddens)
-        if any(self._match(other, prefix.key, prefix.tokens) == length for other in self._kept):
+        if not last or (length < len(request.prompt) and not self._rewinds):
+            return
+        prefix = Prefix(self._key(request), np.array(sequence.tokens[:length]), last.hiddens, sequence.depths[:length])
+        kept = next((other for other in self._kept if self._match(other, prefix.key, prefix.tokens) == length), prefix)
+        sequence.prefix = kept if sequence.leads else None
+        if kept is not prefix:
             return
         for pages, tracks in sequence.cache.tracks.items():
             slots = {index: _slots(track, length) for index, track in tracks.items()}  # type: ignore[arg-type]
@@ -107,7 +115,7 @@ class Prefixes:
                 elif isinstance(track, StateTrack) and slots[0]:
                     track.latest = track.new_slot(last)
                     pages.copy(track.latest, int(slots[0]))
-        sequence.newest, sequence.stats.cached_tokens = last, length
+        sequence.newest, sequence.stats.cached_tokens, sequence.depths = last, length, prefix.depths[:length]
 
     def trim(self, room: int) -> None:
         while self.bytes > room:

@@ -111,8 +111,15 @@ class Readout:
         self._sampler = backend.recorder(HEAD_ROWS)
         self._best = self._sampler.sample(self.head.result, self.rules, self.keys)
         self._sampler.seal()
+        self._parcel = backend.upload(np.zeros(HEAD_ROWS * 2 * CANDIDATES + PASS_ROWS, np.float32))
 
-    def sample(self, count: int) -> tuple[list[list[int]], list[list[float]]]:
+    def sample(self, count: int, flags: Array | None = None) -> tuple[list[list[int]], list[list[float]], list[float]]:
+        """Each row's tokens and scores. `flags` comes back in the same transfer."""
         self._sampler.run(count)
-        best = self.head.backend.download(self._best[:count])
-        return best[:, :CANDIDATES].astype(np.int64).tolist(), best[:, CANDIDATES:].tolist()
+        parcel, size = self._best[:count].reshape(-1), count * 2 * CANDIDATES
+        if flags is not None:
+            self._parcel[:size], self._parcel[size : size + len(flags)] = parcel, flags
+            parcel = self._parcel[: size + len(flags)]
+        arrived = self.head.backend.download(parcel)
+        best = arrived[:size].reshape(count, -1)
+        return best[:, :CANDIDATES].astype(np.int64).tolist(), best[:, CANDIDATES:].tolist(), arrived[size:].tolist()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from looplm.engine.cache import Cache
+from looplm.engine.drafter import Drafter
 from looplm.engine.programs import HEAD_ROWS, PASS_ROWS, Program, Readout, StagePrograms
 from looplm.engine.sequence import Node
 from looplm.engine.steering import steer
@@ -29,20 +30,24 @@ class Prediction(NamedTuple):
 class Runner:
     """The loop that rows share is the core. In sequence order there is none: `enter` runs every looped stage."""
 
-    def __init__(self, network: Network, cache: Cache, backend: Backend) -> None:
+    def __init__(self, network: Network, cache: Cache, backend: Backend, bits: int) -> None:
         self.spec = spec = network.spec
-        self._backend = backend
+        self.backend = backend
         modules = [stage for stage in network.stages if isinstance(stage, Stage)]
         self.embed = Program(backend, 1)
         self.embed.record(lambda _, rows: network.embed(self.embed.token, rows))  # type: ignore[arg-type]
         stages = [StagePrograms(*pair, spec.width, backend) for pair in zip(modules, cache.stages, strict=True)]
         self.readout = Readout(network, backend)
+        self.drafter = Drafter(network, self.readout, bits)
         self.coda = stages.pop() if spec.shape.coda else None
         self.core = stages.pop() if spec.shape.order == "cycle" else None
         self.prelude = stages
         self.loops_at_once = any(stage.carry.from_previous_position for stage in modules)
         self.logit_rule, self._state_std = network.logit_rule, spec.state_std
         self.row_passes = 0  # through looped stages
+        # A GPU runs behind the host. Reading every row that may have left is cheaper than waiting to hear which have.
+        self.defers_stops = backend.device.type != "cpu"
+        self.unheard: tuple[list[Node], Array] | None = None  # the last pass's nodes, and their flags on the device
 
     def enter(self, nodes: list[Node]) -> None:
         count = len(nodes)
@@ -52,9 +57,9 @@ class Runner:
         for stage in self.prelude:
             x = self._all_loops(stage, nodes, x)
         if self.core and self._state_std is not None:
-            noise = self._backend.upload(np.array([self._noise(node) for node in nodes]))
+            noise = self.backend.upload(np.array([self._noise(node) for node in nodes]))
             self.core.begin.input[:count, self.spec.width :] = noise
-        for node, state in zip(nodes, self._backend.copy(self.core.begin(x) if self.core else x), strict=True):
+        for node, state in zip(nodes, self.backend.copy(self.core.begin(x) if self.core else x), strict=True):
             node.state = state
 
     def _noise(self, node: Node) -> np.ndarray:
@@ -68,7 +73,7 @@ class Runner:
         for loop in range(min(depths)):
             states = self._visit(stage, [(node, loop) for node in nodes], states)
         for loop in range(min(depths), max(depths)):
-            states, deeper = self._backend.copy(states), [i for i, depth in enumerate(depths) if depth > loop]
+            states, deeper = self.backend.copy(states), [i for i, depth in enumerate(depths) if depth > loop]
             further = self._visit(stage, [(nodes[i], loop) for i in deeper], [states[i] for i in deeper])
             for index, state in zip(deeper, further, strict=True):
                 states[index] = state
@@ -95,20 +100,36 @@ class Runner:
         hidden, stop = core.columns["hidden"], core.columns.get("stop")
         core.step.cutoff[: len(rows)] = cutoffs = [node.sequence.request.cutoff for node, _ in rows]
         states = self._visit(core, rows, [self._incoming(node, loop, hidden) for node, loop in rows])
-        may_stop = stop and min(cutoffs) < math.inf  # otherwise there is no need to wait for the device
-        stops = self._backend.download(states[:, stop.start]).tolist() if stop and may_stop else [0] * len(rows)
-        for (node, loop), state, stops_here in zip(rows, self._backend.copy(states), stops, strict=True):
+        states = self.backend.copy(states)
+        for (node, loop), state in zip(rows, states, strict=True):
             node.state, node.loop = state, loop + 1
             if self.loops_at_once:
-                node.hiddens.append(self._backend.copy(state[hidden]))
-            if stops_here or node.loop == node.sequence.request.loops:
+                node.hiddens.append(self.backend.copy(state[hidden]))
+            if node.loop == node.sequence.request.loops:
                 self._leave(node)
+        if stop and min(cutoffs) < math.inf:
+            self.unheard = [node for node, _ in rows], states[:, stop.start]
+            # A prompt token's visit to a coda cannot be taken back.
+            if not self.defers_stops or (self.coda and any(node.in_prompt for node, _ in rows)):
+                self.hear_stops()
+            else:
+                for (node, _), cutoff in zip(rows, cutoffs, strict=True):
+                    node.may_leave = cutoff < math.inf and not node.done
+
+    def hear_stops(self, flags: list[float] | None = None) -> None:
+        """Learn which rows of the last pass have left the loop, if that is still open."""
+        if self.unheard:
+            (nodes, on_device), self.unheard = self.unheard, None
+            for node, stops in zip(nodes, flags or self.backend.download(on_device).tolist(), strict=True):
+                node.may_leave = False
+                if stops and not node.done:
+                    self._leave(node)
 
     def _incoming(self, node: Node, loop: int, hidden: slice) -> Array:
         assert node.state is not None
         if not self.loops_at_once:
             return node.state
-        state = self._backend.copy(node.state)
+        state = self.backend.copy(node.state)
         state[hidden] = node.parent.hiddens[loop - 1] if node.parent and loop else 0
         return state
 
@@ -126,7 +147,7 @@ class Runner:
 
     def read_logits(self, nodes: list[Node]) -> Iterator[tuple[list[Node], np.ndarray]]:
         """The same with no sampling, a few nodes at a time. The caller may overwrite the logits."""
-        return ((batch, self._backend.download(logits)) for batch, logits in self._logits_in_batches(nodes))
+        return ((batch, self.backend.download(logits)) for batch, logits in self._logits_in_batches(nodes))
 
     def _logits_in_batches(self, nodes: list[Node]) -> Iterator[tuple[list[Node], Array]]:
         """Prompt tokens whose prediction nobody wants only go through the coda, for its cache."""
@@ -137,14 +158,14 @@ class Runner:
             wanted = [i for i, node in enumerate(batch) if self._needs_logits(node)]
             if not wanted and not self.coda:
                 continue
-            x = self._backend.stack([node.state for node in batch])
+            x = self.backend.stack([node.state for node in batch])
             x = self.core.finish(x) if self.core else x
             if self.coda:
                 x = self._visit(self.coda, [(node, node.loop - 1 if self.logit_rule else 0) for node in batch], x)
             for first in range(0, len(wanted), HEAD_ROWS):
                 indices = wanted[first : first + HEAD_ROWS]
                 chosen = [batch[index] for index in indices]
-                yield chosen, self.logits(chosen, [x[index] for index in indices])
+                yield chosen, self.logits(chosen, self.drafter.foresee(chosen, [x[index] for index in indices]))
 
     def _needs_logits(self, node: Node) -> bool:
         return node.position >= node.sequence.request.first_read or (bool(self.logit_rule) and not node.done)
@@ -154,7 +175,9 @@ class Runner:
         logits = self._steered(nodes, head_output)
         readout.rules[:count] = [node.sequence.request.rule for node in nodes]
         readout.keys[:count] = [node.sequence.key(node.position + 1) for node in nodes]
-        for node, tokens, scores, row in zip(nodes, *readout.sample(count), logits, strict=True):
+        *sampled, flags = readout.sample(count, self.unheard and self.unheard[1])
+        self.hear_stops(flags)
+        for node, tokens, scores, row in zip(nodes, *sampled, logits, strict=True):
             if self.logit_rule and not node.done and not node.dropped:
                 stop, node.memo = self.logit_rule(torch.from_numpy(row), node.memo, node.sequence.request.cutoff)
                 if stop:
@@ -165,14 +188,14 @@ class Runner:
         """Steer `logits` in place. Returns each row as it was, on the host, unless nothing needs them there."""
         if not self.logit_rule and not any(node.sequence.request.needs_logits for node in nodes):
             return [None] * len(nodes)
-        rows = list(self._backend.download(logits))
+        rows = list(self.backend.download(logits))
         for index, node in enumerate(nodes):
             if (steering := node.sequence.request.steering) and node.predicts_new:
                 steered, rows[index] = rows[index], rows[index].copy()
                 steer(node, steering, steered)
-                logits[index] = self._backend.upload(steered)
+                logits[index] = self.backend.upload(steered)
         return rows
 
-    def logits(self, _nodes: list[Node], x: list[Array]) -> Array:
+    def logits(self, nodes: list[Node], x: list[Array]) -> Array:
         """The sampler reads these in place."""
-        return self.readout.head(x)
+        return self.drafter.logits(nodes, x)

@@ -13,6 +13,7 @@ from looplm.model.noise import position_key
 
 if TYPE_CHECKING:
     from looplm.engine.cache import SequenceCache, Track
+    from looplm.engine.prefixes import Prefix
     from looplm.ops.backend import Array
 
 
@@ -80,9 +81,11 @@ class Node:
         self.predicts_new = self.position + 1 >= len(sequence.request.prompt)
         self.state: Array | None = None  # None until it has entered the model
         self.hiddens: list[Array] = []  # after each loop, where the next position continues from them
+        self.states: dict[int, Array] = {}  # after some loops, while the drafter is being fitted
         self.memo: Any = None  # of a halting rule that reads logits
         self.loop = 0  # how many it has run
         self.done = False  # whether it has left the loop
+        self.may_leave = False  # whether only the device knows yet
         self.left = False  # whether it has been through the coda too, for good
         self.next: Token | None = None  # what it then predicts
         self.error: str | None = None  # why it predicts nothing
@@ -105,6 +108,11 @@ class Node:
         node.loop, node.hiddens = sequence.request.loops, hiddens
         node.done = node.left = node.committed = True
         return node
+
+    @property
+    def only_drafts(self) -> bool:
+        """Whether what it predicts now can be no more than a guess."""
+        return not (self.done or self.in_prompt or self.may_leave)
 
     def uncommitted_line(self) -> list[Node]:
         """Its ancestors that are not committed yet, oldest first, then itself."""
@@ -140,10 +148,15 @@ class Sequence:
     error: str | None = None  # the cause of "error"
     stats: Stats = field(default_factory=Stats)
     clock: float = 0.0
+    depths: list[int] = field(default_factory=list)  # the loops that each committed token ran, the prompt's too
+    leader: Sequence | None = None  # runs the start of the prompt once, for all its samples, which wait for it
+    leads: bool = False
+    prefix: Prefix | None = None  # what a leader has left for them
 
     @cached_property
     def last_position(self) -> int:
         return self.request.last_position
 
     def key(self, position: int) -> int:
-        return position_key(self.request.seed, self.request.sample, position)
+        request = self.leader.request if self.leader and position < len(self.leader.tokens) else self.request
+        return position_key(request.seed, request.sample, position)

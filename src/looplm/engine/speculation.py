@@ -28,15 +28,21 @@ def guess_limit(loops: int) -> int:
 class Speculator:
     def __init__(self) -> None:
         self.pass_cost, self.read_cost, self.rates = Cost(), Cost(), Rates()
+        self.draft_cost = Cost()  # of a read for drafts alone, which may need only a shortlist
         self.uses_ngrams = True
         self._indexes: WeakKeyDictionary[Sequence, NgramIndex] = WeakKeyDictionary()
         self._saving = 0.0  # seconds that one sequence gains from a pass less
+        self._bar = 0.5  # the least chance at which a guess pays
+
+    def forget_drafts(self) -> None:
+        """Call it when the drafter has changed."""
+        self.rates = Rates()
 
     def pick(self, sequences: list[Sequence], room: int) -> list[Node]:
         """The guesses to run in this pass, parents first."""
         self._saving = self.pass_cost.fixed / max(1, len(sequences))
         price = self.pass_cost.per_row + self.read_cost.per_row
-        bar = price / (price + self._saving) if price else 0.5
+        self._bar = bar = price / (price + self._saving) if price else 0.5
         picked: list[Node] = []
         frontier: list[tuple[float, int, Node]] = []
 
@@ -78,7 +84,8 @@ class Speculator:
     def _guess(self, node: Node, token: int, kind: tuple[object, ...], prior: float) -> float:
         chance, sequence = self.rates.estimate(kind, prior), node.sequence
         node.evidence.append((kind, token, None))
-        if node.position < sequence.last_position and token not in sequence.request.stop_ids:
+        could_run = chance > self._bar / 2 or token in node.children
+        if could_run and node.position < sequence.last_position and token not in sequence.request.stop_ids:
             if token not in node.children:
                 node.children[token] = Node(sequence, token, node)
             node.children[token].chance = max(node.children[token].chance, chance)
@@ -86,7 +93,7 @@ class Speculator:
 
     def drafters(self, nodes: list[Node], head_is_read: bool) -> list[Node]:
         """Those of `nodes`, still in the loop, whose prediction is worth reading now."""
-        chosen, profit = [], 0.0 if head_is_read else -self.read_cost.fixed
+        chosen, profit = [], 0.0 if head_is_read else -(self.draft_cost.fixed or self.read_cost.fixed)
         for node in nodes:
             if node.position == node.sequence.last_position:
                 continue
@@ -101,7 +108,7 @@ class Speculator:
                 profit += gain - self.read_cost.per_row
         return chosen if profit >= 0 else []
 
-    def draft(self, prediction: Prediction) -> None:
+    def draft(self, prediction: Prediction, is_mapped: bool) -> None:
         """Make guesses of an early loop's choice and its runners-up."""
         node, tokens, scores, _ = prediction
         if tokens[0] < 0:
@@ -111,13 +118,15 @@ class Speculator:
         earlier = {child: child.chance for child in node.children.values()}
         for child in earlier:
             child.chance = 0
-        odds = [math.exp(3 * node.loop * (score - scores[0])) for score in scores]
-        covered = 0.0
+        # Until its odds are known, a draft is trusted more from a deeper loop, and less from a fitted map.
+        sharpness, trust = (0.5, 0.8) if is_mapped else (3 * node.loop, 0.95)
+        odds = [math.exp(sharpness * (score - scores[0])) for score in scores]
+        covered, share = 0.0, trust / sum(odds)
         for rank, token in enumerate(tokens):
             if token >= 0:
                 band = bisect(_MARGINS, scores[0] - scores[max(rank, 1)])
                 kind = "draft", node.loop, node.sequence.request.loops, rank, band
-                covered += self._guess(node, token, kind, 0.95 * odds[rank] / sum(odds))
+                covered += self._guess(node, token, kind, share * odds[rank])
         for child, chance in earlier.items():
             child.chance = max(child.chance, chance * (1 - covered))
         node.read_at = node.loop

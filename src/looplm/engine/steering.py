@@ -7,7 +7,7 @@ import numpy as np
 
 from looplm.engine.sequence import Node, Steering
 
-_FORBIDDEN = -1e30  # finite, since the sampler takes any other logit for a fault of the model
+FORBIDDEN = -1e30  # finite, since the sampler takes any other logit for a fault of the model
 
 
 def steer(node: Node, steering: Steering, logits: np.ndarray) -> None:
@@ -24,8 +24,8 @@ def steer(node: Node, steering: Steering, logits: np.ndarray) -> None:
         _constrain(node, steering, len(logits))
         if node.allowed is not None:
             allowed = node.allowed[: len(logits)]
-            np.putmask(logits[: len(allowed)], ~allowed, _FORBIDDEN)
-            logits[len(allowed) :] = _FORBIDDEN
+            np.putmask(logits[: len(allowed)], ~allowed, FORBIDDEN)
+            logits[len(allowed) :] = FORBIDDEN
 
 
 def _constrain(node: Node, steering: Steering, vocab: int) -> None:

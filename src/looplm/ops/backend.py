@@ -11,7 +11,7 @@ from looplm.ops.paging import Views
 from looplm.ops.symbol import Symbol
 
 Array: TypeAlias = Any
-CANDIDATES = 3  # the sampler gives its choice and two runners-up
+CANDIDATES = 7  # the sampler gives its choice, then its runners-up
 
 
 class Slab(NamedTuple):
@@ -59,6 +59,9 @@ class Backend(Protocol):
 
     def matrix(self, shape: tuple[int, ...], bits: int) -> Any:
         """An empty matrix in the form that the recorder's `linear` and `experts` take. It has a `size` in bytes."""
+
+    def packed(self, weight: Tensor, bits: int) -> Any:
+        """Such a matrix, filled."""
 
     def allocate(self, size: int) -> Slab: ...
 

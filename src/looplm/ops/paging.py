@@ -1,6 +1,6 @@
 """How the cache is laid out, and how rows address it.
 
-A slot is the address of one token's record (its key, then its value) for the first head of the first block. A page
+A slot is the address of one token's record for the first head of the first block. A page
 holds PAGE_SLOTS records for each head in turn. A table lists a sequence's slots by position, with 0 for none.
 
 A head's recurrent state is its matrix [key channel, value channel], then the last taps - 1 inputs of q, k and v.
@@ -10,7 +10,8 @@ import ctypes
 
 import numpy as np
 
-PAGE_SLOTS = 16
+from looplm.ops.records import PAGE_SLOTS as PAGE_SLOTS
+
 TABLE_SLACK = 64  # entries past a table's last position that prefetching may read
 TEAM_ROWS = 8
 

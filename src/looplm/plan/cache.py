@@ -3,11 +3,17 @@
 import functools
 from collections import Counter
 
+from looplm.ops.records import PAGE_SLOTS, record_bytes
 from looplm.spec import ModelSpec
-from looplm.spec.cache import stage_loops, stores
+from looplm.spec.cache import Store, stage_loops, stores
 
-PAGE_SLOTS = 16  # the engine hands out keys and values by the page
-STATE_NUMBER_BYTES = 4  # recurrent states are float32 at any precision
+STATE_NUMBER_BYTES = 4  # a recurrent state adds up errors, so it is float32 at any precision
+
+
+def bytes_in(store: Store, numbers: int, number_bytes: int) -> int:
+    if not store.kv:
+        return numbers * STATE_NUMBER_BYTES
+    return numbers // (2 * store.head_dim) * record_bytes(store.head_dim, number_bytes)
 
 
 def cache_bytes(
@@ -20,27 +26,27 @@ def cache_bytes(
     guesses: int = 0,
 ) -> int:
     """The most that a sequence can hold, with that many prompt tokens in flight and that many guesses."""
-    tracks, state = _tracks(spec, loops or spec.loops)
-    total = (2 + guesses) * state * STATE_NUMBER_BYTES  # a token's state is written before the last one is freed
+    tracks, state = _tracks(spec, loops or spec.loops, number_bytes)
+    total = (2 + guesses) * state  # a token's state is written before the last one is freed
     for (window, holds_generated), size in tracks.items():
         slots = prompt + generated * holds_generated
         slots = (min(slots, window + in_flight) if window else slots) + guesses
-        total += -(-slots // PAGE_SLOTS) * PAGE_SLOTS * size * number_bytes
+        total += -(-slots // PAGE_SLOTS) * PAGE_SLOTS * size
     return total
 
 
 def kv_bytes_per_token(spec: ModelSpec, number_bytes: int = 2, loops: int | None = None) -> int:
     """What each generated token adds to a long sequence. Windows and recurrent states have stopped growing by then."""
-    return _tracks(spec, loops or spec.loops)[0][None, True] * number_bytes
+    return _tracks(spec, loops or spec.loops, number_bytes)[0][None, True]
 
 
 @functools.lru_cache(maxsize=64)  # the engine asks at every step while a request waits
-def _tracks(spec: ModelSpec, loops: int) -> tuple[Counter[tuple[int | None, bool]], int]:
-    """Numbers per token by (window, whether generated tokens take slots), and the numbers of all recurrent states."""
+def _tracks(spec: ModelSpec, loops: int, number_bytes: int) -> tuple[Counter[tuple[int | None, bool]], int]:
+    """Bytes per token by (window, whether generated tokens take slots), and the bytes of all recurrent states."""
     tracks, state = Counter[tuple[int | None, bool]](), 0
     for stage, count in zip(spec.stages, stage_loops(spec, loops), strict=True):
         for store in stores(stage):
-            size = store.size
+            size = bytes_in(store, store.size, number_bytes)
             for track in store.tracks(count):
                 if store.kv:
                     tracks[store.window, not (store.merges_generated and track)] += size

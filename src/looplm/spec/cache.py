@@ -15,6 +15,7 @@ class Store:
     kv: Kv | None = None  # None for recurrent states, which stand for all tokens so far
     window: int | None = None
     local: bool = False  # the private window of the loops after the first
+    head_dim: int = 0
 
     @property
     def size(self) -> int:
@@ -59,7 +60,7 @@ def stores(stage: StageSpec) -> list[Store]:
         groups.setdefault((mixer.head_dim, mixer.window, False), {})[block] = size
         if isinstance(stage.kv, SharedWindowKv):
             groups.setdefault((mixer.head_dim, local_window(mixer, stage.kv), True), {})[block] = size
-    found = [Store(sizes, stage.kv, window, local) for (_, window, local), sizes in groups.items()]
+    found = [Store(sizes, stage.kv, window, local, dim) for (dim, window, local), sizes in groups.items()]
     return [*found, Store(states)] if states else found
 
 

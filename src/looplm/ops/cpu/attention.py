@@ -8,16 +8,33 @@ import numpy as np
 
 from looplm.ops.cpu.attention_tile import BLOCK, STATE_EXTRA, attend_tile
 from looplm.ops.cpu.kernel import Floats, Longs, helper
-from looplm.ops.cpu.scalar import address_of, ahead, f32, narrow, on_stack, pointer
-from looplm.ops.paging import PAGE_SLOTS, POSITION, SETTLED, SLOT, TABLE, TAIL, TEAM_ROWS, VIEW_WORDS
+from looplm.ops.cpu.scalar import address_of, ahead, bits_of, f32, from_bits, narrow, on_stack, pointer
+from looplm.ops.paging import POSITION, SETTLED, SLOT, TABLE, TAIL, TEAM_ROWS, VIEW_WORDS
+from looplm.ops.records import PAGE_SLOTS, record_bytes
+
+
+@helper
+def _store_levels(levels: int, scale: int, source: Floats, count: int) -> None:
+    largest = np.int32(0)
+    for i in range(count):  # ordered as integers, and a NaN wins
+        largest = max(largest, np.int32(bits_of(source[i]) & 0x7FFFFFFF))
+    step = from_bits(largest) / f32(127)
+    pointer(scale, np.float32)[0], inverse = step, f32(1) / max(step, f32(1e-30))
+    for i in range(count):
+        pointer(levels, np.int8)[i] = np.int32(np.rint(source[i] * inverse))
 
 
 def write(head_dim: int, size: int) -> Callable[..., None]:
+    head_bytes = PAGE_SLOTS * record_bytes(head_dim, size)
+
     def kernel(view: Longs, k: Floats, v: Floats, offset: int, heads: int) -> None:
         for head in range(heads if view[SLOT] else 0):
-            record = view[SLOT] + offset + head * PAGE_SLOTS * 2 * head_dim * size
+            record = view[SLOT] + offset + head * head_bytes
             for part in range(2):
                 source = ahead(v if part else k, head * head_dim)
+                if size == 1:
+                    _store_levels(record + part * head_dim, record + 2 * head_dim + 4 * part, source, head_dim)
+                    continue
                 for i in range(head_dim):
                     if size == 4:
                         pointer(record, np.float32)[part * head_dim + i] = source[i]
@@ -41,7 +58,7 @@ def _gather(slots: Longs, view: Longs, start: int, window: int) -> int:
 
 def attend(head_dim: int, size: int, group: int) -> Callable[..., None]:
     """One KV head for one team. `group` query heads share each KV head."""
-    span, scale = head_dim + STATE_EXTRA, head_dim**-0.5
+    span, scale, head_bytes = head_dim + STATE_EXTRA, head_dim**-0.5, PAGE_SLOTS * record_bytes(head_dim, size)
     query_room, state_room, score_room = TEAM_ROWS * group * head_dim, TEAM_ROWS * group * span, 4 * BLOCK
 
     def kernel(
@@ -58,7 +75,7 @@ def attend(head_dim: int, size: int, group: int) -> Callable[..., None]:
     ) -> None:
         head, team = task // teams[0], task % teams[0]
         first, rows = team_starts[team], team_starts[team + 1] - team_starts[team]
-        offset, column = block_offset + head * PAGE_SLOTS * 2 * head_dim * size, 4 * head * group * head_dim
+        offset, column = block_offset + head * head_bytes, 4 * head * group * head_dim
         queries, states = on_stack(query_room, np.float32), on_stack(state_room, np.float32)
         scores, slots = on_stack(score_room, np.float32), on_stack(BLOCK, np.int64)
 

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from looplm.ops.cpu.emit import F32, I32, I64, Emitter, filled, vector
+from looplm.ops.cpu.emit import F32, I8, I32, I64, Emitter, filled, vector
 from looplm.ops.cpu.target import LANES
 
 BLOCK = 32  # keys
@@ -46,6 +46,15 @@ def _emit_tile(e: Emitter, head_dim: int, size: int, count: int, args: list[ir.V
     def record(table: ir.Value, key: ir.Value, later: int = 0) -> ir.Value:
         return b.add(e.load(I64, e.step(table, key, 8), 8 * later), offset)
 
+    def numbers(address: ir.Value, at: int) -> ir.Value:
+        if size == 1:
+            return b.sitofp(e.load(vector(I8, lanes), address, at), floats)
+        return e.load_floats(lanes, size, address, at * size)
+
+    def scaled(x: ir.Value, address: ir.Value, part: int) -> ir.Value:
+        """By the scale of a record's key (part 0) or value, if it has them."""
+        return b.fmul(x, e.splat(e.load(F32, address, 2 * head_dim + 4 * part), lanes)) if size == 1 else x
+
     at_once = lanes // count  # keys, so that their scores fill one vector
     with e.repeat(b.sdiv(b.add(keys, I64(at_once - 1)), I64(at_once))) as index:
         first, sums = b.mul(index, I64(at_once)), Cells()
@@ -53,10 +62,11 @@ def _emit_tile(e: Emitter, head_dim: int, size: int, count: int, args: list[ir.V
             address = record(records, first, key)
             e.prefetch(record(upcoming, first, key), head_dim * size)
             for chunk in range(chunks):
-                k = e.load_floats(lanes, size, address, chunk * lanes * size)
+                k = numbers(address, chunk * lanes)
                 for query in range(count):
                     q = e.load(floats, queries, 4 * (query * head_dim + chunk * lanes))
                     sums[query, key] = e.math("fmuladd", q, k, sums[query, key]) if chunk else b.fmul(q, k)
+            sums |= {(query, key): scaled(sums[query, key], address, 0) for query in range(count)}
         products = _sum_each(e, [sums[query, key] for query in range(count) for key in range(at_once)])
         for query in range(count):
             own = e.pick(products, products, range(query * at_once, (query + 1) * at_once))
@@ -84,10 +94,13 @@ def _emit_tile(e: Emitter, head_dim: int, size: int, count: int, args: list[ir.V
         }
         with e.repeat(keys) as key:
             address = record(records, key)
-            e.prefetch(record(upcoming, key), len(part) * lanes * size, (head_dim + start * lanes) * size)
+            e.prefetch(
+                record(upcoming, key), len(part) * lanes * size + 8 * (size == 1), (head_dim + start * lanes) * size
+            )
             weights = [e.splat(e.load(F32, e.step(scores, key, 4), 4 * BLOCK * query), lanes) for query in range(count)]
+            weights = [scaled(weight, address, 1) for weight in weights]
             for chunk in part:
-                value = e.load_floats(lanes, size, address, (head_dim + chunk * lanes) * size)
+                value = numbers(address, head_dim + chunk * lanes)
                 for query in range(count):
                     e.accumulate(totals[query, chunk], weights[query], value)
         for cell, at in places.items():

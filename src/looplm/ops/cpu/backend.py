@@ -30,6 +30,12 @@ class CpuBackend:
     def matrix(self, shape: tuple[int, ...], bits: int) -> PackedMatrix:
         return PackedMatrix(shape, bits)
 
+    def packed(self, weight: torch.Tensor, bits: int) -> PackedMatrix:
+        matrix = self.matrix(tuple(weight.shape), bits)
+        matrix.data = allocate(matrix.size)
+        matrix.fill(weight, self.pool)
+        return matrix
+
     def allocate(self, size: int) -> Slab:
         memory = allocate(size)
         return Slab(memory.ctypes.data, memory)

@@ -1,0 +1,96 @@
+"""Fits a checkpoint's drafter on many tokens, and stores it for every later `LLM`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from looplm.engine.drafter_file import Fitted, write_drafter
+from looplm.engine.fitting import Fitter, can_fit, helpful_maps
+from looplm.errors import LooplmError
+from looplm.llm import LLM
+
+TOP = (1, 3, 7)
+SHORTLIST_WORDS = 16_384
+_FEWEST_TOKENS, _SHORTLIST_STATES, _BATCH, _LONGEST_ANSWER = 64, 1024, 32, 256
+
+
+@dataclass(frozen=True)
+class LoopAgreement:
+    """How often the last loop's favourite is among a loop's top 1, 3 and 7, on text that the fit has not seen."""
+
+    loop: int
+    plain: tuple[float, ...]
+    mapped: tuple[float, ...] | None  # None where the loop predicts well without a map
+    uses_map: bool
+
+
+@dataclass(frozen=True)
+class DrafterReport:
+    tokens: int
+    loops: list[LoopAgreement]
+    shortlist: int  # words; 0 for the whole head
+    file: str | None
+    note: str  # what was done, in a sentence
+
+
+def fit_drafter(llm: LLM, rows: Sequence[list[int]], *, generate: bool = True, tokens: int = 8192) -> DrafterReport:
+    """Fit on about `tokens` that the model writes after the prompts `rows`, or without `generate` on the rows."""
+    engine = llm.engine
+    if not engine.speculator or not can_fit(engine.runner):
+        return DrafterReport(0, [], 0, None, "No drafter: this design has no early loop that one could improve.")
+    engine.prefixes.clear()
+    online, fitter = engine.fitter, Fitter(engine.runner, 2 * tokens)
+    engine.fitter, engine.refits = fitter, False
+    try:
+        split = len(rows) - max(1, len(rows) // 8)
+        _run(llm, rows[:split], generate, tokens, fitter)
+        seen = len(fitter)
+        _run(llm, rows[split:], generate, min(512, tokens // 4), fitter)
+    finally:
+        engine.fitter, engine.refits = online, True
+    if len(fitter) < _FEWEST_TOKENS:
+        raise LooplmError(f"a drafter needs {_FEWEST_TOKENS} tokens or more, and the text gave {len(fitter)}")
+    trials = fitter.trials(len(fitter) - seen if 0 < seen < len(fitter) else len(fitter) // 8, len(fitter))
+    maps = helpful_maps(trials)
+    loops = [
+        LoopAgreement(loop, _shares(each.plain), None if each.mapped is None else _shares(each.mapped), loop in maps)
+        for loop, each in trials.items()
+    ]
+    fitted = Fitted(maps, shortlist(fitter, llm.spec.loops, llm.spec.vocab_size))
+    if llm.drafter_file:
+        write_drafter(llm.drafter_file, fitted)
+    llm.use_drafter(fitted)
+    note = f"Fitted a drafter for loop {', '.join(map(str, maps))}." if maps else "No loop drafts better with a map."
+    return DrafterReport(len(fitter), loops, len(fitted.shortlist), llm.drafter_file and str(llm.drafter_file), note)
+
+
+def _run(llm: LLM, rows: Sequence[list[int]], generate: bool, tokens: int, fitter: Fitter) -> None:
+    """Add about `tokens` states to the fitter, or all that the user's rows have."""
+    wanted = len(fitter) + tokens
+    if not generate:
+        for row in rows:
+            if (room := wanted - len(fitter)) > 0:
+                llm.generate([row[: min(room + 1, llm.spec.context - 2)]], max_tokens=2)
+        return
+    for attempt in range(_BATCH if rows else 0):  # answers may end early
+        if (room := wanted - len(fitter)) < tokens // 8 + 1:
+            break
+        count = min(_BATCH, max(2, room // _LONGEST_ANSWER))
+        prompts = [rows[(attempt * count + index) % len(rows)] for index in range(count)]
+        options = {"max_tokens": min(_LONGEST_ANSWER, max(8, room // count)), "cap_tokens": True, "temperature": 0.7}
+        llm.complete([llm.prepare(ids, seed=attempt, sample=n, **options) for n, ids in enumerate(prompts)])
+
+
+def _shares(ranks: Tensor) -> tuple[float, ...]:
+    return tuple(float((ranks < count).float().mean()) for count in TOP)
+
+
+def shortlist(fitter: Fitter, loops: int, vocab_size: int) -> Tensor:
+    """The words to which the model gives the most probability. A head that it would not halve stays whole."""
+    if vocab_size < 2 * SHORTLIST_WORDS:
+        return torch.zeros(0, dtype=torch.int64)
+    states = fitter.outputs(loops, len(fitter))[:: max(1, len(fitter) // _SHORTLIST_STATES)]
+    mass = torch.stack([logits.softmax(1).sum(0) for logits in fitter.logits(states)]).sum(0)
+    return mass.topk(SHORTLIST_WORDS).indices.sort().values
