@@ -40,6 +40,14 @@ def read_json(path: Path) -> dict[str, Any]:
         return value
 
 
+def check_new(path: Path) -> None:
+    """Before the work whose result goes there."""
+    if os.path.lexists(path):
+        raise LooplmError(f"{path} exists already; choose another name, or remove it")
+    if not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
+        raise LooplmError(f"cannot write {path}: {path.parent} is not a folder that can be written to")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary file to write, which becomes `path` once it is whole and on disk."""

@@ -9,9 +9,14 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from looplm.cli.output import note
-from looplm.cli.settings import JsonOption
+from looplm.cli.settings import DeviceOption, JsonOption
 
 _Swept = list[str] | None
+_TAKES = {
+    "--data": ("limit", "context"),
+    "a generated task": ("limit", "max_tokens", "temperature", "verifier", "budget"),
+    "the harness": ("limit", "context", "max_tokens", "temperature", "fewshot", "chat", "include_path"),
+}
 
 
 def evaluate(
@@ -26,6 +31,11 @@ def evaluate(
     kv: Annotated[_Swept, Option(help="The KV rules to sweep, such as per-loop,last-loop,modulo:2.")] = None,
     quantize: Annotated[_Swept, Option(help="Any of none,int8,int4.")] = None,
     dtype: Annotated[_Swept, Option(help="By default float32 for --data, and the checkpoint's for --task.")] = None,
+    strategy: Annotated[_Swept, Option(help="The ways of solve to sweep: any of none,vote,best,refine.")] = None,
+    samples: Annotated[_Swept, Option(help="The numbers of samples to sweep, such as 1,4,16.")] = None,
+    verifier: Annotated[str | None, Option(help="For best and refine: task (default), model or FILE.py:NAME.")] = None,
+    budget: Annotated[int | None, Option(help="The most tokens that a strategy generates for a problem.")] = None,
+    device: DeviceOption = "auto",
     initial_state: Annotated[str | None, Option(help="zeros, for a model that starts from a random state.")] = None,
     limit: Annotated[int | None, Option(help="The most problems, examples or windows of text.")] = None,
     context: Annotated[int | None, Option(help="Tokens in a window. By default as trained, or else 1024.")] = None,
@@ -49,19 +59,29 @@ def evaluate(
     task = task and task.removeprefix("task:")
     kind = "--data" if task is None else "a generated task" if is_task(task) else "the harness"
     given: dict[str, Any] = {"limit": limit, "context": context, "max_tokens": max_tokens, "temperature": temperature}
-    given |= {"fewshot": fewshot, "chat": chat or None, "include_path": include_path}
+    given |= {
+        "fewshot": fewshot,
+        "chat": chat or None,
+        "include_path": include_path,
+        "verifier": verifier,
+        "budget": budget,
+    }
     options = {name: value for name, value in given.items() if value is not None}
-    takes = {"--data": ("limit", "context"), "a generated task": ("limit", "max_tokens", "temperature")}
-    if unused := [name for name in options if name not in takes.get(kind, options)]:
+    if unused := [name for name in options if name not in _TAKES[kind]]:
         raise BadParameter(f"--{unused[0].replace('_', '-')} has no effect with {kind}")
     axes = {
         "loops": [depth for depths in _listed("loops", loops, _depths) for depth in depths or [None]],
         "exit_threshold": _listed("exit-threshold", exit_threshold, float),
+        "samples": _listed("samples", samples, int),
+        "strategy": _listed("strategy", strategy or (["vote"] if samples or budget else None)),
         **{
             name: _listed(name, words)
             for name, words in [("halting", halting), ("kv", kv), ("quantize", quantize), ("dtype", dtype)]
         },
     }
+
+    if verifier and not {"best", "refine"} & set(axes["strategy"]):
+        raise BadParameter("--verifier has an effect only with --strategy best or refine")
 
     from rich.console import Console
 
@@ -69,7 +89,7 @@ def evaluate(
 
     if plot:
         report.check_plot(plot)
-    settings = grid(models, initial_state=initial_state, **axes)
+    settings = grid(models, initial_state=initial_state, device=device, **axes)
     benchmark = {"--data": Loss, "a generated task": Accuracy, "the harness": Harness}[kind](data or task, **options)
     reports = []
     for each in sweep(benchmark, settings, seed, generated_tokens):
@@ -77,7 +97,10 @@ def evaluate(
         if as_json:
             print(json.dumps(each), flush=True)
     if not as_json:
-        Console(width=1000).print(report.table(reports))  # a figure must never be cropped to fit
+        console = Console(width=1000)  # a figure must never be cropped to fit
+        console.print(report.table(reports))
+        if equal_time := report.equal_time_table(reports):
+            console.print("\nAt equal time: accuracy (samples)", equal_time, highlight=False)
         note(report.caption(reports))
     if plot:
         report.plot(reports, plot)

@@ -1,21 +1,28 @@
 """Accuracy on a generated task, over problems that no training run has seen."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from looplm.errors import LooplmError
-from looplm.evaluate.measurement import UNFILTERED, Measurement, Score, check_count, in_batches, share_interval
+from looplm.evaluate.measurement import Measurement, Score, check_count, in_batches, share_interval
 from looplm.evaluate.setting import Setting
+from looplm.solve.functions import is_function, open_function
+from looplm.solve.groups import UNFILTERED
+from looplm.solve.solver import SPARE_TOKENS, solve
+from looplm.solve.work import TEMPERATURE
 from looplm.tasks import Problem, Task, open_task
 
 if TYPE_CHECKING:
     from looplm.llm import LLM
 
 DEFAULT_PROBLEMS = 1000
-_SPARE_TOKENS = 4  # so that an answer which runs on is seen to be wrong
+_AT_ONCE = 2048  # samples
+_VERIFYING = ("best", "refine")
+
+_Answer = tuple[str, int, int]  # the text, the tokens generated for it, and their loops
 
 
 class Accuracy:
@@ -25,12 +32,19 @@ class Accuracy:
         limit: int | None = None,
         max_tokens: int | None = None,
         temperature: float | None = None,
+        verifier: Any = None,
+        budget: int | None = None,
     ) -> None:
-        """By default the model answers greedily, in little more than the length of a reference answer."""
+        """By default the model answers greedily, in little more than the length of a reference answer.
+
+        `verifier` and `budget` are for the settings that have a strategy.
+        """
         check_count("limit", limit, most=1_000_000)
         check_count("max_tokens", max_tokens)
+        check_count("budget", budget, most=1 << 40)
+        self._verifier, self._budget = open_function(verifier) if is_function(verifier) else verifier, budget
         self.task = open_task(task) if isinstance(task, str) else task
-        self._limit, self._max_tokens, self._temperature = limit or DEFAULT_PROBLEMS, max_tokens, temperature or 0
+        self._limit, self._max_tokens, self._temperature = limit or DEFAULT_PROBLEMS, max_tokens, temperature
         self._problems: dict[int, list[Problem]] = {}
 
     def measure(self, llm: "LLM", settings: Sequence[Setting], seed: int) -> list[Measurement]:
@@ -45,15 +59,34 @@ class Accuracy:
         prompts = [llm.tokenizer.encode(problem.prompt) for problem in problems]
         room = max(1, llm.spec.context - max(map(len, prompts)))
         options = setting.options | UNFILTERED | {"temperature": self._temperature, "seed": seed}
-        options["max_tokens"] = self._max_tokens or min(room, self.task.answer_length + _SPARE_TOKENS)
-        start, results = perf_counter(), []
-        for batch in in_batches(range(len(prompts)), 256, "solving"):
-            results += llm.complete([llm.prepare(prompts[index], sample=index, **options) for index in batch])
-        seconds = perf_counter() - start
-        right = np.array(
-            [self.task.check(*pair) for pair in zip(problems, (each.text for each in results), strict=True)]
-        )
-        accuracy, loops = float(right.mean()), [depth for result in results for depth in result.loops]
-        score = Score("accuracy", accuracy, share_interval(accuracy, len(right)))
-        facts = {"task": str(self.task), "problems": len(right), "tokens": len(loops), "backend": "engine"}
-        return Measurement([score], facts, sum(loops) / len(loops), seconds, prompts[:8], right.astype(np.float32))
+        options["max_tokens"] = self._max_tokens or min(room, self.task.answer_length + SPARE_TOKENS)
+        llm.engine.prefixes.clear()  # or an earlier setting's prompts would shorten this one's time
+        start = perf_counter()
+        if setting.strategy:
+            answers = list(self._with_strategy(llm, setting, problems, options))
+        else:
+            answers = list(_once(llm, prompts, options | {"temperature": self._temperature or 0}))
+        seconds, (texts, tokens, loops) = perf_counter() - start, zip(*answers, strict=True)
+        right = np.array([self.task.check(*pair) for pair in zip(problems, texts, strict=True)])
+        score = Score("accuracy", float(right.mean()), share_interval(float(right.mean()), len(right)))
+        facts = {"task": str(self.task), "problems": len(right), "tokens": sum(tokens), "backend": "engine"}
+        facts |= {"budget": self._budget} if setting.strategy else {}
+        if setting.strategy in _VERIFYING:
+            facts["verifier"] = getattr(self._verifier, "__name__", self._verifier or "task")
+        return Measurement([score], facts, sum(loops) / sum(tokens), seconds, prompts[:8], right.astype(np.float32))
+
+    def _with_strategy(
+        self, llm: "LLM", setting: Setting, problems: list[Problem], options: dict[str, Any]
+    ) -> Iterator[_Answer]:
+        options = options | {"task": self.task, "samples": setting.samples, "budget": self._budget}
+        options |= {"verifier": self._verifier} if setting.strategy in _VERIFYING else {}
+        options["temperature"] = TEMPERATURE if self._temperature is None else self._temperature
+        for batch in in_batches(problems, max(1, _AT_ONCE // (setting.samples or 8)), "solving"):
+            for solution in solve(llm, batch, setting.strategy or "", **options):
+                yield solution.text, solution.tokens, sum(step.loops for step in solution.steps)
+
+
+def _once(llm: "LLM", prompts: list[list[int]], options: dict[str, Any]) -> Iterator[_Answer]:
+    for batch in in_batches(range(len(prompts)), 256, "solving"):
+        for result in llm.complete([llm.prepare(prompts[index], sample=index, **options) for index in batch]):
+            yield result.text, len(result.loops), sum(result.loops)

@@ -43,7 +43,7 @@ class _ScoringRun(Run):
     def __init__(self, network: Network, ids: Tensor, targets: Tensor, depths: Sequence[int]) -> None:
         self._start = perf_counter()
         super().__init__(network, ids, None, max(depths), None, False)
-        if network.embedding.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        if network.embedding.dtype == torch.float32 and ids.is_cpu and torch.backends.mkldnn.is_available():
             self.rows = [
                 replace(rows, ops=SimpleNamespace(**vars(reference) | {"linear": _linear})) for rows in self.rows
             ]
@@ -53,6 +53,7 @@ class _ScoringRun(Run):
 
     def observe(self, index: int, state: State, loop: int) -> None:
         if loop + 1 in self._early:
+            int(self.depths[0, 0])  # waits for a GPU, whose loops so far belong to the deeper runs too
             paused = perf_counter()
             self.scored[loop + 1] = self.score(self.stages[index].finish(state, self.rows[index]))
             self._start += perf_counter() - paused  # a deeper run would not have stopped here
@@ -64,7 +65,7 @@ class _ScoringRun(Run):
             losses = torch.cat([_losses(self.network.head(x, self.rows[-1]), targets) for x, targets in parts])
         else:
             losses = _losses(logits[self._wanted], self._targets)
-        return Scored(losses, int(self.depths[self._wanted].sum()), perf_counter() - self._start)
+        return Scored(losses.cpu(), int(self.depths[self._wanted].sum()), perf_counter() - self._start)
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:

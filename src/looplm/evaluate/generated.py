@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from looplm.evaluate.measurement import UNFILTERED, in_batches, mean_interval
+from looplm.evaluate.measurement import in_batches, mean_interval
 from looplm.evaluate.setting import Setting
+from looplm.solve.groups import UNFILTERED
 
 if TYPE_CHECKING:
     from looplm.llm import LLM

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from looplm.data import NO_LOSS, Sources
 from looplm.data.corpus import tokenised
 from looplm.data.encoder import Encoder, Run
 from looplm.data.store import Store
+from looplm.devices import describe, explaining_memory
 from looplm.errors import LooplmError
 from looplm.evaluate.accuracy import DEFAULT_PROBLEMS
 from looplm.evaluate.depths import score_depths
@@ -55,16 +56,22 @@ class Loss:
     def measure_exact(self, settings: Sequence[Setting], seed: int) -> list[Measurement]:
         """With the PyTorch model, for exact settings that differ only in depth."""
         first, tallies = settings[0], [_Tally() for _ in settings]
-        data, model = self.data(first), load(first.model, first.dtype, initial_state=first.initial_state)
+        data = self.data(first)
+        model = load(first.model, first.dtype, device=first.device or "auto", initial_state=first.initial_state)
+        device = model.embedding.device
         for (batch,) in in_batches(data.batches(), 1, "scoring"):
             ids, targets = _padded([data.runs[index] for index in batch])
             model.spec.check_tokens(int(ids.max()), int(targets.max()))
             counts = (targets != NO_LOSS).sum(1).tolist()
-            scored = score_depths(model, ids, targets, [setting.depth for setting in settings], seed)
+            with explaining_memory("try a shorter --context, --dtype bfloat16 or --device cpu"):
+                scored = score_depths(
+                    model, ids.to(device), targets.to(device), [each.depth for each in settings], seed
+                )
             for tally, (losses, loops, seconds) in zip(tallies, scored, strict=True):
                 tally.losses |= zip(batch, (part.numpy() for part in losses.split(counts)), strict=True)
                 tally.loops, tally.seconds = tally.loops + loops, tally.seconds + seconds
-        return [data.measurement(tally, "pytorch") for tally in tallies]
+        place = f"{describe(device)}, with PyTorch's operations"
+        return [data.measurement(tally, backend="pytorch", device=place) for tally in tallies]
 
     def measure(self, llm: "LLM", settings: Sequence[Setting], seed: int) -> list[Measurement]:
         """With the engine."""
@@ -79,7 +86,7 @@ class Loss:
                     tally.losses[index] = -scores.logprobs[places - places[0]].astype(np.float32)
                     tally.loops += int(scores.loops[places - places[0]].sum())
                 tally.seconds = scorer.seconds[depth]
-        return [data.measurement(tallies[setting.depth], "engine") for setting in settings]
+        return [data.measurement(tallies[setting.depth], backend="engine") for setting in settings]
 
 
 class _Data:
@@ -127,7 +134,7 @@ class _Data:
             batches[-1].append(index)
         return batches
 
-    def measurement(self, tally: _Tally, backend: str) -> Measurement:
+    def measurement(self, tally: _Tally, **facts: Any) -> Measurement:
         losses = np.concatenate([tally.losses[index] for index in range(len(self.runs))])
         loss, interval = float(losses.mean(dtype=np.float64)), mean_interval(losses)
         if not math.isfinite(loss):
@@ -137,7 +144,7 @@ class _Data:
             Score("loss", loss, interval),
             Score("bits_per_byte", loss * to_bits, interval and (interval[0] * to_bits, interval[1] * to_bits)),
         ]
-        facts = {"tokens": len(losses), "bytes": self.bytes, "context": self.context, "backend": backend}
+        facts |= {"tokens": len(losses), "bytes": self.bytes, "context": self.context}
         prompts = [_prompt(run) for run in self.runs[:: max(1, len(self.runs) // _PROMPTS)][:_PROMPTS]]
         return Measurement(scores, facts, tally.loops / len(losses), tally.seconds, prompts, losses)
 

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 Interval = tuple[float, float]
 Item = TypeVar("Item")
 
-UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}  # whatever the checkpoint's defaults are
 Z = 1.96
 _BATCHES, _T = 20, 2.093  # Student's t for one fewer degrees of freedom
 

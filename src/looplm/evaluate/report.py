@@ -1,7 +1,6 @@
 """A sweep's reports as a table, and as a plot of quality against time."""
 
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,9 +10,9 @@ from rich.text import Text
 
 from looplm.errors import LooplmError
 from looplm.evaluate.sweep import Report
-from looplm.files import replacing
+from looplm.files import check_new, replacing
 
-_AXES = ("model", "dtype", "quantize", "kv", "halting", "exit_threshold", "loops")
+_AXES = ("model", "dtype", "quantize", "kv", "halting", "exit_threshold", "strategy", "loops", "samples")
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -37,7 +36,7 @@ def _estimate(report: Report, name: str, sign: str = "") -> str:
 
 def _time(report: Report) -> tuple[str, float]:
     """One clock for a whole sweep: if any setting generated text, they all did."""
-    if "generated" in report:
+    if "generated" in report and "equal_time" not in report:
         return "ms a token", report["generated"]["ms_per_token"]
     return "seconds", report["seconds"]
 
@@ -64,6 +63,23 @@ def _lines(report: Report, axes: list[str]) -> list[dict[str, str]]:
 def table(reports: Sequence[Report]) -> Table:
     lines = [line for report in reports for line in _lines(report, _varying(reports))]
     columns = [name for name in lines[0] if any(line[name] for line in lines)]
+    return _table(columns, lines)
+
+
+def equal_time_table(reports: Sequence[Report]) -> Table | None:
+    """More loops beside more samples: for each time, the most samples that each depth can have within it."""
+    others = [axis for axis in _varying(reports) if axis not in ("loops", "samples")]
+    lines: list[dict[str, str]] = []
+    timed = [report for report in reports if report.get("equal_time")]
+    for report in sorted(timed, key=lambda each: ([str(each[axis]) for axis in others], each["seconds"])):
+        line = {axis: str(report[axis]) for axis in others} | {"within seconds": f"{report['seconds']:.2f}"}
+        cells = {each["loops"]: f"{each['accuracy']:.3f} (x{each['samples']})" for each in report["equal_time"]}
+        depths = sorted({each["loops"] for each in timed})
+        lines.append(line | {f"{depth} loop{'s' * (depth > 1)}": cells.get(depth, "") for depth in depths})
+    return _table(list(lines[0]), lines) if lines else None
+
+
+def _table(columns: list[str], lines: list[dict[str, str]]) -> Table:
     shown = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for line in lines:
         shown.add_row(*(Text(line[name]) for name in columns))
@@ -78,6 +94,8 @@ def caption(reports: Sequence[Report]) -> str:
     ]
     parts = [f"{first['problems']:,} problems of {first['task']}" if "task" in first else f"{first['bytes']:,} bytes"]
     parts += [", ".join(f"{axis} {first[axis]}" for axis in common)] * bool(common)
+    parts += [f"{name} {value}" for name in ("verifier", "budget") if (value := reports[-1].get(name))]
+    parts += [f"on {' and '.join(dict.fromkeys(report['device'] for report in reports))}"]
     policies = dict.fromkeys(report["prefill"].partition(",")[0] for report in reports)
     parts += [f"prefill: {' or '.join(policies)}", "intervals are 95%"]
     if "generated" in first:
@@ -88,10 +106,7 @@ def caption(reports: Sequence[Report]) -> str:
 def check_plot(path: Path) -> None:
     if path.suffix.lower() not in _PLOT_FORMATS:
         raise LooplmError(f"a plot's name ends in one of {', '.join(_PLOT_FORMATS)}, and {path} does not")
-    if os.path.lexists(path):
-        raise LooplmError(f"{path} exists already; choose another name, or remove it")
-    if not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
-        raise LooplmError(f"cannot write {path}: {path.parent} is not a folder that can be written to")
+    check_new(path)
 
 
 def plot(reports: Sequence[Report], path: Path) -> None:

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from looplm.checkpoint.model import checked_dtype
 from looplm.checkpoint.reader import Checkpoint
+from looplm.devices import pick_device
 from looplm.errors import LooplmError
+from looplm.solve.solver import checked_strategy
 from looplm.spec import ModelSpec
 from looplm.spec.axes import FREE_RULES, OVERWRITING_KV
 
@@ -21,7 +23,7 @@ MAX_SETTINGS = 1024
 
 @dataclass(frozen=True)
 class Setting:
-    """The fields are those of `LLM` and `generate`. None is the checkpoint's own choice."""
+    """The fields are those of `LLM`, `generate` and `solve`. None is the checkpoint's own choice."""
 
     model: str
     dtype: str | None = None
@@ -31,6 +33,9 @@ class Setting:
     initial_state: str | None = None
     exit_threshold: float | None = None
     loops: int | None = None
+    strategy: str | None = None  # of `solve`; None is a single answer
+    samples: int | None = None
+    device: str | None = None  # None is "auto"
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -72,12 +77,12 @@ class Setting:
 
     @property
     def exact(self) -> "Setting":
-        return Setting(self.model, self.dtype, initial_state=self.initial_state, loops=self.loops)
+        return Setting(self.model, self.dtype, initial_state=self.initial_state, loops=self.loops, device=self.device)
 
     @property
     def weights(self) -> "Setting":
         """What must be equal for settings to share a loaded model."""
-        return replace(self, exit_threshold=None, loops=None)
+        return replace(self, exit_threshold=None, loops=None, strategy=None, samples=None)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -87,7 +92,8 @@ class Setting:
     def open(self) -> "LLM":
         from looplm.llm import LLM  # the kernels are slow to import, and exact loss does without them
 
-        llm = LLM(self.model, self.dtype, self.quantize, initial_state=self.initial_state, **self._rules)
+        choices = self._rules | {"initial_state": self.initial_state, "device": self.device or "auto"}
+        llm = LLM(self.model, self.dtype, self.quantize, **choices)
         llm.generate([[0, 0]], max_tokens=3, ignore_eos=True)  # so that no timing includes compiling a kernel
         return llm
 
@@ -95,6 +101,8 @@ class Setting:
         """What runs, with every default filled in. Options that cannot run are refused here."""
         if self.quantize not in (None, "int8", "int4"):
             raise LooplmError(f"quantize must be none, int8 or int4, not {self.quantize!r:.40}")
+        pick_device(self.device or "auto")
+        checked_strategy(strategy=self.strategy, samples=self.samples)
         spec, dtype = self.spec, checked_dtype(self.dtype, self.checkpoint.dtype)
         threshold = spec.halting.default_threshold if self.exit_threshold is None else self.exit_threshold
         prefill = "exits as in decoding" if self.exits else "full depth"
@@ -106,6 +114,8 @@ class Setting:
             "halting": spec.halting.kind,
             "exit_threshold": None if spec.halting.kind == "fixed" else threshold,
             "loops": self.depth,
+            "strategy": self.strategy,
+            "samples": self.samples,
             "prefill": prefill + (", keeping every loop's KV" if spec.kv.kind == "last-loop" else ""),
             "lossy": self.lossy,
         }
@@ -122,4 +132,7 @@ def grid(model: str | Sequence[str], **choices: Any) -> list[Setting]:
     ]
     if (count := math.prod(map(len, axes))) > MAX_SETTINGS:
         raise LooplmError(f"a sweep has at most {MAX_SETTINGS} settings, and this one has {count}")
-    return list(dict.fromkeys(Setting(*values) for values in product(*axes)))
+    settings = [Setting(*values) for values in product(*axes)]
+    if any(each.samples for each in settings) and not any(each.strategy for each in settings):
+        raise LooplmError("samples need a strategy: vote, best or refine")
+    return list(dict.fromkeys(each if each.strategy else replace(each, samples=None) for each in settings))

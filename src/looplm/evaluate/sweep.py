@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from looplm.errors import LooplmError, LooplmWarning
+from looplm.evaluate.accuracy import Accuracy
 from looplm.evaluate.generated import FEWEST_TOKENS, Generated
 from looplm.evaluate.loss import Loss
 from looplm.evaluate.measurement import Benchmark, Measurement, check_count, mean_interval
@@ -27,6 +28,8 @@ def sweep(
     check_count("generated_tokens, unless it is 0,", generated_tokens or None, FEWEST_TOKENS)
     if isinstance(benchmark, Loss):  # rounding activations would move the loss by more than many settings do
         settings = [each if each.dtype or each.quantize else replace(each, dtype="float32") for each in settings]
+    if not isinstance(benchmark, Accuracy) and any(setting.strategy for setting in settings):
+        raise LooplmError("a strategy is scored on a generated task")
     described = {setting: setting.describe() for setting in settings}
     unlike = len(described) > 1 and (len({each.dtype for each in settings}) > 1 or any(each.exits for each in settings))
     tokens = generated_tokens if unlike or any(setting.lossy for setting in settings) else 0
@@ -40,12 +43,36 @@ def sweep(
     for group in _grouped(described, lambda setting: setting.model):
         measured, texts = _measure(benchmark, group, seed, tokens)
         generated = _judge(texts)
-        baseline = max(group, key=lambda setting: (not setting.lossy, setting.depth))
+        baseline = max(group, key=lambda setting: (not setting.lossy, not setting.strategy, setting.depth))
         for setting in group:
             report = described[setting] | _report(
                 measured[setting], None if setting is baseline else measured[baseline]
             )
+            if any(each.strategy for each in group):
+                report["equal_time"] = _equal_time(setting, measured)
             yield report | {"seed": seed} | ({"generated": generated[setting]} if tokens else {})
+
+
+def _equal_time(setting: Setting, measured: dict[Setting, Measurement]) -> list[Report]:
+    """For each depth, the setting with the most samples that took no longer than this one, and is otherwise alike."""
+    alike = [
+        each
+        for each in measured
+        if each.samples and replace(each, loops=setting.loops, samples=setting.samples) == setting
+    ]
+    if len({each.depth for each in alike}) < 2 or len({each.samples for each in alike}) < 2:
+        return []
+    within = [each for each in alike if measured[each].seconds <= measured[setting].seconds]
+    most = {each.depth: each for each in sorted(within, key=lambda each: (each.depth, each.samples))}
+    return [
+        {
+            "loops": depth,
+            "samples": each.samples,
+            "accuracy": measured[each].scores[0].value,
+            "seconds": measured[each].seconds,
+        }
+        for depth, each in most.items()
+    ]
 
 
 def _grouped(settings: Iterable[Setting], key: Callable[[Setting], Hashable]) -> list[list[Setting]]:
@@ -69,6 +96,8 @@ def _measure(
             left = [setting for setting in group if setting not in measured]
             for depths in _grouped(left, lambda setting: setting.exit_threshold):
                 measured |= zip(depths, benchmark.measure(llm, depths, seed), strict=True)
+            for setting in left:
+                measured[setting].facts["device"] = llm.running_on
             texts += [Generated.sample(llm, each, measured[each].prompts, tokens, seed) for each in group if tokens]
             del llm
     return measured, texts

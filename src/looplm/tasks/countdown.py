@@ -5,7 +5,7 @@ import operator
 import re
 from fractions import Fraction
 from random import Random
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -22,46 +22,65 @@ _SIGNS = str.maketrans("x\u00d7\u00f7\u2212;", "**/-,")
 
 class Countdown(Task):
     name = "countdown"
+    needs_reference: ClassVar[bool] = False
     numbers: Annotated[int, Field(ge=2, le=8)] = 3
     largest: Annotated[int, Field(ge=3, le=1000)] = 20  # the numbers are from 1 to this
     target: Annotated[int, Field(ge=10, le=10**6)] = 100  # and the target from 1 to this
+    aimless: bool | None = None  # the answers are legal steps that ignore the target: data that teaches only the rules
 
     def draw(self, random: Random) -> Problem:
         while True:
             numbers = [random.randint(1, self.largest) for _ in range(self.numbers)]
-            pool, steps = list(numbers), []
-            while len(pool) > 1:
-                small, large = sorted(pool.pop(random.randrange(len(pool))) for _ in range(2))
-                results = {"+": large + small, "-": large - small, "*": large * small}
-                results["/"] = 0 if large % small else large // small
-                sign = random.choice([sign for sign, value in results.items() if value])
-                steps.append(f"{large}{sign}{small}={results[sign]}")
-                pool.append(results[sign])
-            if pool[0] <= self.target:
-                return Problem(f"make {pool[0]} from {' '.join(map(str, numbers))}:", ",".join(steps))
+            target, steps = _play(numbers, random)
+            if target <= self.target:
+                break
+        while self.aimless:
+            result, steps = _play(numbers, random)
+            if result <= self.target:
+                break
+        return Problem(f"make {target} from {' '.join(map(str, numbers))}:", steps)
 
     def identity(self, problem: Problem) -> str:
         target, *numbers = _numbers(problem)
         return repr((target, sorted(numbers)))
 
     def accepts(self, problem: Problem, answer: str) -> bool:
-        """One expression, or steps with commas between. A step uses up its numbers, and later ones use its result."""
-        target, *pool = map(Fraction, _numbers(problem))
+        return self.result(problem, answer) == _numbers(problem)[0]
+
+    def result(self, problem: Problem, answer: str) -> Fraction | None:
+        """What the answer makes, or None if it breaks a rule.
+
+        It is one expression, or steps with commas between. A step uses up its numbers, and later ones use its result.
+        """
+        pool = [Fraction(number) for number in _numbers(problem)[1:]]
         try:
             for step in answer.translate(_SIGNS).split(","):
                 if not (match := re.fullmatch(r"([-+*/()0-9]{1,120})(?:=(-?[0-9]+(?:/[0-9]+)?))?", step)):
-                    return False
+                    return None
                 pool.append(_evaluate(ast.parse(match[1], mode="eval").body, pool))
                 if match[2] and Fraction(match[2]) != pool[-1]:
-                    return False
+                    return None
         except (SyntaxError, ValueError, ZeroDivisionError):
-            return False
-        return pool == [target]
+            return None
+        return pool[0] if len(pool) == 1 else None
 
     @property
     def answer_length(self) -> int:
         digits = len(str(self.largest))
         return sum(2 * count * digits + 3 for count in range(2, self.numbers + 1))
+
+
+def _play(numbers: list[int], random: Random) -> tuple[int, str]:
+    """Random steps, and what they make."""
+    pool, steps = list(numbers), []
+    while len(pool) > 1:
+        small, large = sorted(pool.pop(random.randrange(len(pool))) for _ in range(2))
+        results = {"+": large + small, "-": large - small, "*": large * small}
+        results["/"] = 0 if large % small else large // small
+        sign = random.choice([sign for sign, value in results.items() if value])
+        steps.append(f"{large}{sign}{small}={results[sign]}")
+        pool.append(results[sign])
+    return pool[0], ",".join(steps)
 
 
 def _numbers(problem: Problem) -> list[int]:

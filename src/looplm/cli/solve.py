@@ -1,0 +1,67 @@
+"""`looplm solve`"""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from looplm.cli.output import introduce, note, write
+from looplm.cli.settings import Loading, ModelArgument, Sampling, read_prompt, with_settings
+from looplm.cli.train import Name, Switch, Whole
+from looplm.errors import LooplmError
+
+_STOPS = {"budget": "the budget ran out", "rounds": "the rounds ran out", "context": "a prompt was over the context"}
+
+
+@with_settings
+def solve(
+    model: ModelArgument,
+    problem: Annotated[str, Argument(metavar="PROBLEM", help="Its text, or - to read that from stdin.")],
+    sampling: Sampling,
+    loading: Loading,
+    strategy: Annotated[str, Option(help="vote, best (of n, by a verifier) or refine.")] = "vote",
+    samples: Annotated[Whole, Option(help="By default 8, or as many as the budget allows; for refine, 1.")] = None,
+    budget: Annotated[Whole, Option(help="The most tokens to generate in all, critiques included.")] = None,
+    verifier: Annotated[Name, Option(help="model, task or FILE.py:FUNCTION. By default the task, if any.")] = None,
+    task: Annotated[Name, Option(help="The generated task that the problem is of, such as countdown.")] = None,
+    reference: Annotated[Name, Option(help="The right answer, for a verifier that needs it.")] = None,
+    rounds: Annotated[Whole, Option(help="The most revisions of a draft. 10 by default.")] = None,
+    passes: Annotated[Whole, Option(help="The model's reviews that must all accept. 5 by default.")] = None,
+    chat: Annotated[Switch, Option(help="Use the chat template. By default unless there is a task.")] = None,
+    trace: Annotated[Path | None, Option(help="Save every prompt, response and verdict in this JSON file.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the result and its trace as one line of JSON.")] = False,
+) -> None:
+    """Answer a problem with more compute: vote, keep the best of n, or verify and refine."""
+    from looplm.files import check_new, replacing
+    from looplm.solve.solver import checked_strategy, solve
+    from looplm.tasks import Problem
+
+    choices: dict[str, Any] = {"samples": samples, "budget": budget, "rounds": rounds, "passes": passes}
+    checked_strategy(strategy=strategy, **choices)
+    if trace:
+        check_new(trace)
+    text = str(read_prompt(problem, ids=False))
+    text = text.rstrip("\n") if problem == "-" else text
+    llm, given = loading.open(model), text if reference is None else Problem(text, reference)
+    introduce(model, llm)
+    (solution,) = solve(llm, given, strategy, verifier=verifier, task=task, chat=chat, **choices, **asdict(sampling))
+    write((json.dumps(asdict(solution)) if as_json else solution.text) + "\n", sys.stdout)
+    parts = [f"answer {solution.answer!r:.80}"]
+    if solution.verified is None:
+        parts += [f"{solution.votes[solution.answer]} of {sum(solution.votes.values())} votes"]
+    else:
+        parts += ["accepted by the verifier" if solution.verified else "NOT accepted by the verifier"]
+    attempts = [step for step in solution.steps if step.answer is not None]
+    cut = sum(step.finish_reason == "length" for step in attempts)
+    parts += [f"{len(attempts)} attempt{'s' * (len(attempts) > 1)}" + f" ({cut} cut off)" * bool(cut)]
+    parts += [f"{solution.tokens:,} tokens", *([_STOPS[solution.stopped]] if solution.stopped in _STOPS else [])]
+    note(", ".join(parts))
+    if trace:
+        try:
+            with replacing(trace) as file:
+                file.write_text(json.dumps(asdict(solution), indent=2) + "\n")
+        except OSError as error:
+            raise LooplmError(f"cannot write {trace}: {error.strerror}") from error

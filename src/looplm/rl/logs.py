@@ -1,0 +1,25 @@
+"""The trainer's logs, with a plot of the reward in place of the loss."""
+
+from looplm.files import replacing
+from looplm.train.folder import REWARD_PLOT
+from looplm.train.logs import Logs
+
+_PANELS = {"reward": "reward", "response_tokens": "tokens in a response", "useful": "share of groups that disagree"}
+
+
+class RewardLogs(Logs):
+    def plot(self) -> None:
+        from matplotlib.figure import Figure  # slow to import, and needs no display
+
+        entries = list(self.entries())
+        figure = Figure((4 * len(_PANELS), 3.2), layout="constrained")
+        for axes, (key, title) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
+            axes.plot([each["step"] for each in entries], [each[key] for each in entries], lw=0.8, label="sampled")
+            axes.set(xlabel="step", title=title)
+        checks = [(0, each["start_validation_reward"]) for each in entries if "start_validation_reward" in each]
+        checks += [(each["step"], each["validation_reward"]) for each in entries if "validation_reward" in each]
+        if checks:
+            figure.axes[0].plot(*zip(*checks, strict=True), "o-", label="validation, greedy")
+            figure.axes[0].legend()
+        with replacing(self.folder / REWARD_PLOT) as file:
+            figure.savefig(file, format="png")

@@ -1,0 +1,234 @@
+"""A run of GSPO from start to end. Resuming, saving and stopping are the trainer's."""
+
+import math
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from looplm.checkpoint.model import load
+from looplm.checkpoint.reader import Checkpoint
+from looplm.errors import LooplmError
+from looplm.llm import LLM
+from looplm.model.network import Network
+from looplm.rl.gspo import Gspo
+from looplm.rl.logs import RewardLogs
+from looplm.rl.problems import open_problems
+from looplm.rl.recipe import Recipe, RlStage, read_recipe
+from looplm.rl.replay import Batch, Rollout
+from looplm.rl.sampler import Sampler, Scored
+from looplm.rl.stage import Stage, defaults
+from looplm.spec.axes import OVERWRITING_KV
+from looplm.text import Tokenizer
+from looplm.train import lora
+from looplm.train.fitting import compute_dtype
+from looplm.train.folder import RunFolder
+from looplm.train.learner import Diverged, Learner
+from looplm.train.logs import Entry
+from looplm.train.prepare import flat, refuse_another, weights_digest
+from looplm.train.progress import Display
+from looplm.train.ranks import Ranks, joined
+from looplm.train.schedule import trained_spec
+from looplm.train.sitting import Sitting
+from looplm.train.unroll import Unrolling
+
+_LORA_RATE = 10  # times the default, as in fine-tuning
+
+
+@dataclass
+class Summary:
+    steps: int
+    responses: int
+    tokens: int  # in those
+    seconds: float  # in steps, over every sitting
+    first_reward: float  # the mean over the first tenth of the steps
+    last_reward: float  # and over the last
+    start_validation_reward: float | None
+    validation_reward: float | None
+
+
+def reinforce(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    recipe: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Summary | None:
+    """Train a MODEL by GSPO into the folder `out`, or go on with the same run there.
+
+    For `settings`, see `recipe.py`. Under torchrun, only the first rank gets the summary.
+    """
+    if str(model).lower().endswith(".toml"):
+        raise LooplmError(f"rl starts from a trained MODEL; give {model} as --recipe")
+    read = read_recipe(recipe, settings)
+    with joined(read.run.device) as ranks, warnings.catch_warnings(action="ignore" if ranks.index else None):
+        display = Display(quiet or ranks.index > 0, "reward")
+        return Trainer(Checkpoint(model), read, RunFolder(out, ranks), ranks, display).finish()
+
+
+class Trainer(Sitting):
+    def __init__(self, source: Checkpoint, recipe: Recipe, folder: RunFolder, ranks: Ranks, display: Display) -> None:
+        run, spec, saved = recipe.run, source.spec, ranks.on_first(folder.record)
+        self.run, self.folder, self.ranks, self.display = run, folder, ranks, display
+        self.logs, dtype = RewardLogs(folder.path), compute_dtype(run, ranks)
+        if spec.kv.kind in OVERWRITING_KV:
+            raise LooplmError(f"kv '{spec.kv.kind}' overwrites token by token, which the trainer cannot replay")
+        identity: dict[str, Any] = {"seed": run.seed, "lora": run.lora, "stages": len(recipe.stages)}
+        identity["optimizer"] = f"gspo with {'muon' if run.uses_muon else 'adamw'}"
+        if saved:
+            refuse_another(saved["identity"], identity, folder, True)
+        self.record = {"identity": identity, "defaults": []}
+        self.stages = list(self._open_stages(source, recipe.stages, saved))
+        self.model = load(source.folder, None if run.lora and dtype == source.dtype else torch.float32, device="cpu")
+        for index, stage in enumerate(self.stages, 1):
+            stage.plan(spec, run, ranks, lora.factor_count(Network(spec), run.lora) if run.lora else None)
+            identity |= flat(f"stage {index}", stage.identity)
+        identity |= flat("model", spec.model_dump(mode="json")) | {"starting weights": weights_digest(self.model)}
+        if saved:
+            refuse_another(saved["identity"], identity, folder, len(self.stages) == 1)
+
+        self.model.spec = trained_spec(spec, [stage.schedule for stage in self.stages], fresh=False)
+        llm = LLM(self.model, dtype, device=ranks.device, cache_bytes=run.cache_bytes or ranks.free_memory() // 4)
+        llm.engine.prefixes.limit = llm.engine.budget  # so that even the longest prompt stays for its whole group
+        self.sampler, parameters = Sampler(llm, ranks, run.seed), sum(map(Tensor.numel, self.model.parameters()))
+        if run.lora:
+            lora.add_factors(self.model, run.lora, run.seed)
+        self.learner = Learner(self.model, ranks, muon=run.uses_muon, dtype=dtype, shard=run.shard)
+        self.steps, self.drawn = sum(stage.settings.steps for stage in self.stages), torch.zeros((), dtype=torch.long)
+        precision = str(dtype).removeprefix("torch.") + f" on each of {ranks.count} ranks" * (ranks.count > 1)
+        display.note(f"{parameters:,} parameters; {precision}. Running on {llm.running_on}.")
+
+    def _open_stages(self, source: Checkpoint, stages: list[RlStage], saved: dict[str, Any] | None) -> Iterator[Stage]:
+        if not (tokenizer := Tokenizer.from_folder(source.folder)):
+            raise LooplmError(f"rl needs a tokenizer, and {source.folder} has no tokenizer.json")
+        for index, given in enumerate(stages):
+            problems, own = open_problems(given.task), {key: getattr(given, key) for key in given.model_fields_set}
+            usual = defaults(given, source.spec, problems, index == 0, index == len(stages) - 1)
+            usual["lr"] *= _LORA_RATE if self.run.lora else 1
+            # Defaults may change between releases. A run keeps those that it began with.
+            settings = RlStage(**usual | (saved["defaults"][index] if saved else {}) | own)
+            self.record["defaults"].append(settings.model_dump(mode="json", exclude=set(own)))
+            yield Stage(settings, problems, tokenizer)
+
+    def finish(self) -> Summary | None:
+        self._sit()
+        if self.ranks.index:
+            return None
+        entries = list(self.logs.entries())
+        totals = (sum(entry[key] for entry in entries) for key in ("responses", "tokens", "seconds"))
+        tenth = math.ceil(len(entries) / 10)
+        rewards = (fmean(entry["reward"] for entry in part) for part in (entries[:tenth], entries[-tenth:]))
+        checks = entries[0].get("start_validation_reward"), entries[-1].get("validation_reward")
+        return Summary(self.steps, *totals, *rewards, *checks)
+
+    def _state(self) -> dict[str, Tensor]:
+        return super()._state() | {"problems drawn": self.drawn}
+
+    def _remaining(self, done: int) -> Iterator[tuple[int, int, int]]:
+        """(step from 1, stage, step in the stage from 0)."""
+        if 0 < done < self.steps:
+            self._update_sampler()
+        before = 0
+        for index, stage in enumerate(self.stages):
+            if steps := range(max(0, done - before), stage.settings.steps):
+                self._introduce(index, stage)
+            yield from ((before + own + 1, index, own) for own in steps)
+            before += stage.settings.steps
+
+    def _introduce(self, index: int, stage: Stage) -> None:
+        settings = stage.settings
+        title = f"Stage {index + 1}{f' ({settings.name})' if settings.name else ''}: " * (len(self.stages) > 1)
+        size = f"{settings.batch} groups of {settings.group} responses, each of up to {settings.max_tokens} tokens"
+        self.display.note(f"{title}{settings.steps} steps of {size}; {stage.problems.name}; reward {stage.reward.name}")
+
+    def _update_sampler(self) -> None:
+        self.sampler.llm.update(partial(lora.merged, self.model))
+
+    def _step(self, step: int, index: int, own: int) -> Entry:
+        stage = self.stages[index]
+        loops, lr = stage.schedule.draw_depth(own, self.run.seed, index), stage.schedule.rate(own)
+        entry: Entry = {"step": step, "stage": index + 1, "loops": loops, "lr": lr}
+        if step == 1 and stage.validation:
+            entry["start_validation_reward"] = self.sampler.validate(stage)
+            self.display.note(f"before the first step: validation reward {entry['start_validation_reward']:.3f}")
+        began = time.perf_counter()
+        try:
+            groups = self.sampler.collect(stage, int(self.drawn), loops)
+        except LooplmError as error:
+            self._give_up(f"step {step}", error, step - 1, index)
+        self.drawn += len(groups)
+        entry |= _figures(groups) | {"sampling_seconds": time.perf_counter() - began}
+        entry |= self._learn(stage, [group.rollouts for group in groups if group.rollouts], loops, lr)
+        self._update_sampler()
+        seconds = time.perf_counter() - began
+        entry |= {"seconds": seconds, "tokens_per_second": entry["tokens"] / seconds, "time": time.time()}
+        due = step % (self.run.eval_every or max(25, self.steps // 10)) == 0 or own == stage.settings.steps - 1
+        if due and stage.validation:
+            try:
+                entry["validation_reward"] = self.sampler.validate(stage)
+            except LooplmError as error:
+                self._log(self.logs.write, entry)
+                self._give_up("validation", error, step, index)
+            self.display.note(f"step {step}: validation reward {entry['validation_reward']:.3f}")
+        return entry
+
+    def _give_up(self, where: str, error: LooplmError, done: int, index: int) -> NoReturn:
+        """The weights are still those of step `done`, so no work is lost."""
+        if done > self.ranks.on_first(self.folder.saved_step):
+            self._save(done, index)
+        raise LooplmError(f"{where}: {error}{self.folder.what_is_left()}") from error.__cause__
+
+    def _learn(self, stage: Stage, groups: list[list[Rollout]], loops: int, lr: float) -> Entry:
+        settings, schedule, count = stage.settings, stage.schedule, min(stage.settings.updates, len(groups))
+        how = Unrolling(loops, schedule.backprop_loops, schedule.recompute)
+        objective = Gspo(how, settings.exit_threshold, settings.temperature, settings.clip_low, settings.clip_high)
+        parts = [self._batches(stage, [each for group in groups[n::count] for each in group]) for n in range(count)]
+        if self.learner.shards:
+            self.learner.shards.regather = schedule.regather
+        if later := [batch for part in parts[1:] for batch in part]:
+            self.learner.measure(objective.remember, later)
+        updates = [self.learner.step(objective, part, lr, schedule.weight_decay, schedule.clip) for part in parts]
+        means = {key: fmean(each[key] for each in updates) for key in ("objective", "clipped", "gradient_norm")}
+        return means | {"replay_error": updates[0]["replay_error"]}
+
+    def _batches(self, stage: Stage, rollouts: list[Rollout]) -> list[Batch]:
+        """This rank's share, in rows of like length. A rank with none has one that counts for nothing."""
+        rollouts, ranks, schedule = sorted(rollouts, key=lambda each: -len(each.tokens)), self.ranks, stage.schedule
+        room, batches, start = schedule.micro_batch * schedule.context, [], 0  # the tokens that were found to fit
+        while start < len(rollouts):
+            rows = stage.settings.micro_batch or max(1, room // len(rollouts[start].tokens))
+            own = rollouts[start : (start := start + rows * ranks.count)][ranks.index :: ranks.count]
+            batches.append(Batch(own or [replace(rollouts[-1], count=0)], ranks.device))
+        return batches
+
+    def _thriftier(self, index: int) -> str:
+        return "try a smaller --micro-batch or --cache-bytes, or --recompute; the run resumes with them"
+
+    def _check(self, index: int) -> None:
+        try:
+            self.sampler.llm.generate([0], max_tokens=1)
+        except LooplmError:
+            raise Diverged from None
+
+
+def _figures(groups: list[Scored]) -> Entry:
+    """Over all that were sampled, the groups that were dropped too."""
+    rewards, tokens = [each for group in groups for each in group.rewards], sum(group.tokens for group in groups)
+    return {
+        "reward": fmean(rewards),
+        "responses": len(rewards),
+        "tokens": tokens,
+        "useful": fmean(bool(group.rollouts) for group in groups),
+        "response_tokens": tokens / len(rewards),
+        "truncated": sum(group.truncated for group in groups) / len(rewards),
+        "mean_depth": sum(group.loops for group in groups) / tokens,
+        "entropy": sum(group.surprise for group in groups) / tokens,
+    }

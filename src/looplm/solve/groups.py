@@ -1,0 +1,32 @@
+"""Several samples of one prompt, which the engine reads once for them all."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from looplm.engine.sequence import Sequence
+from looplm.results import Transcript
+
+if TYPE_CHECKING:
+    from looplm.llm import LLM, Messages, Prompt
+
+UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}  # whatever the checkpoint's defaults are
+
+
+class Group:
+    """The samples share a seed, and with it the initial states of all the prompt but its last token."""
+
+    def __init__(self, llm: "LLM", prompt: "Prompt | Messages", samples: Iterable[int], **options: Any) -> None:
+        self.samples = [llm.prepare(prompt, sample=index, **options) for index in samples]
+        self.transcripts, request = list(self.samples), self.samples[0].sequence.request
+        if len(self.samples) > 1 and (shared := request.prompt[:-1]):
+            reading = replace(request, prompt=shared, max_tokens=0, sample=0, steering=None, logprobs=None)
+            leader = Sequence(reading, list(shared), leads=True)
+            self.transcripts.insert(0, Transcript(leader, None))
+            for sample in self.samples:
+                sample.sequence.leader = leader
+
+
+def complete(llm: "LLM", groups: Iterable[Group]) -> None:
+    """All in one batch."""
+    llm.complete([transcript for group in groups for transcript in group.transcripts])

@@ -1,0 +1,35 @@
+import json
+
+import pytest
+from support import lively
+
+from looplm.data import train_tokenizer, vocabulary_size
+from looplm.rl import reinforce
+
+
+@pytest.fixture(scope="session")
+def start(tmp_path_factory):
+    """A random model whose tokens are bytes, but for a few."""
+    companions, path = train_tokenizer("task:addition", 261), tmp_path_factory.mktemp("start")
+    model = lively("nanbeige", size=1, vocab_size=vocabulary_size(companions))
+    model.companions = companions
+    model.save(path)
+    return path
+
+
+def letters(example, response):
+    return sum(character.isascii() and character.isalpha() for character in response) / 3
+
+
+@pytest.fixture
+def run(start, tmp_path, monkeypatch):
+    """A short run, which returns its log."""
+    monkeypatch.setattr("looplm.rl.logs.RewardLogs.plot", lambda self: None)
+    monkeypatch.setattr("looplm.rl.problems._TASK_SAMPLE", 4)
+
+    def run(out="run", **settings):
+        small = {"task": "addition:length=2", "reward": letters, "steps": 3, "batch": 4, "group": 4, "max_tokens": 3}
+        reinforce(start, tmp_path / out, quiet=True, **(small | {"dtype": "float32", "device": "cpu"} | settings))
+        return [json.loads(line) for line in (tmp_path / out / "log.jsonl").read_text().splitlines()]
+
+    return run
