@@ -1,4 +1,4 @@
-"""Each kernel against the reference. test_processors.py reruns this file for the other instruction sets."""
+"""The other kernels against the reference. test_processors.py reruns this file for the other instruction sets."""
 
 import math
 
@@ -7,74 +7,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kernel_support import POOL, pack, run, seeds
 
 from looplm.ops import reference
 from looplm.ops.cpu.memory import allocate
-from looplm.ops.cpu.packing import GROUP, PackedMatrix
-from looplm.ops.cpu.pool import Pool
 from looplm.ops.cpu.recorder import Recorder
 from looplm.ops.cpu.tape import Tape
 from looplm.ops.paging import PAGE_SLOTS, TABLE_SLACK, Views
-
-POOL = Pool(2)
-seeds = st.integers(0, 2**31)
-
-
-def run(function, *inputs, pool=POOL):
-    """Record function(ops, *values) and replay it on float32 `inputs`."""
-    ops = Recorder(Tape(pool, len(inputs[0])))
-    values = [ops.new(x.shape[1]) for x in inputs]
-    for value, x in zip(values, inputs, strict=True):
-        ops.pin(value)[:] = x.numpy()
-    out = ops.pin(function(ops, *values))
-    ops.seal()
-    ops.run(len(inputs[0]))
-    return torch.from_numpy(out.copy())
-
-
-def pack(weight, bits):
-    matrix = PackedMatrix(tuple(weight.shape), bits)
-    matrix.data = allocate(matrix.size)
-    matrix.fill(weight, POOL)
-    return matrix
-
-
-def rounded(x, weight, bits):
-    if bits <= 8:
-        return reference.quantize_inputs(x, GROUP), reference.quantize(weight, bits, GROUP)
-    return (x, weight.float()) if bits == 32 else (x.bfloat16().float(), weight.bfloat16().float())
-
-
-@pytest.mark.parametrize("bits", [32, 16, 8, 4])
-@given(seeds, st.integers(1, 27), st.integers(1, 100), st.integers(1, 130), st.booleans())
-def test_linear_matches_and_rows_are_independent(bits, seed, rows, outputs, inputs, stored_narrow):
-    torch.manual_seed(seed)
-    x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)
-    weight = weight.bfloat16() if stored_narrow else weight
-    matrix = pack(weight, bits)
-    got = run(lambda ops, x: ops.linear(x, matrix), x)
-    # An int4 scale is a sum, whose order can move its last bfloat16 bit.
-    assert ((got - reference.linear(*rounded(x, weight, bits))).abs() < 1e-4).float().mean() > (
-        0.9 if bits == 4 else 0.9999
-    )
-    for count in {1, max(1, rows // 2)}:
-        assert torch.equal(run(lambda ops, x: ops.linear(x, matrix), x[-count:], pool=POOL), got[-count:])
-
-
-@pytest.mark.parametrize("bits", [8, 4])
-def test_integer_products_do_not_saturate(bits):
-    weight = torch.tensor([[1.0] * 64, [-1.0] * 64, [1.0, -1.0] * 32, [0.0] * 64])
-    x = torch.tensor([[1.0] * 64, [-1.0] * 64, [-1.0, 1.0] * 32, [0.0] * 64])
-    got = run(lambda ops, x: ops.linear(x, pack(weight, bits)), x)
-    torch.testing.assert_close(got, reference.linear(*rounded(x, weight, bits)))
-
-
-@pytest.mark.parametrize("bits", [32, 16, 8, 4])
-def test_a_nan_is_not_hidden(bits):
-    clean, broken = torch.ones(1, 32), torch.ones(1, 32).index_fill(1, torch.tensor(3), math.nan)
-    assert run(lambda ops, x: ops.linear(x, pack(clean, bits)), broken).isnan().all()
-    assert run(lambda ops, x: ops.linear(x, pack(broken, bits)), clean).isnan().all()
-
 
 GAIN, TABLE, FREQUENCIES = torch.linspace(-2, 2, 12), torch.linspace(0, 1, 180).view(5, 36), torch.rand(6)
 INDEX = torch.tensor([0, 4, 70000])
@@ -201,13 +140,3 @@ def test_samples_follow_the_softmax():
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_logits_that_are_not_finite_give_no_token(value):
     assert sample(torch.tensor([0.0, value, 1.0]), (0, 0, 1, 0), [0])[0][0, 0] == -1
-
-
-@pytest.mark.parametrize("threads", [1, 5])
-def test_the_number_of_threads_changes_nothing(threads):
-    x, matrix = torch.randn(9, 70), pack(torch.randn(700, 70), 8)
-
-    def layer(ops, x):
-        return ops.swiglu(ops.linear(x, matrix))
-
-    assert torch.equal(run(layer, x, pool=Pool(threads)), run(layer, x))

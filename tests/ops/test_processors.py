@@ -9,11 +9,12 @@ import pytest
 
 from looplm.ops.cpu.target import MACHINE
 
-KERNEL_TESTS = str(Path(__file__).with_name("test_kernels.py"))
+KERNEL_TESTS = [str(Path(__file__).with_name(name)) for name in ("test_kernels.py", "test_linear.py")]
 PROCESSORS = {  # -> its features, the path that they select, and the kernels that differ there
-    "icelake-server": ("+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni,+avx2,+fma", "avx512", "linear and 16"),
-    "haswell": ("+avx2,+fma", "avx2", "not threads"),
-    "x86-64": ("+sse2", "portable", "linear or integer or nan or attention"),
+    "icelake-server": ("+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni,+avx2,+fma", "avx512", "independent and 16"),
+    "alderlake": ("+avx2,+fma,+avxvnni", "avx-vnni", "independent and (8 or 4) or saturate"),
+    "haswell": ("+avx2,+fma", "avx2", "not threads and not calibration"),
+    "x86-64": ("+sse2", "portable", "independent or saturate or nan or attention"),
 }
 
 
@@ -26,7 +27,7 @@ def test_kernels(name):
 import sys, pytest
 from looplm.ops.cpu.target import HAS_BF16_DOT, PATH
 assert (PATH, HAS_BF16_DOT) == ({path!r}, False)
-sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "-k", {selection!r}, {KERNEL_TESTS!r}]))
+sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "-k", {selection!r}, *{KERNEL_TESTS!r}]))
 """
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)

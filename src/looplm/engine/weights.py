@@ -1,18 +1,19 @@
 """Gives a network its weights in the form that the kernels read, and keeps quantised copies on disk."""
 
-import hashlib
 import math
 import warnings
 from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
 
 from looplm.devices import free_memory
+from looplm.engine.calibration_file import calibration_file, read_moments
+from looplm.engine.stored import stored_file, storing
 from looplm.errors import LooplmError, LooplmWarning
-from looplm.files import cache_root, replacing
 from looplm.machine import in_words
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
@@ -21,20 +22,37 @@ from looplm.ops.cpu.memory import allocate, round_up
 from looplm.ops.cpu.packing import LAYOUT, PackedMatrix
 from looplm.ops.cpu.pool import Pool
 
-QUANTIZED_BITS = {"int8": 8, "int4": 4}
+if TYPE_CHECKING:
+    from looplm.checkpoint.reader import Checkpoint
+
+QUANTIZED_BITS = {"int8": 8, "int4": 4, "int8-calibrated": 8, "int4-calibrated": 4}
 
 
-def cache_file(folder: Path, fingerprint: str, bits: int, precise_bits: int) -> Path:
-    """Named by what it is a copy of, then by the state of that, so that a stale copy is never read and can be found."""
-    source, state = (
-        hashlib.sha256(repr(key).encode()).hexdigest()[:16]
-        for key in ((str(folder.resolve()), precise_bits), (fingerprint, LAYOUT))
-    )
-    return cache_root() / f"int{bits}-{source}-{state}.weights"
+def calibration_for(quantize: str | None, checkpoint: "Checkpoint | None") -> Path | None:
+    """Only a name that asks for it gets it, so running `tune` changes nobody's output."""
+    if not quantize or not quantize.endswith("-calibrated"):
+        return None
+    if not checkpoint:
+        raise LooplmError(f"quantize {quantize} needs a model that has been saved, and then tuned with `looplm tune`")
+    if not (path := calibration_file(checkpoint.folder, checkpoint.fingerprint())).is_file():
+        raise LooplmError(f"quantize {quantize} needs a calibration of these very weights; run `looplm tune` on them")
+    return path
+
+
+def cache_file(folder: Path, fingerprint: str, bits: int, precise_bits: int, calibration: Path | None = None) -> Path:
+    name = f"int{bits}{'-calibrated' if calibration else ''}.weights"
+    state = fingerprint, LAYOUT, calibration and (calibration.stat().st_mtime_ns, calibration.stat().st_ino)
+    return stored_file(name, (str(folder.resolve()), precise_bits), state)
 
 
 def install(
-    network: Network, read: Callable[[str], Tensor], bits: int, precise_bits: int, backend: Backend, cache: Path | None
+    network: Network,
+    read: Callable[[str], Tensor],
+    bits: int,
+    precise_bits: int,
+    backend: Backend,
+    cache: Path | None,
+    calibration: Path | None = None,
 ) -> int:
     """Pack each matrix to `bits`, or to `precise_bits` if it must stay precise. Returns the bytes that they take."""
     matrices = {}
@@ -53,25 +71,44 @@ def install(
         advice = next((f"; with quantize {name} it needs {in_words(n)}" for name, n in sizes.items() if n < free), "")
         raise LooplmError(f"the model needs {in_words(size)} of memory, and {in_words(free)} is free{advice}")
     if isinstance(backend, CpuBackend):
-        _fill_arena(matrices, read, backend.pool, cache)
+        _fill_arena(matrices, read, backend.pool, cache, calibration)
+    elif calibration:
+        raise LooplmError("calibrated weights need device cpu")
     else:  # a GPU quantises faster than a disk reads
         for name, matrix in matrices.items():
             matrix.fill(read(name))
     return size
 
 
+def refill(network: Network, read: Callable[[str], Tensor], backend: Backend) -> None:
+    """Give an installed network new values. Its matrices stay where they are."""
+    blank = Network(network.spec)  # which still knows the names
+    installed = dict(zip(blank.modules(), network.modules(), strict=True))
+    pool = [backend.pool] if isinstance(backend, CpuBackend) else []
+    for name, part, attribute in blank.places():
+        if attribute in part.matrices:
+            getattr(installed[part], attribute).fill(read(name).detach(), *pool)
+        else:
+            setattr(installed[part], attribute, read(name).detach().to("cpu", copy=True))
+
+
 def _fill_arena(
-    matrices: dict[str, PackedMatrix], read: Callable[[str], Tensor], pool: Pool, cache: Path | None
+    matrices: dict[str, PackedMatrix],
+    read: Callable[[str], Tensor],
+    pool: Pool,
+    cache: Path | None,
+    calibration: Path | None,
 ) -> None:
     # One block of memory in the order of use, so that prefetching runs on from one matrix into the next.
     starts = list(accumulate((round_up(matrix.size, 64) for matrix in matrices.values()), initial=0))
     arena = allocate(starts[-1])
-    for matrix, start in zip(matrices.values(), starts, strict=False):
-        matrix.data = arena[start : start + matrix.size]
+    for (name, matrix), start in zip(matrices.items(), starts, strict=False):
+        matrix.name, matrix.data = name, arena[start : start + matrix.size]
     if not (cache and _restore(cache, arena)):
         # Largest first: its source is in memory while little else is.
         for name in sorted(matrices, key=lambda name: -matrices[name].size):
-            matrices[name].fill(read(name), pool)
+            moments = read_moments(calibration, name, matrices[name].shape[-1]) if calibration else None
+            matrices[name].fill(read(name), pool, moments)
         if cache:
             _store(cache, arena)
 
@@ -86,10 +123,7 @@ def _restore(cache: Path, arena: np.ndarray) -> bool:
 
 def _store(cache: Path, arena: np.ndarray) -> None:
     try:
-        cache.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        for stale in cache.parent.glob(cache.name.rpartition("-")[0] + "-*.weights"):
-            stale.unlink(missing_ok=True)
-        with replacing(cache) as partial, partial.open("wb") as file:
+        with storing(cache) as partial, partial.open("wb") as file:
             file.write(arena.data)
             file.write(_checksum(arena))
     except OSError as error:

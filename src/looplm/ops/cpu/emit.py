@@ -71,6 +71,10 @@ class Emitter:
     def variable(self, value: ir.Value) -> ir.Value:
         return cgutils.alloca_once_value(self.b, value)
 
+    def in_order(self, value: ir.Value) -> ir.Value:
+        """`value`, in an x86 vector register by now. LLVM would put integer sums off, and spill their terms."""
+        return self.b.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], side_effect=True)
+
     def accumulate(self, variable: ir.Value, left: ir.Value, right: ir.Value) -> None:
         self.b.store(self.math("fmuladd", left, right, self.b.load(variable)), variable)
 

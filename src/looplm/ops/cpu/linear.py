@@ -6,15 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from looplm.ops.cpu.amx import AMX_ROWS, multiply_amx_tile
 from looplm.ops.cpu.kernel import Floats, Longs
-from looplm.ops.cpu.linear_tile import (
-    QUANTIZED_GROUP_BYTES,
-    input_group_bytes,
-    level_offset,
-    multiply_tile,
-    quantize_group,
-    tile_rows,
-)
+from looplm.ops.cpu.linear_tile import input_group_bytes, multiply_tile, quantize_group, tile_rows
 from looplm.ops.cpu.packing import GROUP, PANEL, group_bytes
 from looplm.ops.cpu.scalar import ahead, f32, narrow, on_stack, pointer, widen
 
@@ -22,8 +16,8 @@ _PREFETCH_DISTANCE = 8192  # bytes
 
 
 def round_inputs(bits: int) -> Callable[..., None]:
-    offset = level_offset(bits)
-    as_halves = input_group_bytes(bits) == 2 * GROUP
+    size = input_group_bytes(bits)
+    as_halves = size == 2 * GROUP
 
     def to_floats(out: int, x: Floats, width: int, groups: int) -> None:
         for i in range(groups * GROUP):
@@ -41,14 +35,15 @@ def round_inputs(bits: int) -> Callable[..., None]:
                 for i in range(GROUP):
                     padded[i] = values[i] if group * GROUP + i < width else f32(0)
                 values = padded
-            quantize_group(out + group * QUANTIZED_GROUP_BYTES, values, offset)
+            quantize_group(bits, out + group * size, values)
 
     return to_floats if bits > 8 else to_levels
 
 
-def multiply(bits: int) -> Callable[..., None]:
+def multiply(bits: int, amx: int = 0) -> Callable[..., None]:
     """One panel of one matrix. A segment is (matrix, first row, row count): one in all, or one for each busy expert."""
-    (most, best), size = tile_rows(bits), group_bytes(bits)
+    (most, best), size = (AMX_ROWS, AMX_ROWS) if amx else tile_rows(bits), group_bytes(bits)
+    most_without_amx = 0 if bits == 16 else tile_rows(bits)[0]
 
     def kernel(
         task: int, segments: Longs, weights: int, panels: int, groups: int, x: int, x_stride: int, out: int, stride: int
@@ -62,6 +57,9 @@ def multiply(bits: int) -> Callable[..., None]:
             upcoming = panel + (_PREFETCH_DISTANCE if tiles == 1 else groups * size * (tiles + tile) // tiles)
             inputs, outputs = x + first * x_stride, out + first * stride + 4 * PANEL * column
             arguments = (panel, groups, inputs, x_stride, outputs, stride, upcoming, size // tiles)
-            multiply_tile(bits, end - first, arguments)
+            if amx and end - first > most_without_amx:
+                multiply_amx_tile(bits, end - first, arguments)
+            else:
+                multiply_tile(bits, end - first, arguments)
 
     return kernel

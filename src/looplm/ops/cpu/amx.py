@@ -1,0 +1,131 @@
+"""The linear kernel's inner loop on Intel's AMX, for up to 16 rows. A panel's steps are already the rows of its tiles.
+
+Integer sums are exact and are scaled as in the plain tile, so the two agree to the bit and may take turns. bfloat16
+sums round in their own way, so there AMX takes every row or none.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from looplm.ops.cpu.emit import CACHE_LINE, I8, I16, I64, Emitter, filled, vector
+from looplm.ops.cpu.linear_tile import (
+    FLOATS,
+    WORDS,
+    Tile,
+    add_group,
+    input_bias,
+    input_group_bytes,
+    quads,
+    weight_scales,
+)
+from looplm.ops.cpu.packing import GROUP, group_bytes
+
+AMX_ROWS = 16
+_HALF, _STEP = 64, 128  # bytes
+_SUMS, _INPUTS, _WEIGHTS = (0, 1), 2, (3, 4)  # tile registers, for each half of the panel
+_CHUNK = 8  # groups whose sums are stored before any is read, since a tile is slow to store
+_SCALES, _LEVELS, _RECORD = AMX_ROWS * _STEP, (AMX_ROWS + 1) * _STEP, (AMX_ROWS + 9) * _STEP  # follow a group's sums
+
+
+def instruction(e: Emitter, name: str, *registers: int, address: ir.Value = None, stride: ir.Value = None) -> None:
+    memory = [e.b.inttoptr(address, I8.as_pointer())] if address else []
+    e.call(f"llvm.x86.{name}", ir.VoidType(), *map(I8, registers), *memory, *([stride] if stride else []))
+
+
+def _room(e: Emitter, size: int) -> ir.Value:
+    room = cgutils.alloca_once(e.b, I8, size=size)
+    room.align = CACHE_LINE
+    return e.b.ptrtoint(room, I64)
+
+
+def _configure(e: Emitter, count: ir.Value, depth: int) -> None:
+    """`depth` is the number of 32-bit words in a row of inputs."""
+    config, rows = _room(e, 64), e.b.trunc(count, I8)
+    shapes = dict.fromkeys(_SUMS, (rows, _HALF)) | {_INPUTS: (rows, 4 * depth)}
+    e.store(vector(I8, 64)([1] + [0] * 63), config)  # palette 1
+    for register, (height, width) in (shapes | dict.fromkeys(_WEIGHTS, (I8(depth), _HALF))).items():
+        e.store(I16(width), config, 16 + 2 * register)
+        e.store(height, config, 48 + register)
+    instruction(e, "ldtilecfg", address=config)
+
+
+def _multiply_group(e: Emitter, bits: int, tile: Tile, index: ir.Value, weights: ir.Value) -> None:
+    e.prefetch(e.step(tile.upcoming, index, tile.pace), group_bytes(bits))
+    inputs = e.step(tile.inputs, index, input_group_bytes(bits))
+    instruction(e, "tileloadd64", _INPUTS, address=inputs, stride=tile.input_stride)
+    for half in range(2):
+        instruction(e, "tileloadd64", _WEIGHTS[half], address=e.step(weights, half, _HALF), stride=I64(_STEP))
+        instruction(e, "tdpbf16ps" if bits == 16 else "tdpbsud", _SUMS[half], _INPUTS, _WEIGHTS[half])
+
+
+def _zero_sums(e: Emitter) -> None:
+    for register in _SUMS:
+        instruction(e, "tilezero", register)
+
+
+def _store_sums(e: Emitter, out: ir.Value, stride: ir.Value) -> None:
+    for half, register in enumerate(_SUMS):
+        instruction(e, "tilestored64", register, address=e.step(out, half, _HALF), stride=stride)
+
+
+def _sum_group(e: Emitter, bits: int, tile: Tile, index: ir.Value, record: ir.Value) -> None:
+    weights = e.step(tile.panel, index, group_bytes(bits))
+    for half, scales in enumerate(weight_scales(e, bits, weights)):
+        e.store(scales, record, _SCALES + half * _HALF)
+    if bits == 4:
+        for step in range(bits):
+            for half in range(2):
+                for part, quad in enumerate(quads(e, bits, e.load(WORDS, weights, step * _STEP + half * _HALF))):
+                    e.store(quad, record, _LEVELS + (2 * step + part) * _STEP + half * _HALF)
+        weights = e.step(record, 1, _LEVELS)
+    _zero_sums(e)
+    _multiply_group(e, bits, tile, index, weights)
+    _store_sums(e, record, I64(_STEP))
+
+
+def _integers(e: Emitter, bits: int, count: ir.Value, tile: Tile) -> None:
+    b, records = e.b, _room(e, _CHUNK * _RECORD)
+    with e.repeat(b.sdiv(b.add(tile.groups, I64(_CHUNK - 1)), I64(_CHUNK))) as chunk:
+        first = b.mul(chunk, I64(_CHUNK))
+        groups = e.call("llvm.smin.i64", I64, b.sub(tile.groups, first), I64(_CHUNK))
+        with e.repeat(groups) as group:
+            _sum_group(e, bits, tile, b.add(first, group), e.step(records, group, _RECORD))
+        with e.repeat(count) as row:
+            out, begun = e.step(tile.out, row, tile.out_stride), b.icmp_signed(">", chunk, I64(0))
+            totals = [e.variable(b.select(begun, e.load(FLOATS, out, at), filled(FLOATS, 0.0))) for at in (0, _HALF)]
+            with e.repeat(groups) as group:
+                record = e.step(records, group, _RECORD)
+                inputs = e.step(
+                    e.step(tile.inputs, row, tile.input_stride), b.add(first, group), input_group_bytes(bits)
+                )
+                for half, total in enumerate(totals):
+                    sums = b.add(e.load(WORDS, e.step(record, row, _STEP), half * _HALF), input_bias(e, bits, inputs))
+                    add_group(e, bits, total, sums, e.load(FLOATS, record, _SCALES + half * _HALF), inputs)
+            for half, total in enumerate(totals):
+                e.store(b.load(total), out, half * _HALF)
+
+
+def emit_amx_tile(e: Emitter, bits: int, count: ir.Value, tile: Tile) -> None:
+    _configure(e, count, GROUP // (2 if bits == 16 else 4))
+    if bits == 16:
+        _zero_sums(e)
+        with e.repeat(tile.groups) as index:
+            _multiply_group(e, bits, tile, index, e.step(tile.panel, index, group_bytes(bits)))
+        _store_sums(e, tile.out, tile.out_stride)
+    else:
+        _integers(e, bits, count, tile)
+    instruction(e, "tilerelease")
+
+
+@intrinsic(prefer_literal=True)
+def multiply_amx_tile(_: Any, bits: Any, count: Any, arguments: Any) -> Any:
+    """As `multiply_tile`."""
+
+    def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> None:
+        emit_amx_tile(Emitter(b), bits.literal_value, args[1], Tile.of(b, args[2]))
+
+    return types.void(bits, types.int64, arguments), emit

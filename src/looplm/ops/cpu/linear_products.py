@@ -1,0 +1,116 @@
+"""How each instruction set multiplies integer weights by int8 inputs. All give the same sums, exactly.
+
+A vector of weights has a lane for each output, and in it a quad: four unsigned levels, a byte each.
+"""
+
+from collections.abc import Iterator
+
+from llvmlite import ir
+
+from looplm.ops.cpu.emit import I8, I16, I32, Emitter, filled, vector
+
+
+class Products:
+    """Levels and inputs as 16-bit values, two to a lane. Any processor can."""
+
+    input_bytes = 2
+    rows = (4, 4)  # the most that one sweep takes, and how many use the registers best when there are more
+
+    def __init__(self, bits: int, lanes: int) -> None:
+        self.bits, self.lanes = bits, lanes
+        self.words, self.shorts, self.bytes = vector(I32, lanes), vector(I16, 2 * lanes), vector(I8, 4 * lanes)
+        self.offset = 1 << bits - 1  # what the products see added to each level; the inputs' bias cancels it
+
+    def inputs(self, e: Emitter, levels: ir.Value) -> ir.Value:
+        """A group of int32 levels as it is stored: each 32 bits meet one of `operands`."""
+        count = levels.type.count
+        order = [quad + byte for quad in range(0, count, 4) for byte in (0, 2, 1, 3)]
+        return e.b.trunc(e.pick(levels, levels, order), vector(I16, count))
+
+    def operands(self, e: Emitter, quads: ir.Value) -> Iterator[ir.Value]:
+        shorts = e.b.bitcast(quads, self.shorts)
+        yield e.b.and_(shorts, filled(self.shorts, 0xFF))
+        yield e.b.lshr(shorts, filled(self.shorts, 8))
+
+    def start(self, bias: ir.Value) -> ir.Value:
+        return bias
+
+    def add(self, e: Emitter, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+        b, wide = e.b, vector(I32, 2 * self.lanes)
+        both = b.mul(b.sext(weights, wide), b.sext(b.bitcast(inputs, self.shorts), wide))
+        return b.add(sums, b.add(*(e.pick(both, both, range(first, wide.count, 2)) for first in (0, 1))))
+
+    def finish(self, e: Emitter, sums: ir.Value, bias: ir.Value) -> ir.Value:
+        return sums
+
+
+class Avx2Int8(Products):
+    """AVX2's product of bytes would saturate. Moving signs about to avoid that is slower than 16-bit values."""
+
+    rows = (6, 4)
+
+    def add(self, e: Emitter, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+        pairs = e.call("llvm.x86.avx2.pmadd.wd", self.words, weights, e.b.bitcast(inputs, self.shorts))
+        return e.in_order(e.b.add(sums, pairs))
+
+
+class _ByteProducts(Products):
+    input_bytes = 1
+
+    def inputs(self, e: Emitter, levels: ir.Value) -> ir.Value:
+        return e.b.trunc(levels, vector(I8, levels.type.count))
+
+    def operands(self, e: Emitter, quads: ir.Value) -> Iterator[ir.Value]:
+        yield e.b.bitcast(quads, self.bytes)
+
+
+class Avx2Int4(_ByteProducts):
+    """Half a group's products, at most 16 * 15 * 127, fit in 16 bits. So the sums are widened only at the end."""
+
+    rows = (5, 4)
+
+    def start(self, bias: ir.Value) -> ir.Value:
+        return filled(self.shorts, 0)
+
+    def add(self, e: Emitter, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+        pairs = e.call("llvm.x86.avx2.pmadd.ub.sw", self.shorts, weights, e.b.bitcast(inputs, self.bytes))
+        return e.in_order(e.b.add(sums, pairs))
+
+    def finish(self, e: Emitter, sums: ir.Value, bias: ir.Value) -> ir.Value:
+        return e.b.add(bias, e.call("llvm.x86.avx2.pmadd.wd", self.words, sums, filled(self.shorts, 1)))
+
+
+class Vnni(_ByteProducts):
+    def __init__(self, bits: int, lanes: int) -> None:
+        super().__init__(bits, lanes)
+        self.rows = (12, 6) if lanes == 16 else (5, 5)
+
+    def add(self, e: Emitter, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"  # LLVM's name for AVX-VNNI's too
+        return e.call(name, self.words, sums, weights, e.b.bitcast(inputs, self.bytes))
+
+
+class ArmDot(_ByteProducts):
+    """`sdot` takes signed bytes on both sides, in vectors of four lanes."""
+
+    rows = (6, 4)
+
+    def __init__(self, bits: int, lanes: int) -> None:
+        super().__init__(bits, lanes)
+        self.offset = 0 if bits == 8 else self.offset
+
+    def operands(self, e: Emitter, quads: ir.Value) -> Iterator[ir.Value]:
+        levels = e.b.bitcast(quads, self.bytes)
+        yield levels if self.offset else e.b.xor(levels, filled(self.bytes, -128))
+
+    def add(self, e: Emitter, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+        def half(x: ir.Value, which: int) -> ir.Value:
+            return e.pick(x, x, range(which * x.type.count // 2, (which + 1) * x.type.count // 2))
+
+        name, x = "llvm.aarch64.neon.sdot.v4i32.v16i8", half(e.b.bitcast(inputs, self.bytes), 0)
+        return e.pick(*(e.call(name, vector(I32, 4), half(sums, i), half(weights, i), x) for i in (0, 1)), range(8))
+
+
+def products_for(path: str, bits: int, lanes: int) -> Products:
+    kinds = {"avx512": Vnni, "avx-vnni": Vnni, "avx2": Avx2Int8 if bits == 8 else Avx2Int4, "dotprod": ArmDot}
+    return kinds.get(path, Products)(bits, lanes)
