@@ -4,7 +4,9 @@ import argparse
 import json
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -28,7 +30,15 @@ from looplm.train.objective import NextToken
 from looplm.train.ranks import Ranks
 from looplm.train.unroll import Unrolling
 
-NEW_TOKENS, EAGER_TOKENS = 128, 32
+NEW_TOKENS, EAGER_TOKENS, TEST_SECONDS = 128, 32, 180
+SHAPES = "Ouro-1.4B", "Nanbeige4.2-3B"
+TARGETS = [  # on an H100
+    *((shape, "plain_share_of_bandwidth", 0.65) for shape in SHAPES),
+    (SHAPES[0], "speculation_against_plain", 2.5),
+    (SHAPES[0], "same_tokens", True),
+    *((shape, "default_against_eager_transformers", 8) for shape in SHAPES),
+    ("training", "share_of_peak_flops", 0.4),
+]
 SAMPLED = {"max_tokens": NEW_TOKENS, "temperature": 0.7, "seed": 0, "ignore_eos": True}
 
 
@@ -82,6 +92,7 @@ def decoding(folder: Path, device: str) -> dict:
         "bandwidth": bandwidth,
         "plain_tokens_per_second": plain,
         "plain_share_of_bandwidth": plain * read / bandwidth,
+        "passes_per_token": median(result.passes_per_token for result in results[True]),
         "same_tokens": results[False] == results[True],
         "speculation_against_plain": default / plain,
         "default_against_eager_transformers": default / eager_speed(llm.spec, device),
@@ -100,6 +111,18 @@ def training(spec: ModelSpec, rows: int, context: int, peak_flops: float, device
     return {"tokens_per_second": speed, "share_of_peak_flops": speed * plan.training_flops(spec, context) / peak_flops}
 
 
+def tests_pass() -> bool:
+    command = [sys.executable, "-m", "pytest", "-q", "-n", "8", "-k", "not ahead_of_time", "tests/gpu"]
+    return (
+        subprocess.run(command, stdout=sys.stderr, cwd=Path(__file__).parents[1], timeout=TEST_SECONDS).returncode == 0
+    )
+
+
+def targets(figures: dict) -> list[dict]:
+    found = [(f"{part}.{name}", figures[part].get(name), target) for part, name, target in TARGETS]
+    return [{"name": name, "measured": got, "target": want, "met": (got or 0) >= want} for name, got, want in found]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu.json"))
@@ -113,20 +136,30 @@ def main() -> None:
     if not args.rehearse and not torch.cuda.is_available():
         sys.exit("PyTorch finds no CUDA card")
     device, figures = "cpu" if args.rehearse else "cuda", {}
+    began = perf_counter()
 
-    def record(name: str, value: object) -> None:
-        figures[name] = value
+    def record(name: str, function: Callable[..., object], *arguments: object) -> None:
+        """A part that fails costs the others nothing, and the file is whole after each."""
+        try:
+            figures[name] = function(*arguments)
+        except Exception as error:
+            traceback.print_exc()
+            figures[name] = {"error": repr(error)}
+        figures["seconds"] = round(perf_counter() - began)
         args.out.write_text(json.dumps(figures, indent=2))
 
-    if not args.rehearse:
-        record("card", torch.cuda.get_device_name())
-        tests = [sys.executable, "-m", "pytest", "-q", "-n", "4", "-k", "not ahead_of_time", "tests/gpu"]
-        record("tests_pass", subprocess.run(tests, stdout=sys.stderr).returncode == 0)
-    with TemporaryDirectory() as work:
-        for name, (small, _) in SOURCES.items():
-            record(name, in_own_process(decoding, small if args.rehearse else grown(name, Path(work)), device))
+    with TemporaryDirectory() as work, ThreadPoolExecutor() as pool:  # the models grow while the tests run
+        folders = {name: SOURCES[name][0] for name in SHAPES}
+        if not args.rehearse:
+            growing = {name: pool.submit(in_own_process, grown, name, Path(work)) for name in folders}
+            record("card", torch.cuda.get_device_name)
+            record("tests_pass", tests_pass)
+            folders = {name: each.result() for name, each in growing.items()}
+        for name, folder in folders.items():
+            record(name, in_own_process, decoding, folder, device)
     job = (preset("ouro"), 2, 32) if args.rehearse else (near_a_billion("ouro"), 4, 1024)
-    record("training", in_own_process(training, *job, 1e12 * args.peak_tflops, device))
+    record("training", in_own_process, training, *job, 1e12 * args.peak_tflops, device)
+    record("targets", targets, figures)
     print(json.dumps(figures, indent=2))
 
 

@@ -22,6 +22,18 @@ def pytest_configure(config):
     torch.set_num_threads(1)  # the tensors are tiny, and test processes would spin against each other
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Only tests/gpu sees a GPU. The others are about the CPU's kernels, and the default device would take a card."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.path.parent.name != "gpu":
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            for kind in (torch.cuda, torch.mps):
+                if kind.is_available():
+                    patch.setattr(kind, "is_available", lambda: False)
+        return (yield)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub"):
         try:

@@ -7,12 +7,13 @@ import torch
 
 from looplm.checkpoint.model import build
 from looplm.data import Batch
+from looplm.devices import pick_device
 from looplm.errors import LooplmError
 from looplm.machine import in_words
 from looplm.plan import training_bytes
 from looplm.plan.report import Job
 from looplm.spec import ModelSpec
-from looplm.train.compiling import keep_freed_memory
+from looplm.train.compiling import compile_blocks, keep_freed_memory
 from looplm.train.fitting import compute_dtype
 from looplm.train.learner import Learner
 from looplm.train.methods import own_method
@@ -25,18 +26,23 @@ _TIMED_STEPS = 3
 
 
 def _ranks() -> Ranks:
-    return Ranks(device=torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    return Ranks(device=pick_device("auto"))
 
 
 def default_dtype() -> str:
     return str(compute_dtype(RunSettings(), _ranks())).removeprefix("torch.")
 
 
-def random_step(spec: ModelSpec, job: Job, batch: int, micro_batch: int) -> Callable[[], object]:
-    """One whole update, on random tokens and without compiling."""
+def random_step(
+    spec: ModelSpec, job: Job, batch: int, micro_batch: int, compiled: bool = False
+) -> Callable[[], object]:
+    """One whole update, on random tokens."""
     ranks, dtype = _ranks(), torch.float32 if job.number_bytes == 4 else torch.bfloat16
-    learner = Learner(build(spec), ranks, dtype=dtype)
-    objective = NextToken(own_method(spec), Unrolling(spec.loops, job.backprop_loops, job.recompute))
+    model = build(spec)
+    if compiled:
+        compile_blocks(model, spec.loops)
+    learner = Learner(model, ranks, dtype=dtype)
+    objective = NextToken(own_method(spec), Unrolling(spec.loops, job.backprop_loops, job.recompute, compiled))
     ids = torch.randint(spec.vocab_size, (batch, job.context + 1), generator=torch.Generator().manual_seed(0))
     parts = enumerate(ids.to(ranks.device).split(micro_batch))
     batches = [(index * micro_batch, Batch(part[:, :-1], part[:, 1:], None, None)) for index, part in parts]
@@ -54,7 +60,6 @@ def step_seconds(spec: ModelSpec, micro_batch: int, job: Job, batch: int) -> flo
     for _ in range(1 + _TIMED_STEPS):
         began = perf_counter()
         step()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+        torch.get_device_module(_ranks().device).synchronize()
         seconds.append(perf_counter() - began)
     return min(seconds[1:])

@@ -21,7 +21,7 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
     bound, kinds, rest = create_function_from_signature(kernel.signature, kernel.params, compiler)(
         *arguments, **options
     )
-    if (key := (kernel.__name__, str(kinds))) not in seen:
+    if (key := (kernel.__name__, str(kinds), str(options))) not in seen:
         seen.add(key)
         parsed, *source = kernel._pack_args(compiler, options, bound, kinds, rest)
         binary = triton.compile(ASTSource(kernel, *source), TARGET, parsed.__dict__)
@@ -30,6 +30,7 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
 
 
 JITFunction.run = compile_instead
+TritonBackend.prompts_differ_from = 0
 attention = {"kind": "attention", "heads": 2, "kv_heads": 1, "head_dim": 128}
 experts = {"kind": "experts", "width": 128, "count": 2, "top_k": 1}
 base = {
@@ -46,5 +47,5 @@ for name, changes, precision in [
     ("vanilla", {"positions": {"kind": "rope", "adjacent": True}}, {}),
 ]:
     llm = looplm.LLM(looplm.build(name, **base | changes), device=TritonBackend(torch.device("cpu")), **precision)
-    llm.engine.runner.readout.sample = lambda _, run=llm.engine.runner.readout.sample: run(1) and ([[0]], [[0.0]])
+    llm.engine.runner.readout.sample = lambda *given, run=llm.engine.runner.readout.sample: ([[0]], *run(*given)[1:])
     llm.generate([[1]], max_tokens=1)

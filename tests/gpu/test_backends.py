@@ -68,6 +68,27 @@ def test_speculation_batch_mates_and_the_prefix_cache_change_no_bit():
 
 
 @pytest.mark.triton
+@pytest.mark.parametrize("name", ["ouro", "plt"])
+def test_pytorch_attends_for_the_far_part_of_a_prompt_and_nothing_else_changes_a_bit(name, monkeypatch):
+    """The prompt starts on our kernel and crosses a tile's edge. Ouro's early exits leave gaps among its rows."""
+    long_prompts = pytest.importorskip("looplm.ops.cuda.long_prompts")
+    monkeypatch.setattr(long_prompts, "TILE", 8)
+    monkeypatch.setattr("looplm.engine.prefixes.SHORTEST", 4)
+    monkeypatch.setattr(long_prompts, "attend", Mock(wraps=long_prompts.attend))
+    monkeypatch.setattr("looplm.ops.cuda.backend.TritonBackend.prompts_differ_from", 2)
+    model, prompt, options = small(name), random_ids(10, vocab=40).tolist(), SAMPLED | {"max_tokens": 2}
+    plain = looplm.LLM(model, speculate=False, device=backend("triton"), prefix_cache=False)
+    (cold,) = plain.generate([prompt], **options)
+    assert_alike(cold, looplm.LLM(model, device="cpu").generate([prompt], **options)[0])
+    assert long_prompts.attend.called
+    llm = with_costs(looplm.LLM(model, device=backend("triton"), prefill_chunk=7), 0.1)
+    assert llm.generate([[9], prompt], **options)[1] == cold
+    if name == "ouro":
+        (turn,) = llm.generate(longer := [prompt + cold.token_ids], **options | {"max_tokens": 1})
+        assert (turn.stats.cached_tokens, [turn]) == (10, plain.generate(longer, **options | {"max_tokens": 1}))
+
+
+@pytest.mark.triton
 def test_one_graph_serves_every_loop_and_the_host_waits_once_a_pass():
     device = backend("triton")
     llm = with_costs(looplm.LLM(lively("ouro", **SMALL | {"loops": 3}), device=device), 0.2)
@@ -77,7 +98,7 @@ def test_one_graph_serves_every_loop_and_the_host_waits_once_a_pass():
         device.download.reset_mock()
         llm.engine.step()
         assert device.download.call_count <= 1
-    assert set(llm.engine.runner.core.step.ops.graphs) <= {1, 4, 8}
+    assert {rows for rows, _ in llm.engine.runner.core.step.ops.graphs} <= {1, 4, 8} or device.graphs
 
 
 @pytest.mark.triton

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from support import backend
 
 from looplm.ops import reference
-from looplm.ops.paging import PAGE_SLOTS, TABLE_SLACK, Views
+from looplm.ops.backend import CANDIDATES
+from looplm.ops.paging import TABLE_SLACK, Views
+from looplm.ops.records import PAGE_SLOTS
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 seeds, few = st.integers(0, 2**31), settings(max_examples=4, phases=[Phase.generate])
@@ -56,6 +58,7 @@ def test_linear_matches_and_rows_are_independent(device, bits, seed, rows, outpu
 ROWWISE = {
     "norm of each head": lambda ops, x, y: ops.rms_norm(x, torch.linspace(-2, 2, 12), 1e-5),
     "norm with a gain per row": lambda ops, x, y: ops.rms_norm(x[..., 3:], y[..., 3:], 1e-5),
+    "a norm that adds its residual": lambda ops, x, y: y[..., 4:] + ops.rms_norm(x[..., :32], torch.ones(16), 1e-5),
     "swiglu": lambda ops, x, y: ops.swiglu(x),
     "sums": lambda ops, x, y: ops.concat(ops.total(x, 3), ops.total(y[..., 1:])),
 }
@@ -151,7 +154,7 @@ def test_sampling(device, vocab):
     for got, rule, key in zip(sample(device, logits, rules, keys), rules, keys, strict=True):
         want = reference.sampling_scores(logits, *rule, key).topk(3)
         assert got[:3].tolist() == want.indices.where(want.values.isfinite(), -1).tolist()
-        torch.testing.assert_close(got[3:], want.values, atol=1e-3, rtol=1e-4)
+        torch.testing.assert_close(got[CANDIDATES : CANDIDATES + 3], want.values, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])

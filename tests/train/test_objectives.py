@@ -14,7 +14,7 @@ from support import lively, random_ids
 import looplm
 from looplm.data import NO_LOSS, Batch
 from looplm.ops import reference
-from looplm.train import compiling, head_loss, methods
+from looplm.train import compiling, head_loss, methods, products
 from looplm.train.attention import short_attention
 from looplm.train.learner import Learner
 from looplm.train.muon import Muon
@@ -205,8 +205,7 @@ def test_head_loss_is_cross_entropy(rows, chunk, scale):
     )
     targets = random_ids(rows, vocab=13)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(head_loss, "_FEWEST_ROWS", chunk)
-        patch.setattr(head_loss, "_CHUNK_LOGITS", 0)
+        patch.setattr(head_loss, "logit_rows", lambda *_, **__: chunk)
         total, losses = head_loss.head_loss(hidden * scale, head, targets, weights)
     want = F.cross_entropy(hidden * scale @ head.T, targets, reduction="none")
     torch.testing.assert_close(losses, want, atol=1e-4, rtol=1e-4)
@@ -226,7 +225,9 @@ def test_short_attention_is_attention(length, kv_heads, masked):
     torch.testing.assert_close(*(torch.autograd.grad(x.sin().sum(), inputs) for x in (got, want)), atol=1e-3, rtol=1e-3)
 
 
-def test_one_compiled_graph_serves_every_block_and_loop(monkeypatch):
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that torch.compile traces. They then run as they are."""
     graphs, compile = [], torch.compile
 
     def count(graph, _inputs):
@@ -236,6 +237,22 @@ def test_one_compiled_graph_serves_every_block_and_loop(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=count, **options))
     monkeypatch.setattr(compiling, "_compiled", functools.cache(compiling._compiled.__wrapped__))
     monkeypatch.setattr(head_loss, "_kernels", lambda _, kernels=head_loss._kernels: kernels(False))
+    torch._dynamo.reset()
+    return graphs
+
+
+@pytest.mark.parametrize(("name", "changes"), [("plt", {}), ("huginn", {"conditioning": "modulation"})])
+def test_no_depth_compiles_a_block_again_in_bfloat16(name, changes, graphs):
+    model = looplm.build(name, size=1, loops=2, **changes)
+    compiling.compile_blocks(model, 7)
+    learner, counts = Learner(model, dtype=torch.bfloat16), []
+    for loops in (2, 4, 5, 7, 3, 6):
+        learner.step(NextToken(methods.Final(), Unrolling(loops, 3, compiled=True)), [(0, PACKED)], 1e-3)
+        counts.append(len(graphs))
+    assert 0 < counts[2] == counts[-1]  # three depths show every kind of visit: first or later, with a gradient or not
+
+
+def test_one_compiled_graph_serves_every_block_and_loop(graphs):
     model = lively("ouro").train()
     compiling.compile_blocks(fast := copy.deepcopy(model))
     for loops in (2, 5):
@@ -258,6 +275,19 @@ def test_muon_is_pytorchs(shape):
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, torch.stack(theirs).view(shape), atol=5e-3, rtol=0)  # theirs is in bfloat16
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_products_change_no_gradient(monkeypatch):
+    model = lively("ouro").train()
+    want = gradients(model, scored(model).total)
+    monkeypatch.setattr(products, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(products, "_FEWEST_MULTIPLIES", 0)
+    monkeypatch.setattr("looplm.train.unroll.training_ops", products.training_ops.__wrapped__)
+    with torch.profiler.profile() as profile:
+        got = gradients(model, scored(model).total)
+    assert "aten::mm" not in {event.name for event in profile.events()}
+    torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-3)
 
 
 def test_a_step_takes_the_clipped_mean_gradient_of_all_micro_batches():

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,8 +13,13 @@ import pytest
 import torch
 
 import looplm
+from looplm.data import Batch
 from looplm.train import Learner, train
 from looplm.train.logs import Logs
+from looplm.train.methods import Final
+from looplm.train.objective import NextToken
+from looplm.train.ranks import Ranks
+from looplm.train.unroll import Unrolling
 
 STAGES = 'preset = "ouro"\nsize = 1\n[[stages]]\nsteps = 3\n[[stages]]\nsteps = 1\nobjective = "gate"'
 HALTING = {"start": "act.toml", "depth": "poisson", "steps": 10}
@@ -24,7 +30,7 @@ CASES = {
     "routed-uneven": {"start": "mor-token", "size": 1, "batch": 3, "micro_batch": 1},
     "experts-sharded": {"start": "loopie", "size": 2, "shard": True, "recompute": True, "micro_batch": 1},
     "stages": {"start": "stages.toml"},
-    "stages-sharded": {"start": "stages.toml", "shard": True},
+    "stages-sharded": {"start": "stages.toml", "shard": True, "regather": True},
     "lora-sharded": {"start": "./base", "lora": 2, "shard": True},
 }
 
@@ -39,6 +45,7 @@ def run(out, stop_after=None, **settings):
         return step(*arguments)
 
     small = {"data": "book.txt", "steps": 4, "batch": 4, "context": 32, "dtype": "float32", "lr": 0.003}
+    small["device"] = "cpu"
     with pytest.MonkeyPatch.context() as patch, suppress(KeyboardInterrupt):
         patch.setattr(Learner, "step", counted)
         patch.setattr(Logs, "plot", lambda self: None)
@@ -90,10 +97,34 @@ def test_the_ranks_had_tokens_that_halted_at_different_loops(place):
     assert any(sum(share > 0 for share in entry["exit_shares"]) > 1 for entry in entries)
 
 
+def collectives(name, loops, regather=False, recompute=False):
+    """How often FSDP gathers and reduces each unit in a step of two micro-batches."""
+    model, ids = looplm.build(name, size=1), torch.randint(256, (1, 8))
+    learner = Learner(model, Ranks(torch.distributed.get_rank(), 2), shard=True)
+    learner.shards.regather, objective = regather, NextToken(Final(), Unrolling(loops, None, recompute))
+    with torch.profiler.profile() as profile:
+        learner.step(objective, [(0, Batch(ids, ids, None, None))] * 2, 1e-3)
+    counts = Counter(event.name for event in profile.events())
+    looped = [f"model.stages.{index}.blocks.0" for index, stage in enumerate(model.spec.stages) if stage.looped][-1]
+    return [counts[f"FSDP::{what} ({looped})"] for what in ("all_gather", "post_backward_reduce")]
+
+
+COUNTED = [("ouro", 2), ("ouro", 5), ("huginn", 3, False, True), ("loopie", 3), ("ouro", 2, True)]
+
+
+def test_a_looped_block_is_gathered_once_a_step_and_reduced_once_a_micro_batch(place):
+    *kept, (gathers, _) = json.loads((place / "collectives.json").read_text())
+    assert kept == [[1, 2]] * 4
+    assert gathers == 2 * 2 * 2  # with `regather`: micro-batches, loops, and forward and backward
+
+
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
     for name, settings in CASES.items():
         run(name, **settings)
     assert run("begun-alone", **CASES["halting-sharded"]) == 5
     run("begun-together", 5, **CASES["halting-sharded"])
+    counts = [collectives(*case) for case in COUNTED]
+    if torch.distributed.get_rank() == 0:
+        Path("collectives.json").write_text(json.dumps(counts))
     torch.distributed.destroy_process_group()

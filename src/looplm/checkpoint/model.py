@@ -1,15 +1,21 @@
 """The model as users hold it: a network, with the files that go with it."""
 
+import logging
 import os
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from looplm.checkpoint import native
 from looplm.checkpoint.reader import COMPANION_FILES, Checkpoint
+from looplm.devices import describe, explaining_memory, place_model
 from looplm.errors import LooplmError
 from looplm.machine import require_memory
+from looplm.model.forward import Output
 from looplm.model.network import Network
 from looplm.spec import ModelSpec, design
 
@@ -21,9 +27,21 @@ class Model(Network):
         super().__init__(spec)
         self.companions = companions or {}  # the tokenizer's files and the generation config, by name
 
+    def forward(self, input_ids: Tensor, *arguments: Any, **options: Any) -> Output:
+        """As `Network.forward`. Tensors may be on any device, and the output is on that of `input_ids`."""
+        home = self.embedding.device
+        output = super().forward(*_moved((input_ids, *arguments), home), **_moved(options, home))
+        if input_ids.device == home:
+            return output
+        return Output(*_moved([getattr(output, field.name) for field in fields(output)], input_ids.device))
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that `load` and `LLM` open. It replaces an earlier save, but never another checkpoint."""
         native.save(self, {name: self.companions.get(name) for name in COMPANION_FILES}, Path(folder).expanduser())
+
+
+def _moved(values: Any, device: torch.device) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), values)
 
 
 def checked_dtype(dtype: torch.dtype | str | None, stored: torch.dtype) -> torch.dtype:
@@ -39,6 +57,7 @@ def load(
     model: str | os.PathLike[str],
     dtype: torch.dtype | str | None = torch.float32,
     *,
+    device: str | torch.device = "auto",
     initial_state: str | None = None,
     halting: str | dict[str, Any] | None = None,
     kv: str | dict[str, Any] | None = None,
@@ -47,8 +66,11 @@ def load(
     checkpoint = Checkpoint(model, initial_state=initial_state, halting=halting, kv=kv)
     precision = checked_dtype(dtype, checkpoint.dtype)
     loaded = Model(checkpoint.spec, checkpoint.companions())
-    require_room(loaded, precision)
-    loaded.assign(lambda name: checkpoint.read(name).to(precision, copy=True))
+    numbers = sum(parameter.numel() for parameter in loaded.parameters())
+    chosen = place_model(device, numbers * precision.itemsize, {"dtype bfloat16": 2 * numbers})
+    with explaining_memory("use device cpu"):
+        loaded.assign(lambda name: checkpoint.read(name).to(chosen, precision, copy=True))
+    logging.getLogger("looplm").info("Loaded on %s, for PyTorch's operations.", describe(chosen))
     return loaded.eval()
 
 

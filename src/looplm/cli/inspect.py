@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from looplm.cli.output import introduce, note
-from looplm.cli.settings import ModelArgument, read_prompt
+from looplm.cli.settings import DeviceOption, ModelArgument, read_prompt
 
 
 def inspect(
@@ -22,6 +22,7 @@ def inspect(
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the chat template, as a user's message.")] = False,
     ids: Annotated[bool, Option("--ids", help="The prompt is token ids. Needs no tokenizer.")] = False,
     dtype: Annotated[str | None, Option(help="float32 or bfloat16. By default the checkpoint's.")] = None,
+    device: DeviceOption = "auto",
     initial_state: Annotated[str | None, Option(help="zeros, for a model that starts from a random state.")] = None,
     seed: Annotated[int, Option(help="Of the random initial state, where there is one.")] = 0,
     as_json: Annotated[
@@ -36,11 +37,14 @@ def inspect(
     given = read_prompt(prompt, ids)
 
     from looplm.checkpoint.model import load
+    from looplm.devices import describe, explaining_memory
     from looplm.inspect import page, terminal, trace
     from looplm.tables import print_all
 
-    loaded = load(model, dtype, initial_state=initial_state, halting=halting)
-    found = trace(loaded, given, loops, exit_threshold=exit_threshold, seed=seed, chat=chat)
+    loaded = load(model, dtype, device=device, initial_state=initial_state, halting=halting)
+    with explaining_memory("shorten the prompt, or use --device cpu"):
+        found = trace(loaded, given, loops, exit_threshold=exit_threshold, seed=seed, chat=chat)
+    note(f"Running on {describe(loaded.embedding.device)}, with PyTorch's operations.")
     introduce(model)
     if as_json:
         print(json.dumps(found.as_json()))

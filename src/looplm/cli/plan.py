@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from looplm.cli.output import note
-from looplm.cli.settings import kv_choice
 from looplm.errors import LooplmError
 
 if TYPE_CHECKING:
@@ -52,9 +51,9 @@ def plan(
     unused = decoding | {"loops": loops, "kv": kv, "memory": memory, "backprop-loops": backprop_loops}
     if idle := [name for name, value in (unused if match else matching).items() if value is not None]:
         raise LooplmError(f"--{idle[0]} {'does not apply with' if match else 'needs'} --match")
-    if memory and memory.strip().replace(".", "").isdigit() and float(memory) < 1e6:
+    if memory and re.fullmatch(r"[0-9]*\.?[0-9]+", memory.strip()) and float(memory) < 1e6:
         raise LooplmError(f"--memory {memory} needs a unit, such as {memory}GB")
-    spec = _spec(source, size, loops).with_options(kv=kv_choice(kv))
+    spec = _spec(source, size, loops).with_options(kv=kv)
     if match:
         batch = _MATCH_BATCH if batch is None else batch
         micro_batch = (batch // 4 if batch > 0 and batch % 4 == 0 else 1) if micro_batch is None else micro_batch

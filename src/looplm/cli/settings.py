@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from looplm.llm import LLM
 
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder, a Hugging Face id, or demo.")]
+DeviceOption = Annotated[str, Option(help="cpu, cuda, cuda:N, mps, or auto for a GPU if there is one.")]
 JsonOption = Annotated[bool, Option("--json", help="Print each result, with its figures, as one line of JSON.")]
 
 
@@ -41,11 +42,15 @@ class Sampling:
 @dataclass
 class Loading:
     dtype: Annotated[str | None, Option(help="float32 or bfloat16. By default the checkpoint's.")] = None
-    quantize: Annotated[str | None, Option(help="int8 or int4. Changes the output.")] = None
+    quantize: Annotated[
+        str | None,
+        Option(help="int8 or int4; after looplm tune, int8-calibrated or int4-calibrated. Changes the output."),
+    ] = None
     speculate: Annotated[bool, Option(help="Guess ahead. Changes only the speed.")] = True
-    device: Annotated[str, Option(help="cpu, cuda, cuda:N, mps, or auto for a GPU if there is one.")] = "cpu"
+    device: DeviceOption = "auto"
     threads: Annotated[int | None, Option(help="By default one for each core.")] = None
     cache_bytes: Annotated[str | None, Option(help="The most cache, such as 4GB. By default most that is free.")] = None
+    cache_dtype: Annotated[str | None, Option(help="int8, to halve the cache. Changes the output.")] = None
     prefix_cache: Annotated[bool, Option(help="Reuse the start of earlier prompts. Changes only the speed.")] = True
     initial_state: Annotated[str | None, Option(help="zeros, for a model that starts from a random state.")] = None
     halting: Annotated[
@@ -58,13 +63,8 @@ class Loading:
         from looplm.machine import parse_bytes
 
         budget = parse_bytes(self.cache_bytes) if self.cache_bytes else None
-        choices: dict[str, Any] = asdict(self) | {"kv": kv_choice(self.kv), "cache_bytes": budget}
+        choices: dict[str, Any] = asdict(self) | {"cache_bytes": budget}
         return LLM(model, **choices)
-
-
-def kv_choice(text: str | None) -> str | dict[str, Any] | None:
-    kind, _, slots = (text or "").partition(":")
-    return {"kind": kind, "slots": slots} if slots else text
 
 
 def text_input() -> TextIO:

@@ -4,12 +4,12 @@ import csv
 import gzip
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from types import ModuleType
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from looplm.data.records import EXPECTED_FIELDS, PIECE_CHARACTERS, Record, check_text, interpret, layout, pieces
 from looplm.errors import LooplmError
@@ -19,12 +19,23 @@ MAX_RECORD_CHARACTERS = 1 << 24
 _SPACE = re.compile(r"[ \t\n\r\ufeff]*")  # files that were joined may have a BOM inside
 
 
-def read_file(path: Path) -> Iterator[Record]:
+class Schema(NamedTuple):
+    """What the rows of a file are read as."""
+
+    interpret: Callable[[Any, str], Iterator[Any]]  # a row and its place
+    layout: Callable[[Iterable[str]], tuple[str, ...] | None]  # the columns that it uses, if these will do
+    expected: str  # the same in words
+
+
+RECORDS = Schema(interpret, layout, EXPECTED_FIELDS)
+
+
+def read_file(path: Path, schema: Schema = RECORDS) -> Iterator[Any]:
     """A file that was named outright is text unless its extension says otherwise."""
     reader = READERS.get(extension(path), _text)
     with reading(path):
         try:
-            yield from reader(path)
+            yield from reader(path, schema)
             return
         except LooplmError as error:  # which names its place already
             bad_record = error
@@ -47,7 +58,7 @@ def _open(path: Path, mode: str = "rt") -> IO[Any]:
     return opener(path, mode, **({"encoding": "utf-8-sig", "errors": "surrogateescape"} if mode == "rt" else {}))
 
 
-def _text(path: Path) -> Iterator[Record]:
+def _text(path: Path, _: Schema) -> Iterator[Record]:
     def blocks() -> Iterator[str]:
         line = 1
         with _open(path) as file:
@@ -92,7 +103,7 @@ class _JsonReader:
         self._at += found
         return found
 
-    def records(self) -> Iterator[Record]:
+    def records(self, schema: Schema) -> Iterator[Record]:
         """Those in the next value."""
         self.peek()
         while True:
@@ -106,20 +117,20 @@ class _JsonReader:
                 elif self._read_more():  # the buffer may have ended inside the value
                     continue
                 raise LooplmError(f"{self.place}: the record is not valid JSON: {cause}") from None
-        yield from interpret(value, self.place)
+        yield from schema.interpret(value, self.place)
         self._advance(end)
 
 
-def _json(path: Path) -> Iterator[Record]:
+def _json(path: Path, schema: Schema) -> Iterator[Record]:
     """JSON Lines or an array, whichever the file holds."""
     with _open(path) as file:
         reader = _JsonReader(path, file)
         while reader.peek():
             if not reader.take("["):
-                yield from reader.records()
+                yield from reader.records(schema)
                 continue
             while not reader.take("]"):
-                yield from reader.records()
+                yield from reader.records(schema)
                 if not reader.take(",") and reader.peek() != "]":
                     raise LooplmError(f"{reader.place}: expected a comma, or the ] that ends the array")
 
@@ -133,21 +144,23 @@ def _lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def _table(path: Path) -> Iterator[Record]:
+def _table(path: Path, schema: Schema) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     lines = _lines(path)
     top, header = next(((number, line) for number, line in enumerate(lines, 1) if line.strip(',;" \t\n')), (0, ""))
     if not header:
         return
-    separators = [each for each in ("\t,;|" if extension(path) == ".tsv" else ",;\t|") if layout(_cells(header, each))]
+    separators = [
+        each for each in ("\t,;|" if extension(path) == ".tsv" else ",;\t|") if schema.layout(_cells(header, each))
+    ]
     if not separators:
         raise LooplmError(
-            f"{path}, line {top}: the first row must name the columns ({EXPECTED_FIELDS}), not {header.strip()!r:.80}"
+            f"{path}, line {top}: the first row must name the columns ({schema.expected}), not {header.strip()!r:.80}"
         )
     spaced = f"{separators[0]} " in header  # elsewhere a leading space may be meant, as in a completion
     rows = csv.reader(chain([header], lines), delimiter=separators[0], skipinitialspace=spaced, strict=True)
     names = [name.strip().lower() for name in next(rows)]
-    if repeated := [name for name in layout(names) or () if names.count(name) > 1]:
+    if repeated := [name for name in schema.layout(names) or () if names.count(name) > 1]:
         raise LooplmError(f"{path}, line {top}: two columns are named '{repeated[0]}'")
     while True:
         place = f"{path}, line {top + rows.line_num}"
@@ -159,22 +172,22 @@ def _table(path: Path) -> Iterator[Record]:
         if any(cell.strip() for cell in cells[len(names) :]):
             raise LooplmError(f"{place}: {len(cells)} cells under {len(names)} columns; quote a cell with a separator")
         if any(cell.strip() for cell in cells):
-            yield from interpret(dict(zip(names, cells, strict=False)), place)
+            yield from schema.interpret(dict(zip(names, cells, strict=False)), place)
 
 
 def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
-def _parquet(path: Path) -> Iterator[Record]:
+def _parquet(path: Path, schema: Schema) -> Iterator[Record]:
     parquet = optional("pyarrow.parquet")
     with _open(path, "rb") as file:
         batches = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
         for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-            yield from interpret(row, f"{path}, row {number}")
+            yield from schema.interpret(row, f"{path}, row {number}")
 
 
-READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
+READERS: dict[str, Callable[[Path, Schema], Iterator[Record]]] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), _text),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
     **dict.fromkeys((".csv", ".tsv"), _table),

@@ -7,9 +7,9 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from looplm.data.readers import READERS, extension, optional, read_file
-from looplm.data.records import Record, interpret
+from looplm.data.readers import READERS, RECORDS, Schema, extension, optional, read_file
 from looplm.errors import LooplmError, LooplmWarning
 from looplm.tasks import Task, is_task, open_task
 
@@ -26,8 +26,8 @@ class Files:
     def __init__(self, name: str, paths: list[Path]) -> None:
         self.name, self.paths = name, paths
 
-    def streams(self) -> list[Iterator[Record]]:
-        return [read_file(path) for path in self.paths]
+    def streams(self, schema: Schema = RECORDS) -> list[Iterator[Any]]:
+        return [read_file(path, schema) for path in self.paths]
 
 
 class HubData(Files):
@@ -43,9 +43,9 @@ class HubData(Files):
             raise LooplmError(f"cannot load the data set {source}: {' '.join(str(error).split())[:300]}") from error
         super().__init__(source, [Path(file["filename"]) for file in self._rows.cache_files])
 
-    def streams(self) -> list[Iterator[Record]]:
+    def streams(self, schema: Schema = RECORDS) -> list[Iterator[Any]]:
         rows = enumerate(self._rows, 1)
-        return [(record for number, row in rows for record in interpret(row, f"{self.name}, row {number}"))]
+        return [(record for number, row in rows for record in schema.interpret(row, f"{self.name}, row {number}"))]
 
 
 def open_sources(sources: Sources) -> tuple[list[Files | Task], list[float] | None]:
@@ -87,7 +87,8 @@ def _data_files(folder: Path) -> list[Path]:
     """All below the folder that are not hidden, in an order that is the same on every machine."""
     names = glob.glob("**", root_dir=folder, recursive=True)
     files = [folder / name for name in sorted(names, key=lambda name: Path(name).parts) if not (folder / name).is_dir()]
-    files = [path for path in files if not _ABOUT_THE_DATA.fullmatch(path.name)]
+    runs = {lock.parents[1] for lock in folder.glob("*/**/training/.lock")}  # such as the --out of this very run
+    files = [path for path in files if not _ABOUT_THE_DATA.fullmatch(path.name) and runs.isdisjoint(path.parents)]
     found, others = (
         [each for each in files if extension(each) in READERS],
         [each for each in files if extension(each) not in READERS],

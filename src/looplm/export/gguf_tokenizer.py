@@ -11,7 +11,8 @@ from gguf import TokenType
 
 from looplm.checkpoint.generation import GENERATION_CONFIG, default_options
 from looplm.errors import LooplmError, LooplmWarning
-from looplm.text.tokenizer import THINK_TAGS, Tokenizer
+from looplm.text.tags import MODEL_TAGS
+from looplm.text.tokenizer import Tokenizer
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 # (the splits before byte-level BPE, whether a whole word in the vocabulary skips the merges) -> llama.cpp's name
@@ -39,7 +40,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, companions: dict[str, bytes], vocab_s
     types = [TokenType.NORMAL if token in spellings else TokenType.UNUSED for token in range(vocab_size)]
     for token, added in backend.get_added_tokens_decoder().items():  # llama.cpp never prints a control token
         types[token] = (
-            TokenType.CONTROL if added.special and added.content not in THINK_TAGS else TokenType.USER_DEFINED
+            TokenType.CONTROL if added.special and added.content not in MODEL_TAGS else TokenType.USER_DEFINED
         )
 
     model = description["model"]

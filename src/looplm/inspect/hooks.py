@@ -37,26 +37,26 @@ def visits(model: Network, loops: int | None = None) -> list[Visit]:
 
 @contextmanager
 def hook(model: Network, address: Address, function: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
-    """In each call of `model`, pass the visit's output, [batch, position, width], to `function`.
+    """In each call of `model`, pass the visit's output, [batch, position, width], to `function`, on the ids' device.
 
     What it returns, unless None, takes the output's place. A call that never reaches the visit raises.
     """
-    visit, fired = _checked(model, address), False
+    visit, fired, home = _checked(model, address), False, None
 
     def after_block(_block: nn.Module, inputs: tuple[Any, ...], state: Tensor) -> Tensor | None:
         nonlocal fired
         if int(inputs[1].loop) != visit.loop:
             return None
         fired = True
-        new = function(state)
+        new = function(shown := state.to(home))
         if new is not None and (not isinstance(new, Tensor) or new.shape != state.shape):
             found = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
             raise LooplmError(f"the state at {visit} has shape {list(state.shape)}, so it cannot become {found}")
-        return None if new is None else new.to(state)
+        return (shown if new is None else new).to(state)  # so that gradients reach what was shown
 
-    def before_model(*_: Any) -> None:
-        nonlocal fired
-        fired = False
+    def before_model(_model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        nonlocal fired, home
+        fired, home = False, getattr(arguments[0] if arguments else options.get("input_ids"), "device", None)
 
     def after_model(*_: Any) -> None:
         if not fired:
@@ -64,7 +64,7 @@ def hook(model: Network, address: Address, function: Callable[[Tensor], Tensor |
 
     with (
         model.get_submodule(f"stages.{visit.stage}.blocks.{visit.block}").register_forward_hook(after_block),
-        model.register_forward_pre_hook(before_model),
+        model.register_forward_pre_hook(before_model, with_kwargs=True),
         model.register_forward_hook(after_model),
     ):
         yield

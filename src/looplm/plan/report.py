@@ -103,8 +103,8 @@ def _cache_figures(spec: ModelSpec, loops: int, job: Job) -> dict[str, int]:
 
 def _kv_rules(spec: ModelSpec, loops: int, job: Job) -> dict[str, dict[str, int]]:
     """Each rule that the design allows. `active` is left out: at full depth it keeps what `per-loop` does."""
-    rules: dict[str, Any] = {name: name for name in ("per-loop", "shared", "shared-window", "last-loop")}
-    rules |= {f"modulo:{slots}": {"kind": "modulo", "slots": slots} for slots in (2, 4, 8) if slots < loops}
+    names = ["per-loop", "shared", "shared-window", "last-loop", *(f"modulo:{n}" for n in (2, 4, 8) if n < loops)]
+    rules: dict[str, Any] = {name: name for name in names}
     if spec.kv.kind == "shared-window":
         rules["shared-window"] = spec.kv
     found = {}

@@ -10,8 +10,7 @@ from looplm.spec import ModelSpec, StageSpec, axes
 
 _FLOAT = 4  # the weights, the residual stream and the insides of norms are float32 at any precision
 _NORM = 2 * _FLOAT  # for each channel: a norm keeps its input, and its result before the gain
-_LOGITS_AT_ONCE, _FEWEST_LOGIT_ROWS = 1 << 21, 512
-_SHORT_CONTEXT = 512  # up to which compiled attention keeps its weights, and does not recompute them
+SHORT_CONTEXT = 512  # up to which compiled attention on a CPU keeps its weights, and does not recompute them
 # Copies of the state that a loop keeps between its blocks' visits.
 _CARRY_COPIES = {"norm": 2, "gated": 1, "adapter": 2, "decay": 1}
 _HALTING_COPIES = {"gate": 1, "ponder": 1, "act": 4, "expert-choice": 3, "token-choice": 1}
@@ -27,6 +26,12 @@ class Step:
     reads_every_loop: bool | None = None  # whether the objective does; by default the design's own objective
     packed: bool = False  # whether documents share a row, which takes an attention mask
     compiled: bool = False
+    on_gpu: bool = False
+
+
+def logit_rows(vocab_size: int, on_gpu: bool) -> int:
+    """Of one chunk of the loss: logits that stay in a CPU's cache, but rows enough to pay for reading the head."""
+    return max(512, (1 << 27 if on_gpu else 1 << 21) // vocab_size)
 
 
 def training_bytes(
@@ -38,11 +43,13 @@ def training_bytes(
     trainable: int | None = None,
     muon: bool = True,
     shards: int = 1,
+    regather: bool = False,
     **how: Any,
 ) -> int:
     """The peak of one process, with `rows` sequences in a micro-batch. `how` is the fields of `Step`.
 
     `trainable` counts the parameters that learn, if not all do. `shards` is the ranks that share the weights.
+    Unless they `regather`, each holds the looped blocks whole for the step.
     """
     step, inner, total, head = Step(**how), body(spec), parameters(spec).total, spec.vocab_size * spec.width
     learning = total if trainable is None else trainable
@@ -50,9 +57,13 @@ def training_bytes(
     state = 3 * learning - muon * min(learning, inner.matrices + inner.idle)
     copies = (inner.multiplied + inner.idle + head) * step.number_bytes * (step.number_bytes < _FLOAT)
     tokens = rows * context * _reads(spec, loops or spec.loops, step)
-    logits = min(tokens, max(_FEWEST_LOGIT_ROWS, _LOGITS_AT_ONCE // spec.vocab_size)) * spec.vocab_size
+    logits = min(tokens, logit_rows(spec.vocab_size, step.on_gpu)) * spec.vocab_size
     loss = logits * 2 * (_FLOAT + step.number_bytes) + head * (_FLOAT + step.number_bytes) * (learning == total)
-    return (_FLOAT * (total + state) + copies) // shards + loss + activation_bytes(spec, rows, context, loops, **how)
+    # A looped block's gradient is whole too, from its last loop's backward pass to its first's.
+    looped = (inner.multiplied + inner.idle) * spec.shape.core // spec.blocks * step.number_bytes * (shards > 1)
+    whole = looped * ((not regather) + (spec.shape.order == "cycle" and learning == total))
+    held = (_FLOAT * (total + state) + copies) // shards + whole
+    return held + loss + activation_bytes(spec, rows, context, loops, **how)
 
 
 def activation_bytes(spec: ModelSpec, rows: int, context: int, loops: int | None = None, **how: Any) -> int:
@@ -106,7 +117,7 @@ def _mixer_bytes(stage: StageSpec, mixer: axes.Mixer, context: int, step: Step) 
     kept += _NORM * (inner + keys) * (mixer.qk_norm != "none")
     local = stage.kv.kind == "shared-window"
     kept += local * inner * (3 * number + _FLOAT)
-    if step.compiled and context <= _SHORT_CONTEXT:
+    if step.compiled and not step.on_gpu and context <= SHORT_CONTEXT:
         return kept + (1 + local) * mixer.heads * context * (_FLOAT + number)
     masked = step.packed or (mixer.window or context) < context or stage.kv.kind == "active"
     return kept + (masked + local) * context * number

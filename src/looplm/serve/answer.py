@@ -1,10 +1,10 @@
 """The response to a completion request: it queues the work, and sends the answer as events or in one piece."""
 
 import asyncio
-import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 from fastapi import Response
 from starlette.concurrency import run_in_threadpool
@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from looplm.serve.bodies import Body, ChatBody
 from looplm.serve.choices import Choice, Json
+from looplm.serve.encoding import to_json, to_json_gently
 from looplm.serve.errors import ApiError
 from looplm.serve.worker import Job, News, Worker
 
@@ -21,7 +22,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Answer(Response):
@@ -68,15 +68,22 @@ class Answer(Response):
             yield batch
 
     async def _whole(self, job: Job) -> Response:
-        parts: list[list[Json]] = [[] for _ in self._choices]
+        news: list[list[News]] = [[] for _ in self._choices]
         async for batch in self._batches(job):
-            for index, chunk, ended in batch:
-                parts[index] += self._choices[index].parts(chunk, ended)
+            for each in batch:
+                news[each.choice].append(each)
         if job.abandoned:
             return Response(status_code=499)  # only the metrics see this
-        choices = [{"index": index} | choice.whole(parts[index]) for index, choice in enumerate(self._choices)]
-        answer = self._head | {"choices": choices, "usage": self._usage()}
-        return Response(_to_json(answer), media_type="application/json")
+
+        def described(index: int, choice: Choice) -> str:
+            parts = [part for _, chunk, ended in news[index] for part in choice.parts(chunk, ended)]
+            return to_json_gently({"index": index} | choice.whole(parts))
+
+        def text() -> str:
+            choices = ",".join(described(*each) for each in enumerate(self._choices))
+            return f'{to_json(self._head)[:-1]},"choices":[{choices}],"usage":{to_json(self._usage())}}}'
+
+        return Response(await run_in_threadpool(text), media_type="application/json")
 
     async def _stream(self, job: Job, send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
@@ -84,17 +91,23 @@ class Answer(Response):
 
         with_usage = self._request.stream_options.include_usage
         head = self._head | ({"usage": None} if with_usage else {})
-        opening = f'data: {_to_json(head)[:-1]},"choices":['  # encoded once, since sending takes the engine's cores
+        opening = f'data: {to_json(head)[:-1]},"choices":['  # encoded once, since sending takes the engine's cores
 
-        def event(index: int, part: Json) -> str:
-            return f"{opening}{_to_json({'index': index} | part)}]}}\n\n"
+        def event(index: int, part: Json, encode: Callable[[Any], str] = to_json) -> str:
+            return f"{opening}{encode({'index': index} | part)}]}}\n\n"
+
+        def events(batch: list[News], encode: Callable[[Any], str]) -> str:
+            parts = ((i, part) for i, chunk, ended in batch for part in self._choices[i].parts(chunk, ended))
+            return "".join(event(*each, encode) for each in parts)
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await write("".join(event(i, part) for i, choice in enumerate(self._choices) for part in choice.opening()))
         try:
             async for batch in self._batches(job):
-                events = [event(i, part) for i, chunk, ended in batch for part in self._choices[i].parts(chunk, ended)]
-                await write("".join(events) or ": waiting\n\n")
+                if any(self._choices[news.choice].has_much_to_say for news in batch):
+                    await write(await run_in_threadpool(events, batch, to_json_gently))
+                else:
+                    await write(events(batch, to_json) or ": waiting\n\n")
             ending = _event(head | {"choices": [], "usage": self._usage()}) if with_usage else ""
         except ApiError as error:
             ending = _event(error.body())
@@ -115,7 +128,7 @@ class Answer(Response):
 
 
 def _event(value: Json) -> str:
-    return f"data: {_to_json(value)}\n\n"
+    return f"data: {to_json(value)}\n\n"
 
 
 async def _tick(job: Job) -> None:

@@ -19,6 +19,11 @@ class Choice:
         self.transcript, self._tokenizer, self._top = transcript, tokenizer, top_logprobs
         self.reasoning_tokens = 0
 
+    @property
+    def has_much_to_say(self) -> bool:
+        """Whether its next parts are too much work for the event loop, which other streams need."""
+        return False
+
     def opening(self) -> list[Json]:
         """What a stream can say before the first token."""
         return []
@@ -120,6 +125,10 @@ class TextChoice(Choice):
         self._added_tokens = len(tokenizer.encode("")) if isinstance(prompt, str) else 0  # such as BOS
         self._echo = echo
         self._offset, self._utf8 = len(self._prompt), codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    @property
+    def has_much_to_say(self) -> bool:
+        return self._echo and self._top is not None
 
     def parts(self, chunk: Chunk, ended: bool) -> Iterator[Json]:
         if self._echo:

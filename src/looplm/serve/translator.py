@@ -18,6 +18,7 @@ from looplm.text.grammar import answer_grammar
 from looplm.text.tools import Schema, Tool, as_plain_messages, call_form
 
 COMPLETION_TOKENS = 16  # OpenAI's default
+MAX_ECHOED_LOGPROBS = 4_000_000  # each takes some 150 bytes until the answer is sent
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
@@ -47,11 +48,17 @@ class Translator:
             options["prompt_logprobs"] = body.logprobs or 0
         schema = _answer_schema(body)
         grammar = None if schema is None else answer_grammar(schema)
-        return [
-            TextChoice(transcript, self._tokenizer, prompt, body.echo, body.logprobs)
-            for prompt in prompts_of(body)
-            for transcript in self._samples(partial(self._llm.prepare, prompt, **options), body, grammar)
-        ]
+        choices: list[Choice] = []
+        echoed = 0
+        for prompt in prompts_of(body):
+            transcripts = self._samples(partial(self._llm.prepare, prompt, **options), body, grammar)
+            if body.echo and body.logprobs is not None:
+                echoed += body.n * transcripts[0].result.prompt_tokens * (1 + body.logprobs)
+            if echoed > MAX_ECHOED_LOGPROBS:
+                message = f"echo would give over {MAX_ECHOED_LOGPROBS:,} log probabilities; send fewer prompts at once"
+                raise ApiError(400, message, "logprobs")
+            choices += [TextChoice(each, self._tokenizer, prompt, body.echo, body.logprobs) for each in transcripts]
+        return choices
 
     def chat(self, body: ChatBody) -> list[Choice]:
         if body.top_logprobs and not body.logprobs:

@@ -98,7 +98,7 @@ class Tokenizer:
     def has_think_tags(self) -> bool:
         return None not in (self.think_start_id, self.think_end_id)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self._backend.get_vocab_size()
 

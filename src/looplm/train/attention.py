@@ -1,11 +1,13 @@
-"""Attention as plain matrix products. Compiled, and on short rows, they beat PyTorch's flash kernel for the CPU."""
+"""Attention for short rows on a CPU, where PyTorch's flash kernel is not the fastest way."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-SHORT_CONTEXT = 512  # the weights are kept for the backward pass, so memory grows with the square
+from looplm.ops import reference
+
+WIDENED_CONTEXT = 128
 _TILES = 2  # of queries; each skips the keys that come after it
 _HIDDEN, _FLOOR = -1e30, -60.0  # below the floor, exp takes a slow path and gives denormals
 
@@ -32,8 +34,13 @@ class _Tile(torch.autograd.Function):
         return scores @ k, scores.mT @ q, weights.mT @ slope, None
 
 
+def widened_attention(q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None) -> Tensor:
+    """In bfloat16 the flash kernel's backward pass has a cost for each head that short rows do not repay."""
+    return reference.attend(q.float(), k.float(), v.float(), head_dim, visible).to(q.dtype)
+
+
 def short_attention(q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None) -> Tensor:
-    """As `reference.attend`, for a `visible` that hides at least the later tokens."""
+    """As `reference.attend`, for a `visible` that hides at least the later tokens. Plain products, to be compiled."""
     length, groups = q.shape[1], k.shape[-1] // head_dim
     if visible is None:
         visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril()

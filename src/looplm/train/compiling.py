@@ -2,14 +2,11 @@
 
 import ctypes
 import functools
-import os
 import platform
-import shutil
-import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,12 +29,7 @@ _USUAL_MALLOC = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20, _M_MM
 def gains_from_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-
-
-def can_compile(device: torch.device) -> bool:
-    compiler = shutil.which(os.environ.get("CXX", "g++" if device.type == "cpu" else "gcc"))
-    return compiler is not None and Path(sysconfig.get_path("include"), "Python.h").exists()
+    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 @contextmanager
@@ -63,13 +55,13 @@ def compilable(block: Block) -> bool:
     return isinstance(block.mixer, Attention) and isinstance(block.mlp, Dense)
 
 
-def compile_blocks(network: Network) -> None:
-    """Compile each kind of block once, for every visit at every depth. Eval mode stays eager."""
+def compile_blocks(network: Network, deepest: int = 1) -> None:
+    """Compile each kind of block once, for every visit at every depth up to `deepest`. Eval mode stays eager."""
     for stage in network.stages:
         assert isinstance(stage, Stage)
         for index, block in enumerate(stage.blocks):
             if isinstance(block, Block) and compilable(block):
-                block.forward = functools.partial(_forward, block, index)  # type: ignore[method-assign]
+                block.forward = functools.partial(_forward, block, index, deepest)  # type: ignore[method-assign]
 
 
 @functools.cache
@@ -78,10 +70,11 @@ def _compiled() -> Callable[[Block, Tensor, Rows], Tensor]:
     return torch.compile(Block.forward, dynamic=False)
 
 
-def _forward(block: Block, index: int, x: Tensor, rows: Rows) -> Tensor:
+def _forward(block: Block, index: int, deepest: int, x: Tensor, rows: Rows) -> Tensor:
     if not block.training or not isinstance(rows.memory, PackedMemory):
         return Block.forward(block, x, rows)
     assert isinstance(block.mixer, Attention)
     if isinstance(block.mixer.positions, Rope):  # or the first block would be a graph of its own
         rotation(block.mixer.positions, block.mixer.spec.head_dim, rows)
-    return _compiled()(block, x.float(), replace(rows, memory=rows.memory.blocks[index]))  # type: ignore[arg-type]
+    own: Any = {"memory": rows.memory.blocks[index], "loop_limit": max(deepest, rows.loop_limit)}
+    return _compiled()(block, x.float(), replace(rows, **own))

@@ -20,8 +20,9 @@ from looplm.files import read_json, replacing
 from looplm.train.ranks import Ranks
 
 FORMAT_VERSION = 1
-LOG, PLOT, TENSORBOARD = "log.jsonl", "loss.png", "tensorboard"
-_WRITTEN = ("config.json", "model*.safetensors*", *COMPANION_FILES, LOG, PLOT, TENSORBOARD, "training/*")
+LOG, PLOTS, TENSORBOARD = "log.jsonl", ("loss.png", "reward.png"), "tensorboard"
+PLOT, REWARD_PLOT = PLOTS
+_WRITTEN = ("config.json", "model*.safetensors*", *COMPANION_FILES, LOG, *PLOTS, TENSORBOARD, "training/*")
 _SCRATCH = ".tmp??????"  # safetensors writes there first
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CHUNK_LOGITS, _FEWEST_ROWS = 1 << 21, 512  # logits that stay in a cache, but rows enough to pay for reading the head
+from looplm.plan.training import logit_rows
+from looplm.train.products import product
 
 
 def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,16 +34,16 @@ class _HeadLoss(torch.autograd.Function):
         losses = torch.empty_like(weights)
         hidden_slope = torch.empty_like(hidden) if for_hidden else None
         head_slope = torch.zeros_like(head, dtype=torch.float32) if for_head else None
-        step = max(_FEWEST_ROWS, _CHUNK_LOGITS // len(head))
+        step = logit_rows(len(head), on_gpu=not head.is_cpu)
         for rows in (slice(start, start + step) for start in range(0, len(hidden), step)):
             wanted, weight = targets[rows, None].clone(), weights[rows, None]
-            loss, slope = softmax(hidden[rows].to(head.dtype) @ head.T, wanted)
+            loss, slope = softmax(product(hidden[rows].to(head.dtype), head.T), wanted)
             losses[rows] = loss.squeeze(1)
             slope.scatter_(1, wanted, torch.expm1(-loss).to(slope.dtype))  # p - 1, exact even where p rounds to 1
             if hidden_slope is not None:
-                hidden_slope[rows] = (slope @ head) * weight
+                hidden_slope[rows] = product(slope, head) * weight
             if head_slope is not None:
-                accumulate(head_slope, slope.T @ (hidden[rows] * weight).to(head.dtype))
+                accumulate(head_slope, product(slope.T, (hidden[rows] * weight).to(head.dtype)))
         context.save_for_backward(hidden_slope, None if head_slope is None else head_slope.to(head.dtype), losses)
         context.mark_non_differentiable(shown := losses.clone())
         return (losses * weights).sum(), shown

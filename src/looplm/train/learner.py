@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from looplm.model.block import Block
 from looplm.model.layers import Part
 from looplm.model.network import Network
 from looplm.train.muon import Muon
 from looplm.train.ranks import Ranks, whole
+from looplm.train.sharding import Shards
 
 BETAS = (0.8, 0.95)
 
@@ -56,9 +56,14 @@ class Learner:
         shard: bool = False,
         table_boost: float = 1.0,
     ) -> None:
-        """`table_boost` multiplies the rate of the embedding."""
-        self.model, self.ranks, self.dtype = model, ranks or Ranks(), dtype
-        self.sharded, self.scorer = shard and self.ranks.count > 1, self._scorer(shard)
+        """Without `ranks` the model stays on its device. `table_boost` multiplies the rate of the embedding."""
+        self.model, self.ranks, self.dtype = model, ranks or Ranks(device=model.embedding.device), dtype
+        self.scorer: nn.Module = _Scorer(model)
+        self.shards = Shards(self.scorer, self.ranks, dtype) if shard and self.ranks.count > 1 else None
+        if not self.shards:
+            self.scorer.to(self.ranks.device)
+        if not self.shards and self.ranks.count > 1:  # truncation and gate-only stages leave some without a gradient
+            self.scorer = DistributedDataParallel(self.scorer, find_unused_parameters=True)
         self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         groups: dict[str, list[nn.Parameter]] = {"hidden": [], "matrices": [], "tables": [], "rest": []}
         places = {name: (part, attribute) for name, part, attribute in model.places()}  # a tied table is a head
@@ -82,19 +87,6 @@ class Learner:
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             adamw.state[parameter] = {"step": torch.zeros((), device=self.ranks.device), **moments}
         self.optimizers = [adamw, Muon(groups["hidden"], dtype)]
-
-    def _scorer(self, shard: bool) -> nn.Module:
-        scorer = _Scorer(self.model)
-        if self.ranks.count == 1:
-            return scorer.to(self.ranks.device)
-        if not shard:  # truncation and gate-only stages leave parameters without a gradient
-            return DistributedDataParallel(scorer.to(self.ranks.device), find_unused_parameters=True)
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        policy = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in (*(each for each in self.model.modules() if isinstance(each, Block)), scorer):
-            fully_shard(module, mp_policy=policy)
-        return scorer
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a step changes. Writing into them restores it."""
@@ -136,14 +128,13 @@ class Learner:
         with torch.no_grad(), self._working_copies():
             for batch in batches:
                 self._score(objective, batch, sums)
-        if self.sharded:  # the root keeps its parameters whole until a backward pass
-            self.scorer.reshard()  # type: ignore[operator]
         return self._means(sums)
 
     def _score(self, objective: Objective, batch: Any, sums: dict[str, Tensor]) -> Tensor:
         total, weight, metrics = self.scorer(lambda model: objective(model, batch))
         for name, value in {"objective": total, "weight": weight, **metrics}.items():
-            sums[name] = sums.get(name, 0) + value.detach().double()
+            home = "cpu" if self.ranks.device.type == "mps" else self.ranks.device  # MPS has no float64
+            sums[name] = sums.get(name, 0) + value.detach().to(home).double()
         return total
 
     def _means(self, sums: dict[str, Tensor]) -> Metrics:
@@ -161,7 +152,11 @@ class Learner:
     @contextmanager
     def _working_copies(self) -> Iterator[None]:
         """Stand a copy in `dtype` before each matrix: one cast serves all its visits, and all micro-batches."""
-        parts = [] if self.sharded else [part for part in self.model.modules() if isinstance(part, Part)]  # FSDP casts
+        if self.shards:  # FSDP casts as it gathers
+            with self.shards.gathering():
+                yield
+            return
+        parts = [part for part in self.model.modules() if isinstance(part, Part)]
         places = [(part, name) for part in parts for name in part.matrices if getattr(part, name).dtype != self.dtype]
         for part, name in places:
             vars(part)[name] = getattr(part, name).to(self.dtype)

@@ -1,5 +1,6 @@
 """The published objectives. Each weighs the cross-entropy of some readouts, and adds a cost for each token."""
 
+import math
 from typing import Annotated, ClassVar, Literal
 
 import torch
@@ -73,7 +74,7 @@ class Ponder(_ExitWeighted):
 
     def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
         shares = _exit_weights(run)
-        prior = (torch.arange(run.loops) * torch.tensor(-self.prior).log1p()).log_softmax(0).to(shares)
+        prior = (torch.arange(run.loops, device=shares.device) * math.log1p(-self.prior)).log_softmax(0)
         return self.beta * (shares * (_log(shares) - prior)).sum(-1)
 
 

@@ -3,16 +3,19 @@
 PyTorch's takes no stack of experts, and always iterates in bfloat16, which a processor without it only emulates.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from looplm.train.products import product
 from looplm.train.ranks import whole
 
 _MOMENTUM = 0.9
 _QUINTIC = (3.4445, -4.775, 2.0315)
+_NUMBERS_AT_ONCE = 1 << 26  # on a GPU, where each launch costs as much as a small product
 
 
 def orthogonalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -21,9 +24,9 @@ def orthogonalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     tall = matrices.shape[-2] > matrices.shape[-1]
     x = (matrices / matrices.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)).to(dtype)
     for _ in range(5):
-        gram = x.mT @ x if tall else x @ x.mT
-        factor = torch.add(b * gram, gram @ gram, alpha=c)
-        x = (x @ factor if tall else factor @ x).add_(x, alpha=a)
+        gram = product(x.mT, x) if tall else product(x, x.mT)
+        factor = torch.add(b * gram, product(gram, gram), alpha=c)
+        x = (product(x, factor) if tall else product(factor, x)).add_(x, alpha=a)
     return x
 
 
@@ -37,14 +40,30 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
+        by_shape = defaultdict(list)
         for matrix in group["params"]:
-            if matrix.grad is None:
-                continue
-            momentum = self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - _MOMENTUM)
-            update = orthogonalized(whole(matrix.grad.lerp(momentum, _MOMENTUM)), self.dtype)
-            if hasattr(matrix, "placements"):  # sharded: each rank keeps its own rows
-                from torch.distributed.tensor import distribute_tensor
+            if matrix.grad is not None:
+                by_shape[matrix.shape].append(matrix)
+        for shape, alike in by_shape.items():
+            count = _together(alike[0])
+            size = 0.2 * max(shape[-2:]) ** 0.5  # that of AdamW's updates, so that one rate serves both
+            for matrices in (alike[start : start + count] for start in range(0, len(alike), count)):
+                torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
+                torch._foreach_add_(matrices, self._updates(matrices), alpha=-group["lr"] * size)
 
-                update = distribute_tensor(update, matrix.device_mesh, matrix.placements, src_data_rank=None)
-            size = 0.2 * max(matrix.shape[-2:]) ** 0.5  # that of AdamW's updates, so that one rate serves both
-            matrix.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"] * size)
+    def _updates(self, matrices: list[Any]) -> list[Tensor]:
+        gradients, momenta = [each.grad for each in matrices], [self.state[each]["momentum"] for each in matrices]
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        ahead = [whole(each) for each in torch._foreach_lerp(gradients, momenta, _MOMENTUM)]
+        updates = orthogonalized(torch.stack(ahead).squeeze(0), self.dtype).float().view(-1, *matrices[0].shape)
+        if not hasattr(first := matrices[0], "placements"):
+            return list(updates)
+        from torch.distributed.tensor import distribute_tensor
+
+        # Sharded: each rank keeps its own rows.
+        return [distribute_tensor(each, first.device_mesh, first.placements, src_data_rank=None) for each in updates]
+
+
+def _together(matrix: Tensor) -> int:
+    """How many matrices of this shape take one batched step."""
+    return 1 if matrix.is_cpu else max(1, _NUMBERS_AT_ONCE // matrix.numel())

@@ -26,6 +26,7 @@ class NextToken:
     def __call__(self, model: Network, numbered: Numbered) -> Score:
         (first_row, batch), method = numbered, self.method
         counted, norms = batch.targets != NO_LOSS, list[Tensor]()
+        places = counted.nonzero(as_tuple=True)  # the one wait for a GPU; indexing by the mask would wait each time
 
         def watch(_: Unrolled, state: State) -> None:
             norms.append(_norm(state, counted))
@@ -36,11 +37,11 @@ class NextToken:
             uneven = torch.stack(run.balance_losses).mean(0).unsqueeze(-1) if run.balance_losses else None
             readouts = [*map(run.readout, run.states[:-1]), last] if method.reads_every_loop else [last]
             losses = torch.zeros(*counted.shape, len(readouts), device=counted.device)
-            weights = (losses + method.weights(run))[counted]
-            hidden = torch.stack([readout[counted] for readout in readouts], 1).flatten(0, 1)
-            targets = batch.targets[counted].repeat_interleave(len(readouts))
+            weights = (losses + method.weights(run))[places]
+            hidden = torch.stack([readout[places] for readout in readouts], 1).flatten(0, 1)
+            targets = batch.targets[places].repeat_interleave(len(readouts))
             total, each = head_loss(hidden, model.head.weight, targets, weights.flatten(), self.how.compiled)
-            losses[counted] = each.view_as(weights)
+            losses[places] = each.view_as(weights)
         cost = method.cost(run, losses)
         metrics = {"loss": losses[..., -1].sum(), "state_norms": torch.stack(norms)} | _exits(run, counted)
         if method.reads_every_loop:
@@ -81,4 +82,4 @@ def _norm(state: State, counted: Tensor) -> Tensor:
 def _exits(run: Unrolled, counted: Tensor) -> dict[str, Tensor]:
     """How many tokens leave at each loop, or would by the gate's distribution."""
     shares = F.one_hot(run.depths - 1, run.loops) if run.halts else run.exit_weights()
-    return {} if shares is None else {"exit_shares": shares.detach()[counted].sum(0)}
+    return {} if shares is None else {"exit_shares": (shares.detach() * counted.unsqueeze(-1)).sum((0, 1))}

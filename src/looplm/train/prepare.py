@@ -26,7 +26,7 @@ from looplm.train.settings import StageSettings
 
 VOCAB = 4096  # the least that a new tokenizer aims for
 TRAINED_CONTEXT = "trained_context"  # in the generation config
-_NOT_THE_RESULT = {"name", "micro_batch", "recompute"}
+_NOT_THE_RESULT = {"name", "micro_batch", "recompute", "regather"}
 
 
 @dataclass
@@ -50,7 +50,7 @@ def prepare(recipe: Recipe, folder: RunFolder, ranks: Ranks) -> Prepared:
     settings = json.loads(companions.get(GENERATION_CONFIG, "{}"))
     identity: dict[str, Any] = {"seed": run.seed, "lora": run.lora, "stages": len(recipe.stages)}
     identity |= {"optimizer": "muon" if run.uses_muon else "adamw", "vocab_size": recipe.design.get("vocab_size")}
-    identity |= _flat("model", spec.model_dump(mode="json"))
+    identity |= flat("model", spec.model_dump(mode="json"))
     alike = saved and all(saved["identity"].get(key, value) == value for key, value in identity.items())
     schedules, corpora, defaults = list[Schedule](), list[Corpus](), list[dict[str, Any]]()
     for index, given in enumerate(recipe.stages):
@@ -63,18 +63,19 @@ def prepare(recipe: Recipe, folder: RunFolder, ranks: Ranks) -> Prepared:
         fields = stage.model_dump(mode="json", exclude={"data", "mix", "validation"})
         defaults.append({key: value for key, value in fields.items() if key not in given.model_fields_set})
         own = {key: value for key, value in fields.items() if key not in _NOT_THE_RESULT}
-        identity |= _flat(f"stage {index + 1}", own | {"data": corpus.fingerprint})
+        identity |= flat(f"stage {index + 1}", own | {"data": corpus.fingerprint})
     if run.lora and not all(each.objective.trains_network for each in schedules):
         raise LooplmError("a gate-only stage has nothing to train under --lora, which freezes the gate")
     if not source or TRAINED_CONTEXT in settings:
         settings[TRAINED_CONTEXT] = max(settings.get(TRAINED_CONTEXT, 0), *(each.context for each in schedules))
     if source:  # frozen weights need no more digits than they were stored with
-        model = load(source.folder, None if run.lora and compute_dtype(run, ranks) == source.dtype else torch.float32)
+        as_stored = run.lora and compute_dtype(run, ranks) == source.dtype
+        model = load(source.folder, None if as_stored else torch.float32, device="cpu")  # the learner moves it
     else:
         model = build(spec, run.seed)
-    identity["starting weights"] = _digest(model) if source else "random"
+    identity["starting weights"] = weights_digest(model) if source else "random"
     if saved:
-        _refuse_another(saved["identity"], identity, folder, len(schedules) == 1)
+        refuse_another(saved["identity"], identity, folder, len(schedules) == 1)
     model.spec = trained_spec(spec, schedules, fresh=not source)
     model.companions = companions | {GENERATION_CONFIG: json.dumps(settings, indent=2).encode()}
     if run.lora:
@@ -152,20 +153,20 @@ def _stage(
     return stage.model_copy(update=fit), open_data(given.sources, companions, stage.context, run.seed, **options)
 
 
-def _digest(model: Model) -> str:
+def weights_digest(model: Model) -> str:
     digest = hashlib.sha256()
     for parameter in model.parameters():
         digest.update(parameter.detach().float().contiguous().numpy().data)
     return digest.hexdigest()[:16]
 
 
-def _flat(name: str, value: Any) -> dict[str, Any]:
+def flat(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         return {name: value}
-    return {path: leaf for key, inner in value.items() for path, leaf in _flat(f"{name}.{key}", inner).items()}
+    return {path: leaf for key, inner in value.items() for path, leaf in flat(f"{name}.{key}", inner).items()}
 
 
-def _refuse_another(old: dict[str, Any], new: dict[str, Any], folder: RunFolder, one_stage: bool) -> None:
+def refuse_another(old: dict[str, Any], new: dict[str, Any], folder: RunFolder, one_stage: bool) -> None:
     def differences() -> Iterator[str]:
         for key in sorted(old.keys() & new.keys(), key=lambda key: (key.startswith("model."), key)):
             if old[key] != new[key]:

@@ -12,7 +12,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Display:
-    def __init__(self, quiet: bool) -> None:
+    def __init__(self, quiet: bool, headline: str = "loss") -> None:
+        self._headline = headline
         self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
         self.bar = Progress(*columns, console=self.console, auto_refresh=False, disable=not self.console.is_terminal)
@@ -29,7 +30,7 @@ class Display:
             seconds if not self._seconds or self._seconds > 5 * seconds else 0.9 * self._seconds + 0.1 * seconds
         )
         left = timedelta(seconds=round(self._seconds * (steps - step)))
-        text = f"loss {entry['loss']:.3f}, {entry['tokens_per_second']:,.0f} tokens/s, {left} left"
+        text = f"{self._headline} {entry[self._headline]:.3f}, {entry['tokens_per_second']:,.0f} tokens/s, {left} left"
         self.bar.update(self._task, total=steps, completed=step, description=text, refresh=True)
         if self.bar.disable and (step == steps or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES):
             self._last_line = time.monotonic()

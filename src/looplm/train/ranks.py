@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from looplm.devices import CPU, free_memory, pick_device
 from looplm.errors import LooplmError
-from looplm.machine import available_memory
 
 T = TypeVar("T")
 _PATIENCE = timedelta(hours=6)  # the others wait while the first rank tokenises
@@ -22,7 +22,7 @@ _PATIENCE = timedelta(hours=6)  # the others wait while the first rank tokenises
 class Ranks:
     index: int = 0
     count: int = 1
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    device: torch.device = CPU
 
     def sum(self, values: Tensor) -> Tensor:
         if self.count > 1:
@@ -48,25 +48,27 @@ class Ranks:
         return outcome[0]
 
     def free_memory(self) -> int:
-        if self.device.type == "cuda":
-            return torch.cuda.mem_get_info(self.device)[0]
-        return available_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        sharers = 1 if self.device.type == "cuda" else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return free_memory(self.device) // sharers
 
 
 @contextmanager
-def joined() -> Iterator[Ranks]:
+def joined(device: str | torch.device = "auto") -> Iterator[Ranks]:
     """This process's place among torchrun's, on its own GPU if there is one."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
-    ours = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1
-    if ours:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
-    try:
-        yield Ranks(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else Ranks(device=device)
-    finally:
-        if ours:
-            dist.destroy_process_group()
+    chosen, many = pick_device(device), int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if many and (chosen.type == "mps" or chosen.index is not None):
+        if str(device).lower() != "auto":
+            raise LooplmError(f"several ranks cannot share device {device}; give cuda for a card each, or cpu")
+        chosen = CPU
+    with ExitStack() as undo:
+        if chosen.type == "cuda":
+            if chosen.index is None:
+                chosen = pick_device(f"cuda:{os.environ.get('LOCAL_RANK') or torch.cuda.current_device()}")
+            undo.enter_context(torch.cuda.device(chosen))
+        if many and not dist.is_initialized():
+            dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=_PATIENCE)
+            undo.callback(dist.destroy_process_group)
+        yield Ranks(dist.get_rank(), dist.get_world_size(), chosen) if dist.is_initialized() else Ranks(device=chosen)
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -19,12 +19,13 @@ from looplm.spec import PRESETS, ModelSpec, design
 from looplm.spec.axes import Frozen
 from looplm.spec.design import MAX_FILE_BYTES
 from looplm.spec.model import describe
-from looplm.train.settings import RunSettings, StageSettings
+from looplm.train.settings import Optimising, RunSettings, StageSettings
 
 TRAINING_SIZE = 3  # of a preset that is named without one
 MAX_STAGES = 100
 _DESIGN_KEYS = ("size", "vocab_size")  # the settings that change a design
 F = TypeVar("F", bound=Frozen)
+S = TypeVar("S", bound=Optimising)
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,11 @@ def read_recipe(start: str | os.PathLike[str], given: dict[str, Any]) -> Recipe:
     """`given` replaces the file's `[train]` table, but not what a stage sets. Its `steps` are the whole run's."""
     name = os.fspath(start)
     given = {key: value for key, value in given.items() if value is not None}
-    with _suggesting(""):
+    with suggesting(""):
         _split({key: value for key, value in given.items() if key not in _DESIGN_KEYS})
     if name.lower().endswith(".toml"):
-        fields = _read(Path(name).expanduser())
-        with _suggesting(f"{name}: "):
+        fields = read_toml(Path(name).expanduser())
+        with suggesting(f"{name}: "):
             _assemble(dict(fields), {})  # so that the file is blamed for its own faults alone
     elif isinstance(start, str) and name in PRESETS:
         fields = {"preset": name, "size": TRAINING_SIZE}
@@ -61,7 +62,7 @@ def read_recipe(start: str | os.PathLike[str], given: dict[str, Any]) -> Recipe:
     return recipe
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     with reading(path):
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError("a recipe is at most 1 MiB")
@@ -96,8 +97,8 @@ def _assemble(fields: dict[str, Any], given: dict[str, Any]) -> Recipe:
     for index, stage in enumerate(own, 1):
         if whole_run := [key for key in stage if key in RunSettings.model_fields]:
             raise LooplmError(f"stage {index}: '{whole_run[0]}' holds for the whole run, so it belongs under [train]")
-        stages.append(_checked(StageSettings, shared | stage, f"stage {index}: "))
-    recipe = Recipe(model, fields, run, _sharing(stages, total) if total else stages)
+        stages.append(checked(StageSettings, shared | stage, f"stage {index}: "))
+    recipe = Recipe(model, fields, run, sharing(stages, total) if total else stages)
     if model is None:
         recipe.spec()
     return recipe
@@ -106,18 +107,18 @@ def _assemble(fields: dict[str, Any], given: dict[str, Any]) -> Recipe:
 def _split(settings: dict[str, Any]) -> tuple[RunSettings, dict[str, Any]]:
     """The whole run's settings, and the rest, which every stage starts from."""
     shared = {key: value for key, value in settings.items() if key not in RunSettings.model_fields}
-    _checked(StageSettings, shared)
-    return _checked(RunSettings, {key: value for key, value in settings.items() if key not in shared}), shared
+    checked(StageSettings, shared)
+    return checked(RunSettings, {key: value for key, value in settings.items() if key not in shared}), shared
 
 
-def _checked(kind: type[F], fields: dict[str, Any], where: str = "") -> F:
+def checked(kind: type[F], fields: dict[str, Any], where: str = "") -> F:
     try:
         return kind(**fields)
     except ValidationError as error:
         raise LooplmError(where + describe(error)) from None
 
 
-def _sharing(stages: list[StageSettings], total: int) -> list[StageSettings]:
+def sharing(stages: list[S], total: int) -> list[S]:
     """The stages, stretched to `total` steps in their own proportions. Each keeps at least one."""
     if total < len(stages):
         raise LooplmError(f"--steps {total} is too few for the recipe's {len(stages)} stages")
@@ -137,7 +138,7 @@ def _field_names(kind: type[Frozen]) -> set[str]:
 
 
 @contextmanager
-def _suggesting(where: str) -> Iterator[None]:
+def suggesting(where: str) -> Iterator[None]:
     try:
         yield
     except LooplmError as error:

@@ -39,6 +39,7 @@ class Schedule:
     clip: float
     micro_batch: int = 1
     recompute: bool = False
+    regather: bool = False
 
     def rate(self, step: int) -> float:
         """Warm-up, a stable phase, and a straight decay toward zero. Steps count from 0 within the stage."""

@@ -17,22 +17,14 @@ _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16"}
 Precision = Annotated[Literal["float32", "bfloat16"], BeforeValidator(lambda name: _SHORT_NAMES.get(str(name), name))]
 
 
-class StageSettings(Frozen):
-    name: str | None = None
-    data: Any = None  # `looplm.data` checks these two
-    validation: Any = None
-    mix: dict[str, Annotated[float, Field(gt=0, lt=1)]] | None = None  # more sources, each with its share of the rows
-    overlong: Overlong = "refuse"
-    steps: Steps = 300
-    batch: Annotated[int, Field(gt=0, le=1 << 20)] | None = None  # rows in a step, over all ranks
-    context: Annotated[int, Field(ge=2, le=1 << 24)] | None = None
-    objective: MethodChoice | None = None
+class Optimising(Frozen):
+    """What a stage of any kind of run has."""
 
+    name: str | None = None
+    steps: Steps = 300
     loops: Loops | None = None  # the depth, or what random depths are drawn around
     depth: Literal["fixed", "poisson", "log-normal-poisson"] | None = None
     max_loops: Loops | None = None  # of a random depth
-    ramp: Share = 0  # of the stage, over which `loops` grows from 1
-    ramp_curve: Literal["linear", "sqrt"] = "linear"
     backprop_loops: Loops | None = None
 
     lr: PositiveFloat | None = None
@@ -43,6 +35,20 @@ class StageSettings(Frozen):
 
     micro_batch: Size | None = None  # the most rows that a rank runs at once
     recompute: bool | None = None
+
+
+class StageSettings(Optimising):
+    data: Any = None  # `looplm.data` checks these two
+    validation: Any = None
+    mix: dict[str, Annotated[float, Field(gt=0, lt=1)]] | None = None  # more sources, each with its share of the rows
+    overlong: Overlong = "refuse"
+    batch: Annotated[int, Field(gt=0, le=1 << 20)] | None = None  # rows in a step, over all ranks
+    context: Annotated[int, Field(ge=2, le=1 << 24)] | None = None
+    objective: MethodChoice | None = None
+
+    ramp: Share = 0  # of the stage, over which `loops` grows from 1
+    ramp_curve: Literal["linear", "sqrt"] = "linear"
+    regather: bool | None = None  # with `shard`: gather a looped block for each visit, and not once for the step
 
     @property
     def sources(self) -> Any:
@@ -63,6 +69,7 @@ class RunSettings(Frozen):
     lora: Annotated[int, Field(gt=0, le=4096)] | None = None  # the rank
     tokenizer: str | None = None  # a MODEL to take it from
 
+    device: Annotated[str, BeforeValidator(str)] = "auto"
     dtype: Precision | None = None  # of the matrix products
     compile: bool | None = None
     shard: bool = False

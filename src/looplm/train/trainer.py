@@ -1,14 +1,11 @@
-"""A run from start to end: steps, validation, saves, and stopping without loss."""
+"""A run of next-token prediction, from start to end: its steps, validation and summary."""
 
 import gc
 import math
 import os
-import signal
-import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +13,13 @@ import torch
 
 from looplm.checkpoint.model import Model
 from looplm.data import NO_LOSS, Batch, Corpus, Split
+from looplm.devices import describe, explaining_memory
 from looplm.errors import LooplmError, LooplmWarning
-from looplm.train import lora
-from looplm.train.compiling import compile_blocks, explaining_failure, keep_freed_memory
-from looplm.train.fitting import compute_dtype, micro_rows, should_compile
+from looplm.ops import reference
+from looplm.train.compiling import compile_blocks
+from looplm.train.fitting import compute_dtype, micro_rows, should_compile, thriftier
 from looplm.train.folder import RunFolder
-from looplm.train.learner import Diverged, Learner, Metrics
+from looplm.train.learner import Learner, Metrics
 from looplm.train.logs import Entry, Logs
 from looplm.train.objective import NextToken, Numbered, Validation
 from looplm.train.prepare import prepare
@@ -29,10 +27,10 @@ from looplm.train.progress import Display
 from looplm.train.ranks import Ranks, joined
 from looplm.train.recipe import Recipe, read_recipe
 from looplm.train.schedule import Schedule
+from looplm.train.sitting import Sitting
 from looplm.train.start import ease_start
 from looplm.train.unroll import Unrolling
 
-SECONDS_BETWEEN_SAVES = 300
 VALIDATION_TOKENS = 8192
 
 
@@ -62,8 +60,9 @@ def train(
     For `settings`, see `settings.py`. Under torchrun, only the first rank gets the summary.
     """
     recipe = read_recipe(start, settings)
-    with joined() as ranks, warnings.catch_warnings(action="ignore" if ranks.index else None):
-        trainer = Trainer(recipe, RunFolder(out, ranks), ranks, Display(quiet or ranks.index > 0))
+    with joined(recipe.run.device) as ranks, warnings.catch_warnings(action="ignore" if ranks.index else None):
+        with explaining_memory("try --lora 16, or --shard on several cards"):
+            trainer = Trainer(recipe, RunFolder(out, ranks), ranks, Display(quiet or ranks.index > 0))
         summary, corpus, context = trainer.finish(), trainer.corpora[-1], trainer.schedules[-1].context
     del trainer
     if summary and sample:
@@ -72,7 +71,7 @@ def train(
     return summary
 
 
-class Trainer:
+class Trainer(Sitting):
     def __init__(self, recipe: Recipe, folder: RunFolder, ranks: Ranks, display: Display) -> None:
         self.run, self.folder, self.ranks, self.display = recipe.run, folder, ranks, display
         ready = prepare(recipe, folder, ranks)
@@ -82,42 +81,23 @@ class Trainer:
         self.parameters = sum(parameter.numel() for parameter in Model(self.model.spec).parameters())
         self.compiled = should_compile(self.run, self.model.spec, self.schedules, ranks)
         if self.compiled:
-            compile_blocks(self.model)
+            compile_blocks(self.model, max(schedule.deepest for schedule in self.schedules))
         dtype, boost = compute_dtype(self.run, ranks), 1 if recipe.model else ease_start(self.model)
         self.learner = Learner(
             self.model, ranks, muon=self.run.uses_muon, dtype=dtype, shard=self.run.shard, table_boost=boost
         )
         spec, trained = self.model.spec, sum(parameter.numel() for parameter in self.learner.parameters.values())
         size = f"{self.parameters:,} parameters" + f" ({trained:,} in LoRA)" * bool(self.run.lora)
-        place = f"{ranks.count} x {ranks.device.type}" if ranks.count > 1 else ranks.device.type
+        place = f"{ranks.count} x " * (ranks.count > 1) + describe(ranks.device)
         how = f"{str(dtype).removeprefix('torch.')} on {place}" + ", compiled at the first step" * self.compiled
+        if ranks.device.type == "cuda" and any(mixer.kind == "deltanet" for mixer in spec.mixers):
+            has_fla = reference.uses_fla(ranks.device, dtype)
+            how += ", with flash-linear-attention" if has_fla else "; `pip install 'looplm[fla]'` speeds DeltaNet up"
         display.note(f"{size}, width {spec.width}, {spec.blocks} blocks, vocabulary {spec.vocab_size}; {how}")
 
     def finish(self) -> Summary | None:
-        with self.folder.claimed():
-            if done := self.ranks.on_first(self.folder.saved_step):
-                self.folder.restore(done, self.learner.state())
-                self.display.note(f"Resuming after step {done}." if done < self.steps else "This run has finished.")
-            self._log(self.logs.rewind, done)
-            keep_freed_memory()
-            try:
-                with self.display.bar, explaining_failure():
-                    self._steps(done)
-            finally:
-                keep_freed_memory(False)
-                with suppress(OSError):  # a full disk has been reported
-                    self.logs.close()
-            self._log(self.logs.plot)
+        self._sit()
         return None if self.ranks.index else self._summary()
-
-    def _log(self, action: Callable[..., None], *arguments: Any) -> None:
-        """The first rank alone keeps the logs."""
-
-        def attempt() -> None:
-            with self.folder.writing():
-                action(*arguments)
-
-        self.ranks.on_first(attempt)
 
     def _remaining(self, done: int) -> Iterator[tuple[int, int, int, int]]:
         """(step from 1, stage, step in the stage from 0, first row). Stages on the same data go on through it."""
@@ -143,32 +123,14 @@ class Trainer:
                 f"--batch {schedule.batch} leaves some of the {self.ranks.count} ranks idle", LooplmWarning, 2
             )
 
-    def _steps(self, done: int) -> None:
-        saved_at = time.monotonic()
-        with _interruption() as interrupted:
-            for step, index, own, first_row in self._remaining(done):
-                try:
-                    entry = self._step(step, index, own, first_row)
-                    self._log(self.logs.write, entry)
-                    self.display.show(entry, self.steps)
-                    late = not self.run.save_every and time.monotonic() > saved_at + SECONDS_BETWEEN_SAVES
-                    stop, late = self.ranks.any(interrupted.is_set(), late)
-                    if stop or late or step % (self.run.save_every or self.steps) == 0 or step == self.steps:
-                        self._save(step, index)
-                        saved_at = time.monotonic()
-                except Diverged:
-                    left = self.folder.what_is_left()
-                    raise LooplmError(f"the loss is not finite at step {step} (try a lower --lr){left}") from None
-                if stop and step < self.steps:
-                    self.display.note(f"Saved step {step}. The same command resumes.")
-                    raise KeyboardInterrupt
-
     def _step(self, step: int, index: int, own: int, first_row: int) -> Entry:
         schedule, corpus, began = self.schedules[index], self.corpora[index], time.perf_counter()
         loops, lr = schedule.draw_depth(own, self.run.seed, index), schedule.rate(own)
         how = Unrolling(loops, schedule.backprop_loops, schedule.recompute, self.compiled)
         batches = list(self._batches(corpus.train, first_row, schedule.batch, micro_rows(schedule, self.ranks)))
         objective = NextToken(schedule.objective, how, self.run.seed)
+        if self.learner.shards:
+            self.learner.shards.regather = schedule.regather
         metrics = self.learner.step(objective, batches, lr, schedule.weight_decay, schedule.clip)
         seconds, tokens = time.perf_counter() - began, schedule.batch * schedule.context
         entry = {"step": step, "stage": index + 1, "loops": loops, "lr": lr, "targets": round(metrics.pop("weight"))}
@@ -194,16 +156,11 @@ class Trainer:
             batch = split.rows(own, micro) if own + micro <= end else _padded(split, own, end, micro)
             yield own, Batch._make(None if part is None else part.to(self.ranks.device) for part in batch)
 
-    def _save(self, step: int, index: int) -> None:
-        self._measure(self.schedules[index], self.corpora[index].train, 1)  # the last update may have ruined the model
-        plain, dtype = Model(self.model.spec, self.model.companions), getattr(torch, self.run.save_dtype)
-        values: dict[str, torch.Tensor] = {}
-        for name, _ in plain.named_parameters():
-            value = lora.merged(self.model, name)
-            values |= {name: value.to("cpu", dtype)} if self.ranks.index == 0 else {}
-        if values:
-            plain.assign(values.__getitem__)
-        self.folder.save(step, self.record, plain if values else None, self.learner.state())
+    def _check(self, index: int) -> None:
+        self._measure(self.schedules[index], self.corpora[index].train, 1)
+
+    def _thriftier(self, index: int) -> str:
+        return thriftier(self.schedules[index], self.ranks)
 
     def _summary(self) -> Summary:
         seconds, last = 0.0, Entry()
@@ -224,25 +181,6 @@ def _padded(split: Split, first: int, end: int, count: int) -> Batch:
     return batch
 
 
-@contextmanager
-def _interruption() -> Iterator[threading.Event]:
-    """Ctrl-C or SIGTERM sets the event, so that the step can end and be saved. A second Ctrl-C does not wait."""
-    event = threading.Event()
-
-    def handle(number: int, _: Any) -> None:
-        if event.is_set() and number == signal.SIGINT and "LOCAL_RANK" not in os.environ:  # torchrun repeats signals
-            raise KeyboardInterrupt
-        event.set()
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield event
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
 def _sample(out: str | os.PathLike[str], corpus: Corpus, context: int, seed: int) -> str | None:
     """The saved model's continuation of the start of a text, or its answer to a prompt."""
     from looplm.llm import LLM
@@ -250,7 +188,7 @@ def _sample(out: str | os.PathLike[str], corpus: Corpus, context: int, seed: int
     batch = (corpus.validation or corpus.train).rows(0, 1)
     prompt = batch.ids[0, : int((batch.targets[0] != NO_LOSS).int().argmax()) + 1 if batch.targets[0, 0] < 0 else 8]
     try:
-        llm = LLM(os.path.abspath(out))
+        llm = LLM(os.path.abspath(out), device="cpu")  # 64 tokens do not repay compiling for a card
         ids = prompt.tolist()[: context - 1]
         (result,) = llm.generate([ids], max_tokens=min(64, context - len(ids)), seed=seed)
     except LooplmError as error:

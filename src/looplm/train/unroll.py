@@ -16,8 +16,10 @@ from looplm.model.network import Network
 from looplm.model.noise import position_key, state_noise
 from looplm.model.packed_memory import Entries
 from looplm.model.rows import State
+from looplm.plan.training import SHORT_CONTEXT
 from looplm.spec.axes import FREE_RULES
-from looplm.train.attention import SHORT_CONTEXT, short_attention
+from looplm.train.attention import WIDENED_CONTEXT, short_attention, widened_attention
+from looplm.train.products import training_ops
 
 # Stopping a recomputation early would leave FSDP's hooks half run.
 _recomputed: Callable[..., Any] = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, early_stop=False)
@@ -46,11 +48,12 @@ class Unrolled(Run):
         never = 0 if network.spec.halting.kind in FREE_RULES else None  # those rules are for inference alone
         super().__init__(network, ids, None, how.loops, never, network.training, positions)
         self.ids, self.how, self.watch, self.rule, self.lockstep = ids, how, watch, None, True
-        self.rows = [replace(self.rows[0], real=real)] * len(self.stages)  # padding is a document, so needs no mask
+        # Padding is a document, so it needs no mask.
+        self.rows = [replace(self.rows[0], real=real, ops=training_ops())] * len(self.stages)
         self.untracked = max(0, how.loops - (how.backprop_loops or how.loops))
         self.layer_loops = network.spec.shape.order == "sequence"
-        if how.compiled and ids.device.type == "cpu" and ids.shape[1] <= SHORT_CONTEXT:
-            self.attend = short_attention
+        if ids.is_cpu and ids.shape[1] <= (SHORT_CONTEXT if how.compiled else WIDENED_CONTEXT):
+            self.attend = short_attention if how.compiled else widened_attention
 
     def start(self, seed: int, first_row: int) -> Tensor:
         """Run to the end of the loop. A random state is keyed by the row, so that it does not depend on batching."""

@@ -9,8 +9,19 @@ import triton.language as tl
 from torch import Tensor
 
 from looplm.ops.cuda.cache_write import SLOTS, Heads
-from looplm.ops.cuda.numbers import LOWEST, floats_at, only_if, operand
-from looplm.ops.cuda.views import POSITION, SETTLED, TABLE, TAIL, TEAM_FIRST, TEAM_SIZE, WORDS
+from looplm.ops.cuda.numbers import (
+    LOWEST,
+    POSITION,
+    SETTLED,
+    TABLE,
+    TAIL,
+    TEAM_FIRST,
+    TEAM_SIZE,
+    WORDS,
+    floats_at,
+    only_if,
+    operand,
+)
 from looplm.ops.paging import TEAM_ROWS
 
 QUERIES, KEYS, SPLITS = tl.constexpr(16), tl.constexpr(32), tl.constexpr(16)

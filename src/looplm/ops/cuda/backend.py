@@ -1,6 +1,5 @@
 """The engine's `Backend` on the Triton kernels. On the CPU, Triton's interpreter runs them and nothing is captured."""
 
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from looplm.ops.backend import Slab
+from looplm.ops.cuda.graphs import Graphs, Work
 from looplm.ops.cuda.linear import TiledMatrix
 from looplm.ops.cuda.recorder import TritonRecorder
 from looplm.ops.tensor.backend import TensorBackend
@@ -19,13 +19,12 @@ class TritonBackend(TensorBackend):
 
     kernels = "Triton kernels and CUDA graphs"
     keeps_rows_apart = True
+    prompts_differ_from = 1024  # from there PyTorch attends for a prompt's rows
 
     def __init__(self, device: torch.device) -> None:
-        self._on_card = device.type == "cuda"
         super().__init__(torch.empty(0, device=device).device)  # with its index, whichever thread uses it
         self._slabs = WeakValueDictionary[int, Tensor]()
-        # The graphs can share memory: they run one at a time, and leave their results outside it.
-        self._graph_memory = torch.cuda.graph_pool_handle() if self._on_card else None
+        self.graphs = Graphs(self.device) if device.type == "cuda" else None
 
     def recorder(self, max_rows: int) -> TritonRecorder:
         return TritonRecorder(self, max_rows)
@@ -43,28 +42,27 @@ class TritonBackend(TensorBackend):
         return self._slabs[start][address - start : address - start + size]
 
     def upload(self, x: np.ndarray) -> Tensor:
-        if not self._on_card:
+        if not self.graphs:
             return super().upload(x)
+        # A fresh pinned block, which PyTorch's allocator keeps from others until the card has read it.
         return torch.from_numpy(x).pin_memory().to(self.device, non_blocking=True)
 
-    def capture(self, function: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, function: Work) -> Work:
         """Runs `function` once, which compiles its kernels, and returns a faster way to run it."""
-        if not self._on_card:
-            function()
-            return function
-        with torch.cuda.device(self.device):
-            function()
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-            with torch.cuda.graph(graph, self._graph_memory, stream, capture_error_mode="thread_local"):
-                function()
-        return graph.replay
+        if self.graphs:
+            return self.graphs.capture(function)
+        function()
+        return function
+
+    def between_graphs(self, work: Work) -> None:
+        return self.graphs.between(work) if self.graphs else work()
 
     def mark(self) -> Any:
-        if not self._on_card:
+        if not self.graphs:
             return super().mark()
         return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True))
 
     def seconds(self, start: Any, end: Any) -> float | None:
-        if not self._on_card:
+        if not self.graphs:
             return super().seconds(start, end)
         return start.elapsed_time(end) / 1000 if end.query() else None

@@ -6,9 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from looplm.ops.cuda.numbers import floats_at, only_if, operand
-from looplm.ops.cuda.views import SLOT, WORDS
-from looplm.ops.paging import PAGE_SLOTS
+from looplm.ops.cuda.numbers import SLOT, WORDS, floats_at, only_if, operand
+from looplm.ops.records import PAGE_SLOTS
 
 HEADS = tl.constexpr(8)  # of a tile
 SLOTS = tl.constexpr(PAGE_SLOTS)

@@ -69,6 +69,7 @@ def _recur(
             strength, log_decay = tl.load(gates + row * 2 * HEADS + head), tl.load(gates + (row * 2 + 1) * HEADS + head)
             state = tl.exp(log_decay) * tl.load(before + cell, only_if(source != 0, square), 0.0)
             state += k[:, None] * (strength * (v - tl.sum(k[:, None] * state, 0)))[None, :]
+            tl.debug_barrier()  # several threads may hold a cell of a small state, which is updated in place
             tl.store(after + cell, state, square)
             result = tl.sum(q[:, None] * state, 0)
             tl.debug_barrier()

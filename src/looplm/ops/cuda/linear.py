@@ -15,6 +15,7 @@ from looplm.ops.tensor.backend import FLOATS, Matrix
 
 GROUP = tl.constexpr(32)  # inputs that share a scale
 ROWS, INPUTS = tl.constexpr(16), tl.constexpr(128)  # of a tile
+_SHARED_BYTES = 72 << 10  # for loads in flight; every card since Ampere gives a program 99 KiB
 _FILLED_AT_ONCE = 1 << 24  # weights; rounding makes several float32 copies
 
 
@@ -54,6 +55,8 @@ def _multiply(
     starts: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     PADDED: tl.constexpr,
@@ -84,10 +87,15 @@ def _multiply(
                 grouped = tl.reshape(weights.to(tl.float32), (OUTPUTS, INPUTS // GROUP, GROUP))
                 weights = tl.reshape(grouped * scale[:, :, None], (OUTPUTS, INPUTS))
             total = tl.dot(operand(inputs, BITS == 32), tl.trans(operand(weights, BITS == 32)), total, "ieee")
-        tl.store(out + row[:, None] * N + column[None, :], total, (row[:, None] < end) & (column[None, :] < N))
+        inside = (row[:, None] < end) & (column[None, :] < N)
+        if residual is not None:
+            total += tl.load(residual + row[:, None] * residual_stride + column[None, :], inside, 0.0)
+        tl.store(out + row[:, None] * N + column[None, :], total, inside)
 
 
-def linear(x: Tensor, weight: TiledMatrix, starts: Tensor | None = None, most_rows: int = 0) -> Tensor:
+def linear(
+    x: Tensor, weight: TiledMatrix, starts: Tensor | None = None, most_rows: int = 0, residual: Tensor | None = None
+) -> Tensor:
     """With `starts`, rows starts[e] to starts[e + 1], `most_rows` at most, go to expert e."""
     outputs, inputs = weight.shape[-2:]
     out = x.new_empty(len(x), outputs)
@@ -95,7 +103,11 @@ def linear(x: Tensor, weight: TiledMatrix, starts: Tensor | None = None, most_ro
     width = 128 if INTERPRETED else 16 if outputs <= 4096 else 32 if outputs <= 16384 else 64
     grid = triton.cdiv(most_rows or len(x), ROWS.value), triton.cdiv(outputs, width), math.prod(weight.shape[:-2])
     shape = outputs, inputs, weight.inputs, weight.bits, width, starts is not None
-    _multiply[grid](out, x, x.stride(0), len(x), starts, weight.values, weight.scales, *shape, num_stages=3)
+    # Memory answers after most of a microsecond, so a program that is alone on its multiprocessor loads far ahead.
+    stage_bytes = INPUTS.value * (4 * ROWS.value + width * weight.bits // 8)
+    stages = 3 if outputs > 4096 else 1 + _SHARED_BYTES // stage_bytes
+    operands = weight.values, weight.scales, residual, 0 if residual is None else residual.stride(0)
+    _multiply[grid](out, x, x.stride(0), len(x), starts, *operands, *shape, num_stages=stages)
     return out
 
 

@@ -1,10 +1,14 @@
-"""Number formats, as a card and as Triton's interpreter handle them."""
+"""Number formats, as a card and as Triton's interpreter handle them, and the layout of a row's view."""
 
 import triton
 import triton.language as tl
 
+from looplm.ops.paging import VIEW_WORDS
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOWEST = tl.constexpr(-3e38)
+# Row t also says where team t starts, and how many rows it has.
+TABLE, SETTLED, TAIL, POSITION, SLOT, TEAM_FIRST, TEAM_SIZE, WORDS = map(tl.constexpr, range(VIEW_WORDS + 3))
 
 
 @triton.jit

@@ -15,18 +15,19 @@ from torch import Tensor
 
 from looplm.ops import reference
 from looplm.ops.backend import CANDIDATES
-from looplm.ops.cuda import attention, cache_write, linear, rowwise, sampling
+from looplm.ops.cuda import attention, cache_write, linear, long_prompts, rowwise, sampling
 from looplm.ops.cuda.cache_write import Heads
 from looplm.ops.cuda.delta_rule import delta_rule
 from looplm.ops.cuda.views import DeviceViews
 from looplm.ops.paging import Views
-from looplm.ops.symbol import Symbol
+from looplm.ops.symbol import ADD, Symbol
 from looplm.ops.tensor.recorder import TensorRecorder
 
 if TYPE_CHECKING:
     from looplm.ops.cuda.backend import TritonBackend
 
 BUCKETS = (1, 4, 8, 16, 32, 64, 128)
+_CAPTURED_AHEAD = 64  # rows; a pass with more has no guesses
 
 
 def bucket(rows: int, max_rows: int) -> int:
@@ -38,8 +39,10 @@ class TritonRecorder(TensorRecorder):
 
     def __init__(self, backend: TritonBackend, max_rows: int) -> None:
         super().__init__(backend, max_rows)
-        self.graphs: dict[int, Callable[[], None]] = {}
+        self.graphs: dict[tuple[int, bool], Callable[[], None]] = {}  # by rows, and whether it has gaps
         self._views: dict[Views, DeviceViews] = {}
+        self._tiles: dict[DeviceViews, list[long_prompts.Tile]] = {}  # of the run in progress
+        self._has_gaps = False
 
     def seal(self) -> None:
         """Put all that the host feeds in one buffer, so that a run needs one transfer."""
@@ -55,18 +58,38 @@ class TritonRecorder(TensorRecorder):
         """The rows that pad a bucket are fed zeros, with which they read and write no cache."""
         if not self.steps:
             return
-        size = bucket(rows, self.max_rows)
-        if size not in self.graphs:
-            self._fed.zero_()  # capturing runs it once
-            self.graphs[size] = self.backend.capture(partial(self.replay, size))
-        for views in self._views.values():
-            views.refresh(rows, self.backend)
+        if self.backend.graphs and not self.graphs:  # now, or speculation would take a capture for a pass's cost
+            for few in range(1, 1 + min(_CAPTURED_AHEAD, self.max_rows)):
+                self._graph(few, False)
+        tiles = {views: views.refresh(rows, self.backend) for views in self._views.values()}
+        graph = self._graph(rows, any(tiles.values()))
         if self.feeds:
             staged = np.zeros(len(self._fed), np.uint8)
             for start, (array, _) in zip(self._starts, self.feeds.values(), strict=True):
                 staged[start : start + array[:rows].nbytes] = array[:rows].view(np.uint8).ravel()
             self._fed.copy_(self.backend.upload(staged))
-        self.graphs[size]()
+        self._tiles = tiles
+        graph()
+
+    def _graph(self, rows: int, has_gaps: bool) -> Callable[[], None]:
+        def replay() -> None:
+            self._has_gaps = has_gaps
+            self.replay(size)
+
+        size = bucket(rows, self.max_rows)
+        if (size, has_gaps) not in self.graphs:
+            self._fed.zero_()  # capturing runs it once, which must touch no cache
+            self._tiles = {}
+            self.graphs[size, has_gaps] = self.backend.capture(replay)
+        return self.graphs[size, has_gaps]
+
+    def binary(self, operator: int, x: Any, y: Any) -> Symbol:
+        """A product or a norm adds its own residual, since a launch costs as much as reading some megabytes."""
+        if operator == ADD and isinstance(x, Symbol) and isinstance(y, Symbol) and y.recorder is self:
+            step = y.storage
+            if step.function in (linear.linear, rowwise.rms_norm) and x.width == y.width == step.width:
+                return self.call(partial(_with_residual, step.function), x.width, x, *step.operands)
+        return super().binary(operator, x, y)
 
     def linear(self, x: Symbol, weight: Any) -> Symbol:
         return self.call(linear.linear, weight.shape[0], x, weight)
@@ -91,7 +114,17 @@ class TritonRecorder(TensorRecorder):
         rows = self.fed(self._views[views].rows)
         q, k, waves, heads = _unfused(q, k, Heads(head_dim, size == 4, offset))
         q = self.call(cache_write.write, q.width, q, k, v, rows, waves, heads)
-        return self.call(attention.attend, q.width, q, rows, k.width // head_dim, window, heads)
+        return self.call(self._attend, q.width, self._views[views], q, rows, k.width // head_dim, window, heads)
+
+    def _attend(self, views: DeviceViews, q: Tensor, rows: Tensor, kv_heads: int, window: int, heads: Heads) -> Tensor:
+        def far_rows() -> None:
+            for tile in self._tiles.get(views, ()):
+                long_prompts.attend(out, q, tile, kv_heads, heads)
+
+        out = attention.attend(q, rows, kv_heads, window, heads)
+        if self._has_gaps:
+            self.backend.between_graphs(far_rows)
+        return out
 
     def delta_rule(
         self, qkv: Symbol, taps: Tensor, strength: Symbol, log_decay: Symbol, links: np.ndarray, offset: int
@@ -101,6 +134,10 @@ class TritonRecorder(TensorRecorder):
 
     def sample(self, logits: Symbol, rules: np.ndarray, keys: np.ndarray) -> Tensor:
         return self.pin(self.call(sampling.sample, 2 * CANDIDATES, logits, self.fed(rules), self.fed(keys)))
+
+
+def _with_residual(function: Callable[..., Tensor], residual: Tensor, *operands: Any) -> Tensor:
+    return function(*operands, residual=residual)
 
 
 def _unfused(q: Symbol, k: Symbol, heads: Heads) -> tuple[Symbol, Symbol, Symbol | None, Heads]:

@@ -17,6 +17,8 @@ def _reduce(
     gain: tl.tensor,
     gain_stride: tl.tensor,
     eps: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
     RUNS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE_RUNS: tl.constexpr,
@@ -30,23 +32,29 @@ def _reduce(
     if NORM:
         scale = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
         gains = tl.load(gain + row * gain_stride + channel, channel < WIDTH, 0.0)
-        tl.store(out + row * RUNS * WIDTH + place, values * scale * gains, inside)
+        result = values * scale * gains
+        if residual is not None:
+            result += tl.load(residual + row * residual_stride + place, inside, 0.0)
+        tl.store(out + row * RUNS * WIDTH + place, result, inside)
     else:
         tl.store(out + row * RUNS + run, tl.sum(values, 1), run < RUNS)
 
 
-def _by_runs(out: Tensor, x: Tensor, runs: int, gain: Tensor | None = None, eps: float = 0.0) -> Tensor:
+def _by_runs(
+    out: Tensor, x: Tensor, runs: int, gain: Tensor | None = None, eps: float = 0.0, residual: Tensor | None = None
+) -> Tensor:
     width = x.shape[1] // runs
     tile_width = triton.next_power_of_2(width)
     tile_runs = min(triton.next_power_of_2(runs), max(1, _TILE // tile_width))
     gain_stride = gain.stride(0) if gain is not None and len(gain) > 1 else 0
     shape = runs, width, tile_runs, tile_width, gain is not None
-    _reduce[len(x), triton.cdiv(runs, tile_runs)](out, x, x.stride(0), gain, gain_stride, eps, *shape, num_warps=8)
+    operands = x, x.stride(0), gain, gain_stride, eps, residual, 0 if residual is None else residual.stride(0)
+    _reduce[len(x), triton.cdiv(runs, tile_runs)](out, *operands, *shape, num_warps=8)
     return out
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return _by_runs(x.new_empty(x.shape), x, x.shape[1] // gain.shape[1], gain, eps)
+def rms_norm(x: Tensor, gain: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+    return _by_runs(x.new_empty(x.shape), x, x.shape[1] // gain.shape[1], gain, eps, residual)
 
 
 def total(x: Tensor, parts: int) -> Tensor:

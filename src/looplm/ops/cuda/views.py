@@ -1,15 +1,15 @@
 """A pass's views of the cache, as the kernels read them."""
 
 import numpy as np
-import triton.language as tl
 from torch import Tensor
 
 from looplm.ops import paging
+from looplm.ops.cuda.long_prompts import Tile, tiles
+from looplm.ops.cuda.numbers import TEAM_FIRST, TEAM_SIZE, WORDS
 from looplm.ops.paging import Views, host_words
 from looplm.ops.tensor.backend import TensorBackend
 
-# Row t also says where team t starts, and how many rows it has.
-TABLE, SETTLED, TAIL, POSITION, SLOT, TEAM_FIRST, TEAM_SIZE, WORDS = map(tl.constexpr, range(paging.VIEW_WORDS + 3))
+_NO_WINDOW = 1 << 30
 
 
 class DeviceViews:
@@ -18,15 +18,18 @@ class DeviceViews:
         self.rows = np.zeros((len(views.rows), WORDS.value), np.int64)
         self._entries: Tensor | None = None
 
-    def refresh(self, count: int, backend: TensorBackend) -> None:
-        """Send what these rows read of their tables, which is far less than the keys that it points to."""
+    def refresh(self, count: int, backend: TensorBackend) -> list[Tile]:
+        """Send what these rows read of their tables, which is far less than the keys that it points to.
+
+        Returns the rows that are left to PyTorch's attention.
+        """
         views, rows = self._views, self.rows[:count]
         rows[:, : paging.VIEW_WORDS], rows[:, paging.VIEW_WORDS :] = views.rows[:count], 0
         starts = views.team_starts[: views.teams[0] + 1]
-        rows[: len(starts) - 1, TEAM_FIRST.value], rows[: len(starts) - 1, TEAM_SIZE.value] = (
-            starts[:-1],
-            np.diff(starts),
-        )
+        in_prompt, position = rows[:, paging.SETTLED] > rows[:, paging.POSITION], rows[:, paging.POSITION]
+        far = in_prompt & (position >= backend.prompts_differ_from) & (self._window >= _NO_WINDOW)
+        rows[: len(starts) - 1, TEAM_FIRST.value] = starts[:-1]
+        rows[: len(starts) - 1, TEAM_SIZE.value] = np.diff(starts) * ~np.logical_and.reduceat(far, starts[:-1])
         tables, parts, size = views.rows[:count, paging.TABLE], [views.tails], len(views.tails)
         for table in set(tables.tolist()):
             readers = tables == table
@@ -37,3 +40,4 @@ class DeviceViews:
         self._entries = backend.upload(np.concatenate(parts))
         rows[:, paging.TABLE] += self._entries.data_ptr()
         rows[:, paging.TAIL] += self._entries.data_ptr() - views.tails.ctypes.data
+        return tiles(views.rows, far, backend)

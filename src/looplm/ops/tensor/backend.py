@@ -42,6 +42,7 @@ class TensorBackend:
 
     kernels = "PyTorch's operations"
     keeps_rows_apart = False
+    prompts_differ_from = 1 << 40
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.arena = device, torch.empty(0, dtype=torch.uint8, device=device)
@@ -53,6 +54,11 @@ class TensorBackend:
 
     def matrix(self, shape: tuple[int, ...], bits: int) -> Matrix:
         return Matrix(shape, bits, self.device)
+
+    def packed(self, weight: Tensor, bits: int) -> Any:
+        matrix = self.matrix(tuple(weight.shape), bits)
+        matrix.fill(weight)
+        return matrix
 
     def allocate(self, size: int) -> Slab:
         if not self._free[size]:

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from looplm.ops import reference
-from looplm.ops.paging import PAGE_SLOTS, SLOT, Views, host_words
+from looplm.ops.paging import SLOT, Views, host_words
+from looplm.ops.records import PAGE_SLOTS
 
 if TYPE_CHECKING:
     from looplm.ops.tensor.backend import TensorBackend
