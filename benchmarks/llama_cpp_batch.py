@@ -10,17 +10,10 @@ from benchmarks.llama_cpp_peer import LlamaCpp
 class LlamaCppBatch(LlamaCpp):
     def tokens_per_second(self, sequences: int, steps: int) -> float:
         """From an empty context, and with no sampling or HTTP, all of which favours the peer."""
-        self._free_context()
-        settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx, settings.n_seq_max = 256 * sequences, sequences
-        settings.n_threads = settings.n_threads_batch = self.threads
+        settings = self._settings(256 * sequences, flash=sequences > 1)
+        settings.n_seq_max = sequences
         settings.kv_unified = True  # with flash attention, the fastest of the settings tried for a batch
-        settings.flash_attn_type = (
-            llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED if sequences > 1 else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        )
-        self.context = llama_cpp.llama_init_from_model(self.model, settings)
-        if not self.context:
-            raise RuntimeError(f"llama.cpp could not make a context for {sequences} sequences")
+        self._open(settings)
         batch = llama_cpp.llama_batch_init(sequences, 0, 1)
         batch.n_tokens = sequences
         try:

@@ -111,19 +111,25 @@ class LlamaCpp:
             self.model = None
 
     def _make_context(self, prompt_tokens: int, new_tokens: int) -> None:
-        self._free_context()
-        settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = prompt_tokens + new_tokens
-        settings.n_threads = settings.n_threads_batch = self.threads
         # On a CPU, flash attention speeds up prefill but slows decoding as the context grows.
+        self._open(self._settings(prompt_tokens + new_tokens, flash=new_tokens <= 2))
+        self.context_job = prompt_tokens, new_tokens
+        self._decode([0])  # starts the threads, off the clock
+
+    def _settings(self, tokens: int, flash: bool) -> llama_cpp.llama_context_params:
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_ctx = settings.n_batch = tokens
+        settings.n_threads = settings.n_threads_batch = self.threads
         settings.flash_attn_type = (
-            llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED if new_tokens <= 2 else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+            llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
         )
+        return settings
+
+    def _open(self, settings: llama_cpp.llama_context_params) -> None:
+        self._free_context()
         self.context = llama_cpp.llama_init_from_model(self.model, settings)
         if not self.context:
             raise RuntimeError(f"llama.cpp could not make a context of {settings.n_ctx} tokens")
-        self.context_job = prompt_tokens, new_tokens
-        self._decode([0])  # starts the threads, off the clock
 
     def _free_context(self) -> None:
         if self.context:

@@ -27,3 +27,35 @@ PROMPTS = {
 def prompt_ids(llm: LLM, kind: str) -> list[int]:
     prompt = PROMPTS[kind]
     return llm.tokenizer.encode(prompt) if isinstance(prompt, str) else llm.tokenizer.encode_chat(prompt)
+
+
+_SUBJECTS = ("tides", "bread", "sorting a list", "the Roman calendar", "fractions", "a lost dog", "vaccines", "chess")
+_ASKS = (
+    "Explain {} to a child.",
+    "Write a short story about {}.",
+    "What do people often get wrong about {}?",
+    "Write a Python function that has to do with {}.",
+    "Set a word problem about {}, and solve it.",
+    "Write an email to a friend about {}.",
+)
+FITTING = [ask.format(subject) for subject in _SUBJECTS for ask in _ASKS]  # a drafter learns from answers to these
+
+EDITS = {  # requests whose answers mostly repeat the prompt
+    "spelling": "Correct the spelling in this text, and give the whole text back.\n\n"
+    "The libary will close at six on Fridays from next month, becuase the heating is being replaced. Books that are "
+    "due on a Friday may be returned on the folowing Monday without a fine. The reading room on the first floor will "
+    "stay open as usual, but the children's corner will move to the hall across the street untill the work is done. "
+    "We are sorry for the noise, and we thank you for your patiense. If you have any questions, please ask at the "
+    "front desk or write to the head librarian, who will anser within a week.",
+    "code": "Rename the variable `total` to `amount` in this code, and give the whole code back.\n\n"
+    "def invoice(items, tax_rate, discount=0):\n    total = 0\n    for name, price, count in items:\n"
+    "        if count < 0:\n            raise ValueError(f'negative count for {name}')\n"
+    "        total += price * count\n    if discount:\n        total -= total * discount / 100\n"
+    "    tax = round(total * tax_rate, 2)\n    lines = [f'{name}: {count} x {price}' for name, price, count in items]\n"
+    "    return {'lines': lines, 'net': total, 'tax': tax, 'gross': total + tax}",
+    "names": "Replace Tom with Anna in this text, and give the whole text back.\n\n"
+    "Tom left the house before dawn and walked down to the harbour, where the boats were already being loaded. The "
+    "skipper asked Tom to check the nets, and then to fetch two barrels of ice from the shed. By the time the sun was "
+    "up, they had passed the lighthouse and the wind had begun to rise. Tom had never been so far from the shore, and "
+    "held the rail with both hands while the others laughed and drank their tea. At noon the first net came up full.",
+}

@@ -12,7 +12,7 @@ import torch
 from looplm.checkpoint.generation import GENERATION_CONFIG, generation_config
 from looplm.checkpoint.model import Model, checked_dtype
 from looplm.checkpoint.reader import Checkpoint, check_fits
-from looplm.devices import free_memory, open_backend
+from looplm.devices import describe, explaining_memory, free_memory, open_backend
 from looplm.engine import weights
 from looplm.engine.drafter_file import Fitted, drafter_file, read_drafter
 from looplm.engine.engine import Engine
@@ -44,7 +44,7 @@ class LLM:
         quantize: str | None = None,
         speculate: bool = True,
         *,
-        device: str | torch.device | Backend = "cpu",
+        device: str | torch.device | Backend = "auto",
         initial_state: str | None = None,
         halting: str | dict[str, Any] | None = None,
         kv: str | dict[str, Any] | None = None,
@@ -76,14 +76,18 @@ class LLM:
         bits, cache = QUANTIZED_BITS[quantize] if quantize else precise_bits, None
         if quantize and isinstance(source, Checkpoint):
             cache = weights.cache_file(source.folder, source.fingerprint() + repr(self.spec), bits, precise_bits)
-        network, backend = Network(self.spec).eval(), open_backend(device, threads, quantized=bool(quantize))
+        network, device = Network(self.spec).eval(), "cpu" if cache_dtype and device == "auto" else device
+        numbers = sum(parameter.numel() for parameter in network.parameters())
+        backend = open_backend(device, threads, bool(quantize), numbers, bits)
         if cache_dtype and not isinstance(backend, CpuBackend):
             raise LooplmError("an int8 cache needs device cpu")
-        self.weight_bytes = weights.install(network, source.read, bits, precise_bits, backend, cache)
+        with explaining_memory("try quantize int4, or device cpu"):
+            self.weight_bytes = weights.install(network, source.read, bits, precise_bits, backend, cache)
         number_bytes = 1 if cache_dtype else 2 if quantize and dtype is None else precise_bits // 8
         budget = min(int(0.9 * free_memory(backend.device)), cache_bytes or 1 << 60)
-        self.engine = Engine(network, backend, bits, number_bytes, budget, speculate, prefill_chunk, prefix_cache)
-        self.running_on = f"{backend.device}, with {backend.kernels}"
+        with explaining_memory("try quantize int4, or device cpu"):
+            self.engine = Engine(network, backend, bits, number_bytes, budget, speculate, prefill_chunk, prefix_cache)
+        self.running_on = f"{describe(backend.device)}, with {backend.kernels}"
         logging.getLogger("looplm").info("Running on %s.", self.running_on)
         self._intake = Intake(self.engine, self.tokenizer, settings)
         self.stop_ids = self._intake.stop_ids

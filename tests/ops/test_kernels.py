@@ -13,7 +13,8 @@ from looplm.ops import reference
 from looplm.ops.cpu.memory import allocate
 from looplm.ops.cpu.recorder import Recorder
 from looplm.ops.cpu.tape import Tape
-from looplm.ops.paging import PAGE_SLOTS, TABLE_SLACK, Views
+from looplm.ops.paging import TABLE_SLACK, Views
+from looplm.ops.records import PAGE_SLOTS
 
 GAIN, TABLE, FREQUENCIES = torch.linspace(-2, 2, 12), torch.linspace(0, 1, 180).view(5, 36), torch.rand(6)
 INDEX = torch.tensor([0, 4, 70000])

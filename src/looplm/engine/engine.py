@@ -4,6 +4,7 @@ from collections import deque
 from itertools import chain, islice, takewhile
 from time import perf_counter
 
+from looplm.devices import explaining_memory
 from looplm.engine.cache import Cache, SequenceCache
 from looplm.engine.fitting import Fitter, can_fit
 from looplm.engine.prefixes import Prefixes
@@ -40,7 +41,7 @@ class Engine:
         """
         self.spec, self.backend, self.budget, self._bits = network.spec, backend, budget, bits
         self.cache = Cache(self.spec, number_bytes, backend)
-        self.prefixes, self._reuses = Prefixes(self.cache), reuse
+        self.prefixes, self._reuses = Prefixes(self.cache, backend.prompts_differ_from), reuse
         self.runner = Runner(network, self.cache, backend, bits)
         # With a slot that later loops overwrite, a token may start only when the one before has finished.
         self.chunk = 1 if self.spec.kv.kind == "modulo" else chunk
@@ -97,7 +98,8 @@ class Engine:
     def step(self) -> list[Sequence]:
         """Run one pass. Returns the sequences that gained tokens or ended."""
         try:
-            return self._step()
+            with explaining_memory("a smaller cache_bytes runs fewer requests at once"):
+                return self._step()
         except BaseException:  # such as Ctrl-C: half a step has left them in no known state
             self.runner.unheard = None
             for sequence in list(self.running):
@@ -110,7 +112,7 @@ class Engine:
         start, speculator = self.backend.mark(), self.speculator
         rows = self._certain_rows()
         prefilling = any(node.in_prompt for node, _ in rows)
-        if speculator:
+        if speculator and speculator.can_pay:
             decoding = [node.sequence for node, _ in rows if not node.in_prompt]
             rows += [(node, node.loop) for node in speculator.pick(decoding, MAX_ROWS - len(rows))]
         nodes = list(dict.fromkeys(node for node, _ in rows))
@@ -143,7 +145,7 @@ class Engine:
             speculator.pass_cost.observe(rows, pass_seconds := self.backend.seconds(start, read_start) or 0)
             if read:
                 (speculator.read_cost if is_final else speculator.draft_cost).observe(read, read_seconds)
-            if self.fitter is not None and self.refits:
+            if self.fitter is not None and self.refits and speculator.can_pay:
                 if self.fitter.refit_when_due(pass_seconds):
                     speculator.forget_drafts()
                 if self.fitter.is_done:
@@ -206,7 +208,7 @@ class Engine:
         runner, speculator = self.runner, self.speculator
         leaving = advanced if runner.logit_rule else self._leaving()  # that rule reads every row, to decide
         is_final, nodes = any(node.predicts_new for node in leaving), leaving
-        if speculator and not runner.logit_rule:
+        if speculator and speculator.can_pay and not runner.logit_rule:
             nodes = leaving + speculator.drafters([node for node in advanced if node.only_drafts], is_final)
         predictions = runner.read(nodes)
         if runner.unheard:  # it is heard with the first prediction, if there is one

@@ -30,8 +30,10 @@ class Prefix:
 
 
 class Prefixes:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, prompts_differ_from: int) -> None:
         self.spec = spec = cache.spec
+        # From this position, a generated token does not leave what it would as part of a prompt.
+        self._alike_until = 0 if spec.kv.kind == "last-loop" else prompts_differ_from
         self.limit = 128 << 20  # bytes. The newest prefix may pass it until another sequence starts.
         self.bytes = 0
         overwrites = any(_is_overwritten(pages) for stage in cache.stages for pages in stage)
@@ -69,7 +71,7 @@ class Prefixes:
         """Keep a sequence's committed tokens. Call it between steps, or when the last prompt token is committed."""
         last, request = sequence.last_committed, sequence.request
         length = last.position + 1 if last else 0
-        if self.spec.kv.kind == "last-loop" and length > len(request.prompt):  # generated tokens keep less
+        if length > max(len(request.prompt), self._alike_until):
             return
         if sequence.leader or (length < SHORTEST and not sequence.leads):
             return

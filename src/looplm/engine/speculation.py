@@ -18,6 +18,7 @@ from looplm.engine.sequence import Node, Sequence
 MAX_ROWS = 48  # a pass with this many has no room for guesses
 _MARGINS = (0.05, 0.12, 0.25, 0.5, 1, 2)  # between sampling scores; a draft's odds are kept for each band
 _PROBE_EVERY = 32  # tokens; such a token drafts after every loop, so that a loop that was given up can come back
+_SHORTEST_PASS = 1.5e-4  # seconds; choosing guesses takes a fifth of that, which a shorter pass cannot win back
 
 
 def guess_limit(loops: int) -> int:
@@ -33,6 +34,10 @@ class Speculator:
         self._indexes: WeakKeyDictionary[Sequence, NgramIndex] = WeakKeyDictionary()
         self._saving = 0.0  # seconds that one sequence gains from a pass less
         self._bar = 0.5  # the least chance at which a guess pays
+
+    @property
+    def can_pay(self) -> bool:
+        return not 0 < self.pass_cost.fixed < _SHORTEST_PASS
 
     def forget_drafts(self) -> None:
         """Call it when the drafter has changed."""

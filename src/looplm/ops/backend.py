@@ -54,6 +54,7 @@ class Backend(Protocol):
     device: torch.device
     kernels: str  # which are in use, in words
     keeps_rows_apart: bool  # whether a row's result is the same to the bit whatever shares the call
+    prompts_differ_from: int  # the position from which a prompt's rows are rounded otherwise than generated ones
 
     def recorder(self, max_rows: int) -> Recorder: ...
 

@@ -10,8 +10,6 @@ import ctypes
 
 import numpy as np
 
-from looplm.ops.records import PAGE_SLOTS as PAGE_SLOTS
-
 TABLE_SLACK = 64  # entries past a table's last position that prefetching may read
 TEAM_ROWS = 8
 

@@ -1,5 +1,7 @@
 """Every operation in plain PyTorch. Training runs on these, and the kernels are tested against them."""
 
+from importlib.util import find_spec
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -78,6 +80,8 @@ def rotate(x: Tensor, waves: Tensor, adjacent: bool) -> Tensor:
 def attend(q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None = None) -> Tensor:
     """Attention over [batch, position, heads * head_dim]. `visible` is [..., query, key], or None for causal."""
     q, k, v = (x.unflatten(-1, (-1, head_dim)).transpose(1, 2) for x in (q, k, v))
+    if not q.is_cpu and (visible is not None or q.dtype == torch.float32):  # a card has no fused kernel for GQA then
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) if x.shape != q.shape else x for x in (k, v))
     mask = None if visible is None else visible.view(-1, 1, *visible.shape[-2:])  # only 4-D masks are fused
     mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.shape != k.shape)
     return mixed.transpose(1, 2).flatten(-2)
@@ -94,12 +98,25 @@ def route(scores: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor
 def experts(x: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, top_k: int, renormalize: bool) -> Tensor:
     """Each row's `top_k` SwiGLU experts, weighted by softmax(scores). The weights are [expert, out, in]."""
     weights, chosen = route(scores.flatten(0, -2), top_k, renormalize)
-    order = chosen.flatten().argsort(stable=True)
+    ranked, order = chosen.flatten().sort(stable=True)
+    ends = torch.searchsorted(ranked, torch.arange(len(down), device=x.device), right=True, out_int32=True)
     rows = order // top_k
-    batches = x.flatten(0, -2)[rows].split(chosen.flatten().bincount(minlength=len(down)).tolist())
-    outputs = [linear(swiglu(linear(part, a)), b) for part, a, b in zip(batches, gate_up, down, strict=True)]
-    weighted = (torch.cat(outputs) * weights.flatten()[order, None]).to(x.dtype)
+    outputs = _grouped(swiglu(_grouped(x.flatten(0, -2)[rows], gate_up, ends)), down, ends)
+    weighted = (outputs * weights.flatten()[order, None]).to(x.dtype)
     return torch.zeros_like(x).flatten(0, -2).index_add(0, rows, weighted).view_as(x)
+
+
+def _grouped(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Expert e takes the rows up to ends[e]. PyTorch needs widths of whole 16-byte words."""
+    outputs, inputs = weights.shape[1:]
+    if any(padding := (0, -inputs % 8, 0, -outputs % 8)):
+        x, weights = F.pad(x, padding[:2]), F.pad(weights, padding)
+    return F.grouped_mm(x.to(weights.dtype), weights.mT, offs=ends)[:, :outputs]
+
+
+def uses_fla(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether DeltaNet runs on flash-linear-attention, which is an extra."""
+    return device.type == "cuda" and dtype == torch.bfloat16 and find_spec("fla") is not None
 
 
 def delta_rule(qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor, chunk: int = 64) -> Tensor:
@@ -113,6 +130,11 @@ def delta_rule(qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor, c
     filtered = F.silu(torch.stack([padded[:, i : i + length] * tap for i, tap in enumerate(taps)]).sum(0))
     q, k, v = filtered.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [batch, head, position, channel]
     q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    if uses_fla(strength.device, strength.dtype):
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        q, k, v = (x.transpose(1, 2).to(strength.dtype) for x in (q, k, v))
+        return chunk_gated_delta_rule(q, k, v, g=log_decay.float(), beta=strength)[0].flatten(-2).to(qkv.dtype)
     beta, g = (x.float().transpose(1, 2).unsqueeze(-1) for x in (strength, log_decay))
     state, outputs = q.new_zeros(*q.shape[:2], q.shape[-1], v.shape[-1]), []
     for qs, ks, vs, betas, gs in zip(

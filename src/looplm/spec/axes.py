@@ -210,6 +210,12 @@ class ModuloKv(Frozen):
     slots: Loops
 
 
-Kv = Annotated[PlainKv | SharedWindowKv | ModuloKv, _BY_KIND, _OR_NAME]
+def _with_slots(value: Any) -> Any:
+    """Reads the short form, such as modulo:4."""
+    kind, _, slots = value.partition(":") if isinstance(value, str) else ("", "", "")
+    return {"kind": kind, "slots": slots} if slots else value
+
+
+Kv = Annotated[PlainKv | SharedWindowKv | ModuloKv, _BY_KIND, _OR_NAME, BeforeValidator(_with_slots)]
 SHARING_KV = ("shared", "shared-window")
 OVERWRITING_KV = ("last-loop", "modulo")

@@ -19,6 +19,7 @@ from looplm.ops.cpu.target import PATH
 class CpuBackend:
     device = torch.device("cpu")
     keeps_rows_apart = True
+    prompts_differ_from = 1 << 40
 
     def __init__(self, threads: int) -> None:
         self.pool = Pool(threads)
