@@ -40,7 +40,7 @@ def engine(model, **settings) -> LLM:
 
 def cold(llm: LLM, speculate: bool = True) -> LLM:
     """As it was just after loading, with no drafter."""
-    llm.engine.speculator = Speculator() if speculate else None
+    llm.engine.speculator = Speculator(llm.engine.runner.cache_share) if speculate else None
     llm.engine.reload(llm._network)
     return llm
 
@@ -144,6 +144,7 @@ def short(work: Path) -> Iterator[Figure]:
 
 
 def avx2(work: Path) -> Iterator[Figure]:
+    assert "avx2 kernels" in engine("demo").running_on
     return _against_peer("Ouro shape, both limited to AVX2", grown("Ouro-1.4B", work), work)
 
 
@@ -157,7 +158,7 @@ def deep(_work: Path) -> Iterator[Figure]:
     for seed, kind in enumerate(PROMPTS):
         prompt, what = prompt_ids(llm, kind)[-24:], "Huginn-0125 shape, 32 loops"
         result, plain = run(cold(llm), prompt, seed), plain_speed(llm, prompt[-4:], seed, 6)
-        assert max(result.token_ids) < llm.tokenizer.vocab_size, "a spare word was sampled"
+        assert max(result.token_ids) < llm.tokenizer.size, "a spare word was sampled"
         yield figure(what, "our plain decoding", result, plain)
         settles = 0.53 / np.random.default_rng(seed).random(len(prompt) + NEW_TOKENS)  # right from this loop on
         script_drafts(cold(llm), prompt + result.token_ids, lambda at, loop, s=settles: (99 * (loop < s[at]), None))
@@ -219,6 +220,7 @@ def main() -> None:
             "NUMBA_CPU_NAME": "haswell",
             "NUMBA_CPU_FEATURES": "+avx2,+fma",
             "LLAMA_CPP_LIB_PATH": str(args.avx2_peer),
+            "LOOPLM_CACHE": str(args.work / "avx2"),  # its weights are packed otherwise
         }
         with patch.dict(os.environ, limits if name == "avx2" else {}):
             figures = in_own_process(_figures, name, args.work)

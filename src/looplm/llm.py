@@ -53,9 +53,10 @@ class LLM:
         cache_dtype: str | None = None,
         prefill_chunk: int = 128,
         prefix_cache: bool = True,
+        store_quantized: bool = True,
     ) -> None:
         if quantize not in (None, *QUANTIZED_BITS):
-            raise LooplmError(f"quantize must be int8 or int4, not {quantize!r:.40}")
+            raise LooplmError(f"quantize must be one of {', '.join(QUANTIZED_BITS)}, not {quantize!r:.40}")
         if cache_dtype not in (None, "int8"):
             raise LooplmError(f"cache_dtype must be int8, not {cache_dtype!r:.40}")
         threads = min(torch.get_num_threads(), usable_cores()) if threads is None else threads
@@ -72,31 +73,34 @@ class LLM:
             self.tokenizer = Tokenizer.from_folder(source.folder)
             settings = generation_config(source.folder, source.config)
 
+        self._checkpoint = checkpoint = source if isinstance(source, Checkpoint) else None
         precise_bits = 8 * checked_dtype(dtype, source.dtype).itemsize
-        bits, cache = QUANTIZED_BITS[quantize] if quantize else precise_bits, None
-        if quantize and isinstance(source, Checkpoint):
-            cache = weights.cache_file(source.folder, source.fingerprint() + repr(self.spec), bits, precise_bits)
-        network, device = Network(self.spec).eval(), "cpu" if cache_dtype and device == "auto" else device
-        numbers = sum(parameter.numel() for parameter in network.parameters())
-        backend = open_backend(device, threads, bool(quantize), numbers, bits)
+        bits = QUANTIZED_BITS[quantize] if quantize else precise_bits
+        number_bytes = 1 if cache_dtype else 2 if quantize and dtype is None else precise_bits // 8
+        calibration, stored, self.drafter_file = weights.calibration_for(quantize, checkpoint), None, None
+        if checkpoint:
+            state = checkpoint.fingerprint() + repr(self.spec)
+            self.drafter_file = drafter_file(checkpoint.folder, state)
+            if quantize and store_quantized:
+                stored = weights.cache_file(checkpoint.folder, state, bits, precise_bits, calibration)
+
+        self._network = network = Network(self.spec).eval()
+        device = "cpu" if (cache_dtype or calibration) and device == "auto" else device
+        backend = open_backend(device, threads, bool(quantize), sum(x.numel() for x in network.parameters()), bits)
         if cache_dtype and not isinstance(backend, CpuBackend):
             raise LooplmError("an int8 cache needs device cpu")
         with explaining_memory("try quantize int4, or device cpu"):
-            self.weight_bytes = weights.install(network, source.read, bits, precise_bits, backend, cache)
-        number_bytes = 1 if cache_dtype else 2 if quantize and dtype is None else precise_bits // 8
-        budget = min(int(0.9 * free_memory(backend.device)), cache_bytes or 1 << 60)
-        with explaining_memory("try quantize int4, or device cpu"):
+            self.weight_bytes = weights.install(network, source.read, bits, precise_bits, backend, stored, calibration)
+            budget = min(int(0.9 * free_memory(backend.device)), cache_bytes or 1 << 60)
             self.engine = Engine(network, backend, bits, number_bytes, budget, speculate, prefill_chunk, prefix_cache)
         self.running_on = f"{describe(backend.device)}, with {backend.kernels}"
         logging.getLogger("looplm").info("Running on %s.", self.running_on)
         self._intake = Intake(self.engine, self.tokenizer, settings)
         self.stop_ids = self._intake.stop_ids
-        self._network, self._lock = network, threading.Lock()
+        self._lock = threading.Lock()
         self._abandoned: deque[Sequence] = deque()
-        self._checkpoint, self.drafter_file = source if isinstance(source, Checkpoint) else None, None
-        if self._checkpoint:
-            self.drafter_file = drafter_file(self._checkpoint.folder, self._checkpoint.fingerprint() + repr(self.spec))
-            if self.engine.fitter is not None and (fitted := read_drafter(self.drafter_file, self.spec)):
+        if self.drafter_file and self.engine.fitter is not None:  # noqa: SIM102
+            if fitted := read_drafter(self.drafter_file, self.spec):
                 self.use_drafter(fitted)
 
     def generate(self, prompts: Prompt | abc.Sequence[Prompt], **options: Any) -> list[Result]:

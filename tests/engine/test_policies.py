@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from support import edited, folder, lively, with_costs
+from support import SetCost, edited, folder, lively, with_costs
 
 import looplm
 from looplm.engine.costs import Cost
@@ -122,3 +122,33 @@ def test_exits_that_are_heard_late_give_the_same_text_with_one_wait_a_pass(name,
     waits.reset_mock()
     list(stream)
     assert waits.call_count <= stream.result.stats.passes
+
+
+def test_at_a_long_context_tokens_go_through_the_later_loops_together():
+    def run(cache):
+        llm, reads = with_costs(looplm.LLM(folder("trained-ouro")), 0.03, cache=cache), []
+        advance = llm.engine.runner.advance
+        llm.engine.runner.advance = lambda rows: reads.append(len({loop for _, loop in rows})) or advance(rows)
+        (result,) = llm.generate("It was late", temperature=0.7, **SAMPLED)
+        return result, sum(1 + 0.6 * count for count in reads)
+
+    (alone, bytes_alone), (together, bytes_together) = run(0), run(0.006)
+    assert together == alone
+    assert bytes_together < 0.85 * bytes_alone
+
+
+@pytest.mark.parametrize("name", ["ouro", "huginn", "universal", "mor-expert", "lt2-hybrid", "lt2-sparse", "parcae"])
+def test_waiting_for_one_another_changes_no_token(name):
+    options, prompts = {"max_tokens": 40, "seed": 0, "temperature": 1, "logprobs": 1}, [[1, 2, 3], [4] * 20]
+    llm = with_costs(looplm.LLM(lively(name)), cache=0.02)
+    should_wait, waited = llm.engine.speculator._should_wait, []
+    llm.engine.speculator._should_wait = lambda line: waited.append(should_wait(line)) or waited[-1]
+    assert llm.generate(prompts, **options) == looplm.LLM(lively(name), speculate=False).generate(prompts, **options)
+    assert any(waited)
+
+
+def test_a_pass_that_is_shorter_than_the_guessing_makes_no_guesses():
+    llm = looplm.LLM(folder("trained-ouro"))
+    llm.engine.speculator.pass_cost = SetCost(5e-5, 1e-7)
+    (result,) = llm.generate("It was late", **SAMPLED)
+    assert result.stats.rows == result.stats.passes == 4 * 199

@@ -1,6 +1,5 @@
 """A checkpoint's fitted drafter, in the cache."""
 
-import hashlib
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +10,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from looplm.engine.ridge import StateMap
+from looplm.engine.stored import stored_file, storing
 from looplm.errors import LooplmError, LooplmWarning
-from looplm.files import cache_root, reading, replacing
+from looplm.files import reading
 from looplm.spec import ModelSpec
 
 _VERSION = "1"
@@ -24,21 +24,14 @@ class Fitted(NamedTuple):
 
 
 def drafter_file(folder: Path, fingerprint: str) -> Path:
-    """Named by its checkpoint, then by the state of that, so that a stale one is never read and can be found."""
-    source, state = (
-        hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16] for key in (str(folder.resolve()), fingerprint)
-    )
-    return cache_root() / f"{source}-{state}.drafter"
+    return stored_file("maps.drafter", str(folder.resolve()), fingerprint)
 
 
 def write_drafter(path: Path, fitted: Fitted) -> None:
     tensors = {f"{loop}.{name}": x for loop, each in fitted.maps.items() for name, x in each._asdict().items()}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with replacing(path) as partial:
+        with storing(path) as partial:
             save_file(tensors | {"shortlist": fitted.shortlist}, partial, {"version": _VERSION})
-        for stale in set(path.parent.glob(path.name.partition("-")[0] + "-*.drafter")) - {path}:
-            stale.unlink(missing_ok=True)
     except OSError as error:
         raise LooplmError(f"cannot write the drafter to {path.parent}: {error.strerror}") from error
 

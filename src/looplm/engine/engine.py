@@ -21,6 +21,7 @@ from looplm.plan.cache import cache_bytes
 from looplm.spec.axes import OVERWRITING_KV
 
 MAX_RUNNING = 64
+_Pass = tuple[int, float, int, bool, tuple[object, ...]]  # rows, `reading`, what `_read` returned, and three marks
 
 
 class Engine:
@@ -46,12 +47,13 @@ class Engine:
         # With a slot that later loops overwrite, a token may start only when the one before has finished.
         self.chunk = 1 if self.spec.kv.kind == "modulo" else chunk
         can_speculate = self.spec.kv.kind not in OVERWRITING_KV and not self.runner.loops_at_once
-        self.speculator = Speculator() if speculate and can_speculate and backend.keeps_rows_apart else None
+        speculates = speculate and can_speculate and backend.keeps_rows_apart
+        self.speculator = Speculator(self.runner.cache_share) if speculates else None
         self.fitter = self._new_fitter()
         self.refits = True  # whether the fitter does more than collect
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self._untimed: deque[tuple[int, int, bool, tuple[object, ...]]] = deque()  # rows, what was read, marks
+        self._untimed: deque[_Pass] = deque()
 
     def reload(self, network: Network) -> None:
         """After its weights have changed. The programs hold constants made from them, so they are recorded again."""
@@ -113,13 +115,14 @@ class Engine:
         rows = self._certain_rows()
         prefilling = any(node.in_prompt for node, _ in rows)
         if speculator and speculator.can_pay:
-            decoding = [node.sequence for node, _ in rows if not node.in_prompt]
-            rows += [(node, node.loop) for node in speculator.pick(decoding, MAX_ROWS - len(rows))]
+            picked = speculator.pick([node for node, _ in rows if not node.in_prompt], MAX_ROWS - len(rows))
+            rows = [row for row in rows if row[0].in_prompt] + [(node, node.loop) for node in picked]
         nodes = list(dict.fromkeys(node for node, _ in rows))
         if entering := [node for node in nodes if node.state is None]:
             self.runner.enter(entering)
         rank = {sequence: index for index, sequence in enumerate(self.running)}
         rows.sort(key=lambda row: (rank[row[0].sequence], row[1]))  # neighbours share their reading of the cache
+        reading = speculator.reading(nodes) if speculator else 1
         self.runner.advance(rows)
         if self.fitter is not None:
             self.fitter.watch(nodes)
@@ -131,18 +134,19 @@ class Engine:
         read_start = self.backend.mark()
         read, is_final = self._read(nodes)
         if speculator and rows and not prefilling:
-            self._untimed.append((len(rows), read, is_final, (start, read_start, self.backend.mark())))
+            self._untimed.append((len(rows), reading, read, is_final, (start, read_start, self.backend.mark())))
             self._learn_costs(speculator)
         return [sequence for sequence in list(self.running) if self._commit(sequence)]
 
     def _learn_costs(self, speculator: Speculator) -> None:
         """A GPU runs behind the host, so a pass's times may be known only some steps later."""
         while self._untimed:
-            rows, read, is_final, (start, read_start, end) = self._untimed[0]
+            rows, reading, read, is_final, (start, read_start, end) = self._untimed[0]
             if (read_seconds := self.backend.seconds(read_start, end)) is None:
                 return
             self._untimed.popleft()
-            speculator.pass_cost.observe(rows, pass_seconds := self.backend.seconds(start, read_start) or 0)
+            pass_seconds = self.backend.seconds(start, read_start) or 0
+            speculator.pass_cost.observe(rows, pass_seconds / reading)
             if read:
                 (speculator.read_cost if is_final else speculator.draft_cost).observe(read, read_seconds)
             if self.fitter is not None and self.refits and speculator.can_pay:

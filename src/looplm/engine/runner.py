@@ -12,10 +12,12 @@ from looplm.engine.drafter import Drafter
 from looplm.engine.programs import HEAD_ROWS, PASS_ROWS, Program, Readout, StagePrograms
 from looplm.engine.sequence import Node
 from looplm.engine.steering import steer
+from looplm.model.layers import Part
 from looplm.model.network import Network
 from looplm.model.noise import state_noise
 from looplm.model.stage import Stage
 from looplm.ops.backend import Array, Backend
+from looplm.spec.axes import SHARING_KV
 
 Row = tuple[Node, int]  # a node, and which of its loops
 
@@ -42,6 +44,7 @@ class Runner:
         self.coda = stages.pop() if spec.shape.coda else None
         self.core = stages.pop() if spec.shape.order == "cycle" else None
         self.prelude = stages
+        self.cache_share = _cache_share(modules[len(stages)], self.core) if self.core else 0.0
         self.loops_at_once = any(stage.carry.from_previous_position for stage in modules)
         self.logit_rule, self._state_std = network.logit_rule, spec.state_std
         self.row_passes = 0  # through looped stages
@@ -199,3 +202,11 @@ class Runner:
     def logits(self, nodes: list[Node], x: list[Array]) -> Array:
         """The sampler reads these in place."""
         return self.drafter.logits(nodes, x)
+
+
+def _cache_share(stage: Stage, programs: StagePrograms) -> float:
+    """What one loop keeps of a token for itself and for good, over the weights, in bytes."""
+    growing = [pages for pages in programs.stores if pages.store.kv and not pages.store.window]
+    kept = 0 if stage.spec.kv.kind in SHARING_KV else sum(pages.page_bytes / pages.slots for pages in growing)
+    parts = [part for part in stage.modules() if isinstance(part, Part)]
+    return kept / sum(getattr(part, name).size for part in parts for name in part.matrices)

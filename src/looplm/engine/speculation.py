@@ -3,6 +3,9 @@
 Guesses form a tree below a sequence's newest certain token. Each runs the same loops, with the same noise, as it would
 if it were certain, so which guesses are made can change only the time. A right guess saves the fixed part of a pass,
 and a wrong one wastes a row: both are measured, and a guess runs when it is likely enough to pay.
+
+At a long context, reading one loop's cache costs about as much as the weights, and the rows of a sequence that are at
+that loop share the read. So tokens wait for one another after their first loop, and go through the others together.
 """
 
 import heapq
@@ -19,6 +22,8 @@ MAX_ROWS = 48  # a pass with this many has no room for guesses
 _MARGINS = (0.05, 0.12, 0.25, 0.5, 1, 2)  # between sampling scores; a draft's odds are kept for each band
 _PROBE_EVERY = 32  # tokens; such a token drafts after every loop, so that a loop that was given up can come back
 _SHORTEST_PASS = 1.5e-4  # seconds; choosing guesses takes a fifth of that, which a shorter pass cannot win back
+_LONG = 0.05  # a context at which one loop's cache is this share of the weights, or more
+_MOST_WAITING = 6  # tokens
 
 
 def guess_limit(loops: int) -> int:
@@ -27,7 +32,9 @@ def guess_limit(loops: int) -> int:
 
 
 class Speculator:
-    def __init__(self) -> None:
+    def __init__(self, cache_share: float) -> None:
+        """`cache_share` is the bytes that one loop keeps of a token, over the bytes of the looped weights."""
+        self.cache_share = cache_share
         self.pass_cost, self.read_cost, self.rates = Cost(), Cost(), Rates()
         self.draft_cost = Cost()  # of a read for drafts alone, which may need only a shortlist
         self.uses_ngrams = True
@@ -43,9 +50,38 @@ class Speculator:
         """Call it when the drafter has changed."""
         self.rates = Rates()
 
-    def pick(self, sequences: list[Sequence], room: int) -> list[Node]:
-        """The guesses to run in this pass, parents first."""
-        self._saving = self.pass_cost.fixed / max(1, len(sequences))
+    def reading(self, nodes: list[Node]) -> float:
+        """The bytes that a pass reads, in units of the weights'."""
+        contexts = {(node.sequence, node.loop): node.position for node in nodes}
+        return 1 + self.cache_share * sum(contexts.values())
+
+    def pick(self, certain: list[Node], room: int) -> list[Node]:
+        """What to run in this pass, parents first: guesses below `certain`, and those of them that should not wait."""
+        nodes = certain + self._guesses(certain, room)
+        lines: dict[Sequence, list[Node]] = {}
+        for node in nodes:
+            if node.loop < 2 and self.cache_share * node.position * len(certain) > _LONG:
+                lines.setdefault(node.sequence, []).append(node)
+        waiting = {node for line in lines.values() if self._should_wait(line) for node in line if node.loop}
+        return [node for node in nodes if node not in waiting]
+
+    def _should_wait(self, line: list[Node]) -> bool:
+        """For a sequence's nodes before their first and second loops, the likeliest first.
+
+        With n tokens together, each pays 1/n of the later loops' reads, and a wrong one is found n/2 passes later.
+        """
+        starting, waiting = (next((node for node in line if node.loop == loop), None) for loop in (0, 1))
+        if not starting or not waiting or not 0 < (count := starting.position - waiting.position) < _MOST_WAITING:
+            return False
+        loops, read = waiting.sequence.request.loops, self._read_seconds(waiting)
+        first_loop = self._saving + read + loops * self.pass_cost.per_row
+        return (count + 1) * (1 - starting.reach / waiting.reach) / 2 < (loops - 1) * read / first_loop
+
+    def _read_seconds(self, node: Node) -> float:
+        return self.pass_cost.fixed * self.cache_share * node.position
+
+    def _guesses(self, certain: list[Node], room: int) -> list[Node]:
+        self._saving = self.pass_cost.fixed / max(1, len(certain))
         price = self.pass_cost.per_row + self.read_cost.per_row
         self._bar = bar = price / (price + self._saving) if price else 0.5
         picked: list[Node] = []
@@ -59,17 +95,23 @@ class Speculator:
                 if child.reach > bar:
                     heapq.heappush(frontier, (-child.reach, id(child), child))
 
-        for sequence in sequences:
-            sequence.certain[-1].reach = 1.0
-            offer_children(sequence.certain[-1])
+        being_read = {(node.sequence, node.loop) for node in certain}
+        for node in certain:
+            node.reach = 1.0
+            offer_children(node)
         while frontier and len(picked) < room:
             node = heapq.heappop(frontier)[2]
+            if not node.done and (node.sequence, node.loop) not in being_read:
+                dearer = price + self._read_seconds(node)
+                if node.reach * (dearer + self._saving) < dearer:
+                    continue
             if node.state is None:
                 if not node.sequence.guess_room:
                     continue
                 node.sequence.guess_room -= 1
             if not node.done:
                 picked.append(node)
+                being_read.add((node.sequence, node.loop))
             offer_children(node)
         return picked
 

@@ -12,6 +12,7 @@ from looplm.ops.backend import CANDIDATES
 from looplm.ops.cpu import attention, experts, linear, rowwise, sampling
 from looplm.ops.cpu.delta_rule import delta_rule
 from looplm.ops.cpu.kernel import compiled
+from looplm.ops.cpu.linear_choice import multiplier
 from looplm.ops.cpu.linear_tile import input_group_bytes
 from looplm.ops.cpu.packing import PackedMatrix
 from looplm.ops.cpu.tape import TASK, Each, Storage, Tape
@@ -128,7 +129,7 @@ class Recorder:
     ) -> tuple[Storage, int]:
         assert weight.data is not None
         stride = Storage.of(4 * weight.shape[-2]).stride
-        out, kernel = Storage(per_row * stride), compiled(linear.multiply, weight.bits)
+        out, kernel = Storage(per_row * stride), multiplier(weight.bits)
         matrix = weight.data, weight.panels, weight.groups
         self.tape.add(kernel, TASK, segments, *matrix, *x, out, stride, per=count, tasks=weight.panels)
         return out, stride
