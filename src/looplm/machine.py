@@ -1,10 +1,11 @@
 """How much memory and how many cores this process may use."""
 
 import os
+import re
 from pathlib import Path
 
 import psutil
-from pydantic import ByteSize, TypeAdapter, ValidationError
+from pydantic import ByteSize, TypeAdapter
 
 from looplm.errors import LooplmError
 
@@ -39,8 +40,10 @@ def in_words(size: int) -> str:
 
 def parse_bytes(size: str) -> int:
     try:
+        if not re.fullmatch(r"[0-9]*\.?[0-9]+ *[A-Za-z]*", size.strip()):  # pydantic would read 1,5GB as 1 byte
+            raise ValueError
         return int(TypeAdapter(ByteSize).validate_python(size, strict=False))
-    except (ValidationError, OverflowError):
+    except (ValueError, OverflowError):
         raise LooplmError(f"{size!r:.40} is not a size such as 500MB or 4GiB") from None
 
 

@@ -6,6 +6,7 @@ import transformers
 from support import logprob_table, random_ids
 
 import looplm
+from looplm.checkpoint.locate import locate
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = {"vocab_size": 96, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "head_dim": 16}
@@ -57,3 +58,11 @@ def test_a_hub_model_continues_and_chats_as_transformers_does():
         assert result.token_ids == want.tolist()
         assert result.text == tokenizer.decode(want, skip_special_tokens=True)
     assert "Paris" in result.text
+
+
+@pytest.mark.hub
+def test_a_cached_hub_model_opens_without_a_progress_bar(capfd):
+    for _ in range(2):
+        capfd.readouterr()
+        locate(SMOL, ["config.json", "tokenizer_config.json"])
+    assert capfd.readouterr() == ("", "")

@@ -93,7 +93,7 @@ def test_every_way_to_save_text_gives_the_same_corpus(write, companions):
 def test_a_folder_is_its_files_in_order_and_says_what_it_leaves_out(write, companions, tmp_path):
     for name, content in [("b/2.md", "three"), ("a.txt", "one"), ("b/1.jsonl", [{"text": "two"}])]:
         write(f"books/{name}", content)
-    for name in ("README.md", ".git/x.txt", "cover.png"):
+    for name in ("README.md", ".git/x.txt", "cover.png", "b/run/log.jsonl", "b/run/training/.lock"):
         write(f"books/{name}", "not data")
     with pytest.warns(LooplmWarning, match="left out, 1 in all, such as cover.png"):
         found = open_data(tmp_path / "books", companions, 8)

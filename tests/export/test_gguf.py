@@ -10,7 +10,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 
 import looplm
 from looplm import LooplmError
-from looplm.export import export
+from looplm.export import export, gguf_file
 from looplm.text import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model has no tokenizer")
@@ -172,3 +172,20 @@ def test_refusals(make, reason, tmp_path):
     with pytest.raises(LooplmError, match=reason):
         export(make(), "gguf", tmp_path / "model.gguf")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("shape", [(5, 96), (2, 300, 512)])
+def test_quantising_in_long_rows_gives_the_librarys_bytes(dtype, shape):
+    value = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    for kind in gguf_file.QUANTIZED.values():
+        assert gguf_file._encoded("a", value, kind).tobytes() == gguf.quantize(value.float().numpy(), kind).tobytes()
+
+
+def test_tool_tags_stay_visible_even_where_the_tokenizer_calls_them_special(tmp_path):
+    model = looplm.build("vanilla", size=1, vocab_size=4100)
+    tags = json.dumps({"additional_special_tokens": ["<tool_call>", "<|other|>"]}).encode()
+    model.companions = looplm.load("demo").companions | {"tokenizer_config.json": tags}
+    export(model, "gguf", tmp_path / "a.gguf")
+    types = gguf.GGUFReader(tmp_path / "a.gguf").fields["tokenizer.ggml.token_type"].contents(slice(4096, 4098))
+    assert types == [gguf.TokenType.USER_DEFINED, gguf.TokenType.CONTROL]

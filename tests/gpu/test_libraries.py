@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from looplm.model.noise import state_noise
 from looplm.ops import reference
+from looplm.train.unroll import device_noise
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -43,3 +45,10 @@ def test_flash_linear_attention_gives_the_reference(monkeypatch):
         monkeypatch.setattr(reference, "uses_fla", lambda *_, uses=uses: uses)
         results.append(reference.delta_rule(qkv, taps, strength.sigmoid().bfloat16(), -decay.exp() / 10))
     agree(*results, inputs, 4e-2)
+
+
+def test_noise_drawn_on_the_device_is_keyed_and_has_the_hosts_distribution():
+    like, shares = torch.empty(400, 500, device=DEVICE), torch.tensor([0, 0.01, 0.2, 0.5, 0.9, 1])
+    noise, hosts = device_noise(2**64 - 1, like), torch.from_numpy(state_noise(1, like.numel()))
+    assert noise.equal(device_noise(2**64 - 1, like)) and not noise.equal(device_noise(1, like))
+    torch.testing.assert_close(noise.cpu().quantile(shares), hosts.quantile(shares), atol=0.04, rtol=0)

@@ -77,3 +77,13 @@ def test_each_call_must_reach_the_visit_and_keep_its_shape():
             model(IDS, exit_threshold=0)
     with pytest.raises(LooplmError, match="cannot become"), inspect.patch(model, (0, 0, 0), torch.zeros(128)):
         model(IDS)
+
+
+def test_a_hook_sees_the_state_on_the_device_of_the_ids(monkeypatch):
+    """The model stays on the CPU, and ids that claim another device stand for a caller's."""
+    model, seen = lively("ouro"), []
+    forward = model.forward
+    monkeypatch.setattr(model, "forward", lambda input_ids: forward(IDS))
+    with inspect.hook(model, (0, 0, 1), lambda state: seen.append(state.device.type) or torch.zeros(state.shape)):
+        model(input_ids=IDS.to("meta"))
+    assert seen == ["meta"]

@@ -133,6 +133,8 @@ def test_measuring_times_the_trainers_own_step(run, monkeypatch):
         ("ouro --context 99999", "more than the model's context of 2048"),
         ("ouro --context 8 --prompt 9", "longer than the context"),
         ("ouro --memory lots", "not a size"),
+        ("ouro --memory 1.2.3", "not a size"),
+        ("ouro --memory 1,5GB", "not a size"),
         ("ouro --memory 8", "needs a unit"),
         ("ouro --loops 0", "loops"),
         ("ouro --dtype int8", "dtype"),

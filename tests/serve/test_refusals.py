@@ -63,6 +63,7 @@ def schema(value):
         (TEXT, {"prompt": [4096]}, "out of range"),
         (TEXT, {"prompt": ["a"] * 65, "n": 2}, "128"),
         (TEXT, {"max_tokens": 0}, "echo"),
+        (TEXT, {"prompt": [5] * 2000, "n": 128, "echo": True, "logprobs": 20}, "over 4,000,000 log probabilities"),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
@@ -22,6 +23,7 @@ QUANTIZED = {"int8": Type.Q8_0, "int4": Type.Q4_0}
 _FLOATS = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
 _MAX_VISITS = 512  # llama.cpp's limit on layers, which counts every visit
 _QUANTIZED_AT_ONCE = 1 << 18  # weights; the library makes several float32 temporaries, which should stay in the cache
+_LONGEST_ROW = 1 << 13
 _RENAMED = {
     "norms_before.0": "attn_norm",
     "mixer.q_norm": "attn_q_norm",
@@ -140,8 +142,18 @@ def _encoded(name: str, value: Tensor, kind: Type) -> np.ndarray:
     for dtype, floats in _FLOATS.items():
         if kind == floats:
             return narrowed(value, dtype, name).contiguous().view(torch.uint8).numpy()
-    parts = value.flatten(0, -2).split(max(1, _QUANTIZED_AT_ONCE // value.shape[-1]))
-    return np.concatenate([gguf.quantize(part.float().numpy(), kind) for part in parts])
+    # Blocks follow each other across rows, and the library takes 16 rows at a time, so longer rows mean fewer calls.
+    rows = value.reshape(-1, math.gcd(value.numel(), _LONGEST_ROW))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        parts = rows.split(_QUANTIZED_AT_ONCE // rows.shape[1])
+        return np.concatenate(list(pool.map(lambda part: gguf.quantize(_widened(part), kind), parts)))
+
+
+def _widened(value: Tensor) -> np.ndarray:
+    """Without PyTorch's threads, which would spin against the pool's."""
+    if value.dtype == torch.bfloat16:
+        return (value.view(torch.uint16).numpy().astype(np.uint32) << 16).view(np.float32)
+    return value.numpy().astype(np.float32, copy=False)
 
 
 def _tensors(source: Weights) -> Iterator[tuple[str, Tensor]]:

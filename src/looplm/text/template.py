@@ -102,7 +102,9 @@ def _compile(source: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    return environment.from_string(source, {"raise_exception": _raise_exception, "strftime_now": _strftime_now})
+    template = environment.from_string(source, {"raise_exception": _raise_exception, "strftime_now": _strftime_now})
+    template.globals = dict(template.globals)  # Jinja copies them for each rendering, and its chain of maps is slow
+    return template
 
 
 class _GenerationTag(Extension):

@@ -25,6 +25,19 @@ from looplm.train.products import training_ops
 _recomputed: Callable[..., Any] = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, early_stop=False)
 
 
+def _row_noise(key: int, like: Tensor) -> Tensor:
+    """The host would take longer to draw a card's noise than the card takes for the step."""
+    if like.is_cuda:
+        return device_noise(key, like)
+    return torch.from_numpy(state_noise(key, like.numel())).to(like).view_as(like)
+
+
+def device_noise(key: int, like: Tensor) -> Tensor:
+    """The distribution of `state_noise`, by inverting its cumulative one."""
+    edge, generator = math.erf(3 / math.sqrt(2)), torch.Generator(like.device).manual_seed(key)
+    return torch.empty_like(like).uniform_(-edge, edge, generator=generator).erfinv_().mul_(math.sqrt(2))
+
+
 @dataclass(frozen=True)
 class Unrolling:
     loops: int
@@ -61,9 +74,7 @@ class Unrolled(Run):
         noise = x.new_zeros(()).expand_as(x)
         if std := self.network.spec.state_std:
             keys = (position_key(seed, first_row + row, -1) for row in range(len(x)))
-            noise = std * torch.stack([torch.from_numpy(state_noise(key, x[0].numel())) for key in keys]).to(x).view_as(
-                x
-            )
+            noise = std * torch.stack([_row_noise(key, x[0]) for key in keys])
         return self.through_loops(x, noise)[0]
 
     def readout(self, state: State) -> Tensor:
