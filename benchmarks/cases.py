@@ -31,6 +31,7 @@ from looplm.tune.drafter import fit_drafter
 
 NEW_TOKENS, STEADY_TOKENS, LONG_CONTEXT = 128, 32, 4096  # without speculation, every token takes as long
 SAMPLED = {"max_tokens": NEW_TOKENS, "temperature": 0.7, "top_k": 0, "top_p": 1, "ignore_eos": True}
+LOOKUP = "its n-gram lookup"
 Figure = tuple[str, str, float, float, float | None]  # work, against what, the two speeds, our passes per token
 
 
@@ -53,14 +54,20 @@ def plain_speed(llm: LLM, prompt: list[int], seed: int, tokens: int = STEADY_TOK
     return run(cold(llm, speculate=False), prompt, seed, max_tokens=tokens).tokens_per_second
 
 
-def _peer_turn(folder: Path, work: Path, method: str, *arguments) -> float:
+def _peer_turn(folder: Path, work: Path, *arguments) -> list[float]:
     from benchmarks.llama_cpp_cases import LlamaCppCases  # its threads stay out of our turns
 
-    return getattr(LlamaCppCases(folder, "Q8_0", usable_cores(), work), method)(*arguments)
+    return list(LlamaCppCases(folder, "Q8_0", usable_cores(), work).both_speeds(*arguments))
 
 
-def peer(folder: Path, work: Path, context: int, steps: int = STEADY_TOKENS, flash: bool = False) -> float:
-    return in_own_process(_peer_turn, folder, work, "plain_speed", context, steps, flash)
+def peer(folder: Path, work: Path, prompt: list[int], answer: list[int], steps: int = STEADY_TOKENS) -> list[float]:
+    """Its speed alone, and with its n-gram lookup."""
+    return in_own_process(_peer_turn, folder, work, prompt, answer, steps)
+
+
+def beside_peer(what: str, result: Result, theirs: list[float]) -> Iterator[Figure]:
+    yield figure(what, "llama.cpp", result, theirs[0])
+    yield figure(what, LOOKUP, result, theirs[1])
 
 
 def figure(work: str, against: str, result: Result, other: float) -> Figure:
@@ -98,8 +105,9 @@ def tuned(work: Path) -> Iterator[Figure]:
             text = text or results[name].token_ids
             assert results[name].token_ids == text, "speculation changed the tokens"
             if len(results) == 2:  # in the middle, since bandwidth drifts
-                theirs = peer(folder, work, len(prompt))
-        yield from (figure(f"Nanbeige shape, {name}", "llama.cpp", result, theirs) for name, result in results.items())
+                theirs = peer(folder, work, prompt, text)
+        for name, result in results.items():
+            yield figure(f"Nanbeige shape, {name}", "llama.cpp", result, theirs[0])
 
 
 def editing(work: Path) -> Iterator[Figure]:
@@ -109,9 +117,7 @@ def editing(work: Path) -> Iterator[Figure]:
         result, what = run(llm, prompt, seed, max_tokens=len(answer)), "Nanbeige shape, SmolLM2's edits (a projection)"
         assert result.token_ids == answer
         yield figure(what, "our plain decoding", result, plain_speed(llm, prompt, seed))
-        yield figure(what, "llama.cpp", result, peer(folder, work, len(prompt)))
-        lookup = in_own_process(_peer_turn, folder, work, "lookup_speed", prompt, answer)
-        yield figure(what, "llama.cpp with n-gram lookup", result, lookup)
+        yield from beside_peer(what, result, peer(folder, work, prompt, answer))
 
 
 def long(work: Path) -> Iterator[Figure]:
@@ -120,23 +126,21 @@ def long(work: Path) -> Iterator[Figure]:
         [small.prepare(PROMPTS["prose"], seed=n, **SAMPLED) for n in range(LONG_CONTEXT // NEW_TOKENS)]
     )
     prompt = [token for piece in pieces for token in piece.token_ids]
-    flash = max((False, True), key=lambda flash: peer(folder, work, LONG_CONTEXT, 4, flash))
     llms = {"": engine(folder), ", int8 cache": engine(folder, cache_dtype="int8")}
     for llm in llms.values():
         llm.engine.prefixes.limit = 1 << 40  # one prefill serves all rounds
     for seed in range(len(PROMPTS)):
         results = {name: run(llm, prompt, seed) for name, llm in llms.items()}
-        theirs = peer(folder, work, LONG_CONTEXT, 12, flash)
-        yield from (
-            figure(f"Ouro shape at 4,096 tokens{name}", "llama.cpp", each, theirs) for name, each in results.items()
-        )
+        theirs = peer(folder, work, prompt, results[""].token_ids, 12)
+        for name, result in results.items():
+            yield from beside_peer(f"Ouro shape at 4,096 tokens{name}", result, theirs)
 
 
 def _against_peer(what: str, folder: Path, work: Path, steps: int = STEADY_TOKENS) -> Iterator[Figure]:
     llm = engine(folder)
     for seed, kind in enumerate(PROMPTS):
         result = run(cold(llm), prompt := prompt_ids(llm, kind), seed)
-        yield figure(what, "llama.cpp", result, peer(folder, work, len(prompt), steps))
+        yield from beside_peer(what, result, peer(folder, work, prompt, result.token_ids, steps))
 
 
 def short(work: Path) -> Iterator[Figure]:
@@ -197,12 +201,16 @@ def report(figures: list[Figure]) -> str:
     for what, against, *numbers in figures:
         rounds.setdefault((what, against), []).append(numbers)
     rows = []
-    for names, numbers in rounds.items():
-        ours, theirs, passes = map(median, zip(*numbers, strict=True))
-        rows.append(
-            [*names, f"{ours:.1f}", f"{theirs:.1f}", with_spread(a / b for a, b, _ in numbers), f"{passes:.2f}"]
+    for (what, against), numbers in rounds.items():
+        (ours, theirs, passes), ratio = (
+            map(median, zip(*numbers, strict=True)),
+            with_spread(a / b for a, b, _ in numbers),
         )
-    return table(["Work", "Against", "Tokens/s", "Theirs", "Ratio (range)", "Passes per token"], rows)
+        if against == LOOKUP:
+            rows[-1][-1] = ratio
+        else:
+            rows.append([what, f"{ours:.1f}", f"{passes:.2f}", f"{against}, {theirs:.1f}", ratio, ""])
+    return table(["Work", "Tokens/s", "Passes per token", "Against", "Ratio (range)", f"Against {LOOKUP}"], rows)
 
 
 def main() -> None:

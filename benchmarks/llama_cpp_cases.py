@@ -2,28 +2,33 @@
 
 import ctypes
 from itertools import product, takewhile
+from operator import eq
 from time import perf_counter
 
 import llama_cpp
 import numpy as np
-from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from benchmarks.llama_cpp_peer import LlamaCpp
 
-_NGRAM_SIZES, _DRAFT_LENGTHS = (2, 4), (1, 2, 3, 7, 11)
+_NGRAM_SIZES, _DRAFT_LENGTHS = (1, 2, 3, 4, 6, 12), (1, 2, 3, 7, 11)
+_PASS_ROWS = (1, 2, 3, 4, 8, 12)
 
 
 class LlamaCppCases(LlamaCpp):
-    def lookup_speed(self, prompt: list[int], answer: list[int]) -> float:
-        """Tokens a second on a given answer, at the lookup's best settings for that very answer."""
-        self._skip_to(len(prompt), len(answer) + max(_DRAFT_LENGTHS), flash=False)
-        seconds = {rows: min(self._pass(len(prompt), rows) for _ in range(2)) for rows in (1, 2, 3, 4, 8, 12)}
+    def both_speeds(self, prompt: list[int], answer: list[int], steps: int) -> tuple[float, float]:
+        """Tokens a second, plain and with the lookup at its best settings for this very answer.
+
+        The second is worked out from the passes that the lookup would make, and the time of a pass of each size.
+        """
+        flash = max((False, True), key=lambda flash: self.plain_speed(len(prompt), max(2, steps // 16), flash))
+        plain = self.plain_speed(len(prompt), steps, flash)
+        times = [[self._pass(len(prompt), rows) for rows in _PASS_ROWS] for _ in range(3)]
+        shares = np.median([np.divide(each, each[0]) for each in times], 0)  # of a plain pass, since bandwidth drifts
         plans = [_lookup_passes(prompt, answer, *setting) for setting in product(_NGRAM_SIZES, _DRAFT_LENGTHS)]
-        best = min(plans, key=lambda plan: np.interp([n for _, n in plan], *zip(*seconds.items(), strict=True)).sum())
-        return (len(answer) - 1) / sum(self._pass(position, rows) for position, rows in best)
+        return plain, plain * (len(answer) - 1) / min(np.interp(plan, _PASS_ROWS, shares).sum() for plan in plans)
 
     def plain_speed(self, context: int, steps: int, flash: bool) -> float:
-        self._skip_to(context, steps, flash)
+        self._skip_to(context, max(steps, *_PASS_ROWS), flash)
         self._pass(context, 1)
         return steps / sum(self._pass(context + step, 1) for step in range(steps))
 
@@ -59,11 +64,14 @@ class LlamaCppCases(LlamaCpp):
         assert llama_cpp.llama_memory_seq_pos_max(llama_cpp.llama_get_memory(self.context), 0) == tokens - 1
 
 
-def _lookup_passes(prompt: list[int], answer: list[int], ngram: int, length: int) -> list[tuple[int, int]]:
-    """(position, rows) of each pass that the lookup makes to write `answer`."""
-    text, known, passes = np.array(prompt + answer), len(prompt) + 1, []
+def _lookup_passes(prompt: list[int], answer: list[int], ngram: int, length: int) -> list[int]:
+    """The rows of each pass that writes `answer`. The guesses are what followed the last `ngram` tokens last time."""
+    text, known, passes = prompt + answer, len(prompt) + 1, []
     while known < len(text):
-        guesses = LlamaPromptLookupDecoding(ngram, length)(text[:known])[: len(text) - known - 1]
-        passes.append((known - 1, 1 + len(guesses)))
-        known += 1 + len(list(takewhile(bool, guesses == text[known : known + len(guesses)])))
+        ends = (
+            end for end in range(known - 1, ngram - 1, -1) if text[end - ngram : end] == text[known - ngram : known]
+        )
+        guesses = text[next(ends, known) : known][: min(length, len(text) - known - 1)]
+        passes.append(1 + len(guesses))
+        known += 1 + len(list(takewhile(bool, map(eq, guesses, text[known:]))))
     return passes

@@ -152,3 +152,9 @@ def test_a_pass_that_is_shorter_than_the_guessing_makes_no_guesses():
     llm.engine.speculator.pass_cost = SetCost(5e-5, 1e-7)
     (result,) = llm.generate("It was late", **SAMPLED)
     assert result.stats.rows == result.stats.passes == 4 * 199
+
+
+def test_a_batch_decodes_before_any_pass_has_been_timed():
+    llm, prompts = looplm.LLM(folder("trained-ouro")), [[5, 6] * 40] * 8 + [[7] * 2000]
+    llm.engine.speculator.pass_cost = SetCost(0, 0)
+    assert {len(result.token_ids) for result in llm.generate(prompts, **SAMPLED | {"max_tokens": 8})} == {8}

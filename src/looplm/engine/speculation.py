@@ -75,7 +75,7 @@ class Speculator:
             return False
         loops, read = waiting.sequence.request.loops, self._read_seconds(waiting)
         first_loop = self._saving + read + loops * self.pass_cost.per_row
-        return (count + 1) * (1 - starting.reach / waiting.reach) / 2 < (loops - 1) * read / first_loop
+        return (count + 1) * (1 - starting.reach / waiting.reach) / 2 * first_loop < (loops - 1) * read
 
     def _read_seconds(self, node: Node) -> float:
         return self.pass_cost.fixed * self.cache_share * node.position
