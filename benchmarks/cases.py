@@ -20,6 +20,7 @@ from benchmarks.grow import SOURCES, grown
 from benchmarks.prompts import EDITS, FITTING, PROMPTS, prompt_ids
 from benchmarks.real_drafts import SMOLLM, real_drafts
 from benchmarks.scripted import script_drafts, script_text
+from benchmarks.timing import NEW_TOKENS, STEADY_TOKENS
 from benchmarks.turns import in_own_process, processor, table, with_spread
 from looplm import LLM, Result
 from looplm.checkpoint.reader import Checkpoint
@@ -29,7 +30,7 @@ from looplm.files import cache_root
 from looplm.machine import usable_cores
 from looplm.tune.drafter import fit_drafter
 
-NEW_TOKENS, STEADY_TOKENS, LONG_CONTEXT = 128, 32, 4096  # without speculation, every token takes as long
+LONG_CONTEXT = 4096
 SAMPLED = {"max_tokens": NEW_TOKENS, "temperature": 0.7, "top_k": 0, "top_p": 1, "ignore_eos": True}
 LOOKUP = "its n-gram lookup"
 Figure = tuple[str, str, float, float, float | None]  # work, against what, the two speeds, our passes per token
@@ -57,12 +58,12 @@ def plain_speed(llm: LLM, prompt: list[int], seed: int, tokens: int = STEADY_TOK
 def _peer_turn(folder: Path, work: Path, *arguments) -> list[float]:
     from benchmarks.llama_cpp_cases import LlamaCppCases  # its threads stay out of our turns
 
-    return list(LlamaCppCases(folder, "Q8_0", usable_cores(), work).both_speeds(*arguments))
+    return LlamaCppCases(folder, "Q8_0", usable_cores(), work).speeds(*arguments)
 
 
 def peer(folder: Path, work: Path, prompt: list[int], answer: list[int], steps: int = STEADY_TOKENS) -> list[float]:
     """Its speed alone, and with its n-gram lookup."""
-    return in_own_process(_peer_turn, folder, work, prompt, answer, steps)
+    return in_own_process(_peer_turn, folder, work, prompt, [answer] if answer else [], steps)
 
 
 def beside_peer(what: str, result: Result, theirs: list[float]) -> Iterator[Figure]:
@@ -77,6 +78,7 @@ def figure(work: str, against: str, result: Result, other: float) -> Figure:
 def tuned(work: Path) -> Iterator[Figure]:
     folder, drafts = grown("Nanbeige4.2-3B", work), real_drafts(work)["drafts"]
     llm = engine(folder)
+    llm.drafter_file = work / llm.drafter_file.name  # other benchmarks time the model as it comes
     if not llm.drafter_file.exists():
         began, prompts = perf_counter(), [llm.tokenizer.encode_chat([{"role": "user", "content": x}]) for x in FITTING]
         print(fit_drafter(llm, prompts), f"in {perf_counter() - began:.0f} s", file=sys.stderr)
@@ -88,7 +90,6 @@ def tuned(work: Path) -> Iterator[Figure]:
             fitted._replace(shortlist=torch.arange(0)),
             list(drafts.values())[-4],
         ),
-        "before `tune`": (None, None),
         "before `tune`, drafts as SmolLM2's": (None, drafts["no map"]),
     }
     for seed, kind in enumerate(PROMPTS):
@@ -105,7 +106,7 @@ def tuned(work: Path) -> Iterator[Figure]:
             text = text or results[name].token_ids
             assert results[name].token_ids == text, "speculation changed the tokens"
             if len(results) == 2:  # in the middle, since bandwidth drifts
-                theirs = peer(folder, work, prompt, text)
+                theirs = peer(folder, work, prompt, [])
         for name, result in results.items():
             yield figure(f"Nanbeige shape, {name}", "llama.cpp", result, theirs[0])
 
@@ -141,10 +142,6 @@ def _against_peer(what: str, folder: Path, work: Path, steps: int = STEADY_TOKEN
     for seed, kind in enumerate(PROMPTS):
         result = run(cold(llm), prompt := prompt_ids(llm, kind), seed)
         yield from beside_peer(what, result, peer(folder, work, prompt, result.token_ids, steps))
-
-
-def short(work: Path) -> Iterator[Figure]:
-    return _against_peer("Ouro shape", grown("Ouro-1.4B", work), work)
 
 
 def avx2(work: Path) -> Iterator[Figure]:
@@ -189,7 +186,7 @@ def busy(work: Path) -> Iterator[Figure]:
                 )
 
 
-CASES = {case.__name__: case for case in (tuned, editing, long, short, deep, avx2, unlooped, busy)}
+CASES = {case.__name__: case for case in (tuned, editing, long, deep, avx2, unlooped, busy)}
 
 
 def _figures(name: str, work: Path) -> list[Figure]:

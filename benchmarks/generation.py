@@ -14,6 +14,7 @@ from benchmarks.generation_report import plot, report
 from benchmarks.grow import SOURCES, grown
 from benchmarks.prompts import PROMPTS, prompt_ids
 from benchmarks.spoil import Drafts
+from benchmarks.timing import NEW_TOKENS, STEADY_TOKENS
 from benchmarks.traffic import bandwidth, bytes_per_token
 from benchmarks.turns import in_own_process, peak_memory, processor
 from looplm import LLM
@@ -26,7 +27,7 @@ PRECISIONS = {  # name -> bits, looplm's settings, llama.cpp's formats
     "int4": (4, {"quantize": "int4"}, ["Q4_0"]),
     "bf16": (16, {"dtype": "bfloat16"}, ["BF16", "F16"]),
 }
-NEW_TOKENS, PREFILL_TOKENS, EAGER_TOKENS, TRIAL_TOKENS = 128, 256, 24, 16
+PREFILL_TOKENS, EAGER_TOKENS, TRIAL_TOKENS = 256, 8, 16
 SPOILED_RATES = (0.75, 0.6, 0.4, 0.2)
 
 
@@ -37,30 +38,31 @@ def looplm_turn(folder: Path, precision: str, threads: int, kind: str, seed: int
     def fresh(speculate: bool = True) -> LLM:
         """Each figure starts from a cold cache, and from speculation that has measured nothing yet."""
         gc.collect()
-        return LLM(folder, threads=threads, speculate=speculate, **settings)
+        return LLM(folder, device="cpu", threads=threads, speculate=speculate, **settings)
 
     llm = fresh()
     prompt, spec = prompt_ids(llm, kind), llm.spec
     (text,) = llm.generate([prompt], **sampled)
-    figures = {"prompt": prompt, "decode": text.tokens_per_second, "passes": text.passes_per_token}
+    figures = {"prompt": prompt, "answers": [], "decode": text.tokens_per_second, "passes": text.passes_per_token}
     stream = llm.stream(list(islice(cycle(text.token_ids), PREFILL_TOKENS)), **sampled | {"max_tokens": 2})
     in_use = llm.weight_bytes + max(llm.engine.cache.bytes_in_use for _ in stream)
     figures |= {"prefill": PREFILL_TOKENS / stream.result.stats.prefill_seconds}
     figures |= {"in use": in_use, "peak": peak_memory()}
     del llm, stream
 
-    def speed(llm: LLM) -> float:
-        (result,) = llm.generate([prompt], **sampled)
-        assert result.token_ids == text.token_ids, "speculation changed the tokens"
+    def speed(llm: LLM, tokens: int = NEW_TOKENS) -> float:
+        (result,) = llm.generate([prompt], **sampled | {"max_tokens": tokens})
+        assert result.token_ids == text.token_ids[:tokens], "speculation changed the tokens"
         return result.tokens_per_second
 
-    figures["plain"] = speed(fresh(speculate=False))
-    limit = bandwidth(threads) / bytes_per_token(spec, bits, len(prompt) + NEW_TOKENS / 2, spec.loops)
+    figures["plain"] = speed(fresh(speculate=False), STEADY_TOKENS)
+    limit = bandwidth(threads) / bytes_per_token(spec, bits, len(prompt) + STEADY_TOKENS / 2, spec.loops)
     figures["share"] = figures["plain"] / limit
     if precision != "int8":
         return figures
 
-    figures["greedy"] = fresh().generate([prompt], **sampled | {"temperature": 0})[0].tokens_per_second
+    (greedy,) = fresh().generate([prompt], **sampled | {"temperature": 0})
+    figures |= {"greedy": greedy.tokens_per_second, "answers": [text.token_ids, greedy.token_ids]}
     figures |= {"agreement": [], "spoiled": {}}
     if not fresh().engine.speculator:
         return figures
@@ -78,11 +80,11 @@ def looplm_turn(folder: Path, precision: str, threads: int, kind: str, seed: int
     return figures
 
 
-def peer_turn(folder: Path, kind: str, threads: int, work: Path, prompt: list[int], count: int, prefill: bool) -> dict:
-    from benchmarks.llama_cpp_peer import LlamaCpp  # its threads stay out of the other turns
+def peer_turn(folder: Path, kind: str, threads: int, work: Path, job: tuple, prefill: bool) -> dict:
+    from benchmarks.llama_cpp_cases import LlamaCppCases  # its threads stay out of the other turns
 
-    peer = LlamaCpp(folder, kind, threads, work)
-    figures = {"format": kind, "decode": (count - 1) / peer.run(prompt, count).decode_seconds}
+    peer, prompt = LlamaCppCases(folder, kind, threads, work), job[0]
+    figures = {"format": kind} | dict(zip(("decode", "lookup", "greedy lookup"), peer.speeds(*job), strict=False))
     if prefill:
         figures["prefill"] = PREFILL_TOKENS / peer.run(list(islice(cycle(prompt), PREFILL_TOKENS)), 1).prefill_seconds
     return figures
@@ -97,14 +99,16 @@ def eager_turn(folder: Path, threads: int, prompt: list[int]) -> float | None:
 
 def warm_up(folder: Path, precision: str) -> None:
     """Compile the kernels and cache the quantised copy."""
-    LLM(folder, **PRECISIONS[precision][1])
+    LLM(folder, device="cpu", **PRECISIONS[precision][1])
 
 
 def prepare(folder: Path, threads: int, work: Path) -> dict:
     formats = {}
     for precision, (_, _, kinds) in PRECISIONS.items():
         in_own_process(warm_up, folder, precision)
-        trials = [in_own_process(peer_turn, folder, kind, threads, work, [1], TRIAL_TOKENS, False) for kind in kinds]
+        trials = [
+            in_own_process(peer_turn, folder, kind, threads, work, ([1], [], TRIAL_TOKENS), False) for kind in kinds
+        ]
         formats[precision] = max(trials, key=lambda trial: trial["decode"])["format"]
     return {"processor": processor(), "threads": threads, "formats": formats, "rounds": []}
 
@@ -115,9 +119,9 @@ def one_round(folder: Path, run: dict, work: Path) -> dict:
     for precision, peer_format in run["formats"].items():
         print(f"round {index + 1}, {kind}, {precision}", file=sys.stderr)
         ours = in_own_process(looplm_turn, folder, precision, threads, kind, index)
-        job = ours.pop("prompt"), NEW_TOKENS, precision != "bf16"
+        job = (ours.pop("prompt"), ours.pop("answers"), STEADY_TOKENS), precision != "bf16"
         found[precision] = {"looplm": ours, "peer": in_own_process(peer_turn, folder, peer_format, threads, work, *job)}
-    return found | {"eager": in_own_process(eager_turn, folder, threads, job[0])}
+    return found | {"eager": in_own_process(eager_turn, folder, threads, job[0][0])}
 
 
 def main() -> None:

@@ -6,12 +6,13 @@ from statistics import mean, median
 from benchmarks.turns import table, with_spread
 
 PUBLISHED_AGREEMENT = {"Ouro-1.4B": "0.91-0.98", "Nanbeige4.2-3B": "0.03-0.04, in one informal report"}
-WORK = {  # looplm's figure -> what it is called, and the peer's figure beside it
-    "decode": ("Decode", "decode"),
-    "greedy": ("Decode, greedy", "decode"),
-    "no n-grams": ("Decode, n-gram drafts off", "decode"),
-    "plain": ("Decode, `--no-speculate`", "decode"),
-    "prefill": ("Prefill of 256 tokens", "prefill"),
+WORK = {  # what it is called -> looplm's figure, and the peer's beside it
+    "Decode": ("decode", "decode"),
+    "Decode, against its n-gram lookup": ("decode", "lookup"),
+    "Decode, greedy, against that lookup": ("greedy", "greedy lookup"),
+    "Decode, n-gram drafts off": ("no n-grams", "decode"),
+    "Decode, `--no-speculate`": ("plain", "decode"),
+    "Prefill of 256 tokens": ("prefill", "prefill"),
 }
 
 
@@ -34,7 +35,7 @@ def _rates(agreements: list[list[float]]) -> str:
 
 def report(model: str, run: dict, is_grown: bool) -> str:
     rounds, speeds, limits = run["rounds"], [], []
-    for key, (work, peer_key) in WORK.items():
+    for work, (key, peer_key) in WORK.items():
         for precision, peer_format in run["formats"].items():
             turns = [each[precision] for each in rounds]
             if key in turns[0]["looplm"] and peer_key in turns[0]["peer"]:

@@ -15,17 +15,23 @@ _PASS_ROWS = (1, 2, 3, 4, 8, 12)
 
 
 class LlamaCppCases(LlamaCpp):
-    def both_speeds(self, prompt: list[int], answer: list[int], steps: int) -> tuple[float, float]:
-        """Tokens a second, plain and with the lookup at its best settings for this very answer.
+    def speeds(self, prompt: list[int], answers: list[list[int]], steps: int) -> list[float]:
+        """Tokens a second: plain, then for each answer with the lookup at its best settings for that very text.
 
-        The second is worked out from the passes that the lookup would make, and the time of a pass of each size.
+        Those are worked out from the passes that the lookup would make, and the time of a pass of each size.
         """
         flash = max((False, True), key=lambda flash: self.plain_speed(len(prompt), max(2, steps // 16), flash))
         plain = self.plain_speed(len(prompt), steps, flash)
+        if not answers:
+            return [plain]
         times = [[self._pass(len(prompt), rows) for rows in _PASS_ROWS] for _ in range(3)]
         shares = np.median([np.divide(each, each[0]) for each in times], 0)  # of a plain pass, since bandwidth drifts
-        plans = [_lookup_passes(prompt, answer, *setting) for setting in product(_NGRAM_SIZES, _DRAFT_LENGTHS)]
-        return plain, plain * (len(answer) - 1) / min(np.interp(plan, _PASS_ROWS, shares).sum() for plan in plans)
+
+        def best(answer: list[int]) -> float:
+            plans = [_lookup_passes(prompt, answer, *setting) for setting in product(_NGRAM_SIZES, _DRAFT_LENGTHS)]
+            return plain * (len(answer) - 1) / min(np.interp(plan, _PASS_ROWS, shares).sum() for plan in plans)
+
+        return [plain, *map(best, answers)]
 
     def plain_speed(self, context: int, steps: int, flash: bool) -> float:
         self._skip_to(context, max(steps, *_PASS_ROWS), flash)

@@ -25,6 +25,7 @@ class Drafts:
             return logits
 
         runner.logits, llm.engine.speculator.drafters = recording, lambda nodes, _head_is_read: nodes
+        llm.engine.fitter = None  # these are the loops' own drafts
         llm.generate([prompt], **options)
         self._vocab, self._temperature = llm.spec.vocab_size, options["temperature"]
         self._noise = np.random.default_rng(0).standard_normal(2 * self._vocab, np.float32)

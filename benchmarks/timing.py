@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+NEW_TOKENS = 128
+STEADY_TOKENS = 32  # enough without speculation, where every token takes as long
+
 
 class Timing(NamedTuple):
     prefill_seconds: float  # until the first new token's logits exist
