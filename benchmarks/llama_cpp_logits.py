@@ -1,0 +1,89 @@
+"""The logits of llama.cpp's Q8_0 and Q4_0: from itself, or from its arithmetic in PyTorch where it lacks a design."""
+
+import copy
+import ctypes
+import logging
+from pathlib import Path
+from unittest.mock import patch
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from looplm import Model
+from looplm.export import export
+from looplm.ops import reference
+
+
+def untied(model: Model) -> Model:
+    """With a head of its own, so that the peer too can quantise the head and keep the embedding as it is stored."""
+    apart = Model(model.spec.replace(tied_head=False), model.companions)
+    apart.assign(lambda name: (model.head.weight if name == "head.weight" else model.get_parameter(name)).detach())
+    return apart.eval()
+
+
+def real_logits(model: Model, kind: str, rows: list[list[int]], work: Path, mixed: bool = False) -> Tensor:
+    """Every matrix is `kind`, unless `mixed` lets llama.cpp give the head more bits, as it does by default."""
+    import llama_cpp
+
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+    llama_cpp.llama_backend_init()
+    exact, quantized = work / "exact.gguf", work / "quantized.gguf"
+    if not exact.exists():
+        export(untied(model), "gguf", exact, dtype="float32")
+    rules = llama_cpp.llama_model_quantize_default_params()
+    rules.ftype, rules.pure, rules.nthread = gguf.LlamaFileType[f"MOSTLY_{kind}"], not mixed, torch.get_num_threads()
+    rules.token_embedding_type = llama_cpp.GGML_TYPE_F32
+    if llama_cpp.llama_model_quantize(bytes(exact), bytes(quantized), ctypes.byref(rules)):
+        raise RuntimeError(f"llama.cpp could not quantise to {kind}")
+
+    peer = llama_cpp.llama_model_load_from_file(bytes(quantized), llama_cpp.llama_model_default_params())
+    settings = llama_cpp.llama_context_default_params()
+    settings.n_ctx = settings.n_batch = longest = max(map(len, rows))
+    settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+    settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED  # which may sum in float16
+    context, batch, found = (
+        llama_cpp.llama_init_from_model(peer, settings),
+        llama_cpp.llama_batch_init(longest, 0, 1),
+        [],
+    )
+    for row in rows:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
+        batch.n_tokens = len(row) - 1
+        for at, token in enumerate(row[:-1]):
+            batch.token[at], batch.pos[at], batch.n_seq_id[at], batch.seq_id[at][0], batch.logits[at] = (
+                token,
+                at,
+                1,
+                0,
+                1,
+            )
+        if status := llama_cpp.llama_decode(context, batch):
+            raise RuntimeError(f"llama_decode failed with status {status}")
+        shape = len(row) - 1, model.spec.vocab_size
+        found.append(torch.tensor(np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), shape)))
+    llama_cpp.llama_batch_free(batch)
+    llama_cpp.llama_free(context)
+    llama_cpp.llama_model_free(peer)
+    return torch.cat(found)
+
+
+def _rounded(x: Tensor, kind: str) -> Tensor:
+    form = gguf.GGMLQuantizationType[kind]
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(x.detach().contiguous().numpy(), form), form))
+
+
+@torch.no_grad()
+def modelled_logits(model: Model, kind: str, rows: list[list[int]]) -> Tensor:
+    """Weights rounded by the gguf library, inputs in Q8_0, and keys and values in float16."""
+    peer, linear, attend = copy.deepcopy(untied(model)), reference.linear, reference.attend
+    peer.head.weight = torch.nn.Parameter(peer.head.weight.clone())
+    for _, part, attribute in peer.places():
+        if attribute in part.matrices and not part.precise:
+            getattr(part, attribute).copy_(_rounded(getattr(part, attribute), kind))
+    with (
+        patch.object(reference, "linear", lambda x, weight: linear(_rounded(x, "Q8_0"), weight)),
+        patch.object(reference, "attend", lambda q, k, v, *rest: attend(q, k.half().float(), v.half().float(), *rest)),
+    ):
+        return torch.cat([peer(torch.tensor([row[:-1]])).logits[0] for row in rows])

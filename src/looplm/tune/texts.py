@@ -1,0 +1,127 @@
+"""The text that `tune` works on: prompts for the model to continue, or the user's data."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from looplm.data import Sources
+from looplm.data.corpus import tokenised
+from looplm.data.encoder import Encoder, Run
+from looplm.data.store import Store
+from looplm.errors import LooplmError
+from looplm.spec import ModelSpec
+from looplm.tasks import Task
+from looplm.text import Tokenizer
+
+HELD_OUT = 8  # texts
+_FEWEST_TOKENS, _ROW_TOKENS, _LONGEST_ROW = 1024, 256, 1024
+_OPENING_TOKENS, _LONGEST_PROMPT = 32, 128
+_QUESTIONS = (
+    "Explain why the sky is blue, and why sunsets are red.",
+    "A train covers 210 km in 2.5 hours. How far does it get in 4 hours? Show your steps.",
+    "Write a Python function that merges two sorted lists.",
+    "Write a short story about a lighthouse keeper who hears a knock at night.",
+    "What should I cook for six people, two of whom eat no meat?",
+    "Prove that the square root of 2 is irrational.",
+    "Write an email that asks a landlord to repair the heating.",
+    "What were the main causes of the French Revolution?",
+    "Why does this SQL return no rows? SELECT * FROM users WHERE email = NULL;",
+    "Ann is twice as old as Ben. In 6 years their ages add up to 45. How old are they?",
+    "Translate into French and German: The library closes early on Fridays.",
+    "How do vaccines work?",
+    "请用简单的话解释什么是通货膨胀。",
+    "Compare renting a flat with buying one, in a table.",
+    "Give me a JSON object that describes a book, and explain each field.",
+    "Plan three days in Lisbon on a small budget.",
+)
+_OPENINGS = (
+    "It was nearly dark when the two of them reached the bridge, and",
+    "The history of the printing press begins",
+    'import os\n\n\ndef find_files(folder, suffix):\n    """',
+    "Question: A shop sells pens in boxes of 12 for $3. What do 60 pens cost?\nAnswer:",
+    "In this paper, we show that",
+    "The city council voted on Tuesday to",
+    '"I never said that," she replied. "What I said was',
+    "Photosynthesis is the process by which",
+    "To install the program, first",
+    "Theorem. Every bounded sequence of real numbers has",
+    "Dear Sir or Madam,\n\nI am writing to",
+    "#include <stdio.h>\n\nint main(",
+    "La ciudad despertó aquella mañana con",
+    "Ingredients:\n- 2 cups of flour\n-",
+    "The best thing about this hotel was",
+    "Once upon a time there lived",
+)
+
+
+@dataclass(frozen=True)
+class Texts:
+    rows: list[list[int]]  # to fit and calibrate on
+    prompts: list[list[int]]  # held out, to measure on
+    answers: list[list[int]] | None  # what follows those; None where the model writes all that follows any row
+
+
+def own_texts(spec: ModelSpec, tokenizer: Tokenizer | None, new_tokens: int) -> Texts:
+    if tokenizer:
+        pairs = zip(_QUESTIONS, _OPENINGS, strict=True)
+        prompts = [
+            ids for question, opening in pairs for ids in (_asked(tokenizer, question), tokenizer.encode(opening))
+        ]
+    else:
+        prompts = np.random.default_rng(0).integers(spec.vocab_size, size=(4 * HELD_OUT, 2)).tolist()
+    prompts = [_shortened(prompt, spec, new_tokens) for prompt in prompts]
+    return Texts(prompts[HELD_OUT:], prompts[:HELD_OUT], None)
+
+
+def _asked(tokenizer: Tokenizer, question: str) -> list[int]:
+    with suppress(LooplmError):  # a base model has no chat template
+        return tokenizer.encode_chat([{"role": "user", "content": question}])
+    return tokenizer.encode(question + "\n")
+
+
+def _shortened(prompt: list[int], spec: ModelSpec, new_tokens: int) -> list[int]:
+    return prompt[-min(_LONGEST_PROMPT, spec.context - new_tokens) :]
+
+
+def given_texts(spec: ModelSpec, data: Sources, companions: Mapping[str, bytes], tokens: int, new_tokens: int) -> Texts:
+    """About `tokens` and the held-out texts, from all over each source."""
+    encoder = Encoder.from_companions(companions)
+    sources, runs, count = tokenised(data, encoder)[0], list[Run](), 0
+    drawn = [_drawn(source, encoder, min(_ROW_TOKENS, spec.context - 2), tokens) for source in sources]
+    while drawn and (count < tokens + HELD_OUT * _ROW_TOKENS or len(runs) < 4 * HELD_OUT):
+        if (run := next(source := drawn.pop(0), None)) is not None:
+            drawn.append(source)
+            runs += [run] * (run.length > 0)
+            count += min(run.length, _LONGEST_ROW)
+    if count < _FEWEST_TOKENS or len(runs) < 2:
+        needs = f"{_FEWEST_TOKENS:,} tokens or more, in text or in several examples"
+        raise LooplmError(f"tuning needs {needs}, and the data has {count:,}; without data the model writes its own")
+    spec.check_tokens(max(int(run.tokens.max()) for run in runs))
+    held = runs[: min(HELD_OUT, max(1, len(runs) // 4))]
+    starts = [min(_OPENING_TOKENS, run.length) if run.learned is None else _answer_start(run) for run in held]
+    return Texts(
+        [run.tokens[:_LONGEST_ROW].tolist() for run in runs[len(held) :]],
+        [_shortened(run.tokens[:start].tolist(), spec, new_tokens) for run, start in zip(held, starts, strict=True)],
+        [run.tokens[start : start + new_tokens].tolist() for run, start in zip(held, starts, strict=True)],
+    )
+
+
+def _answer_start(example: Run) -> int:
+    assert example.learned is not None
+    return 1 + int(example.learned[1:].argmax())
+
+
+def _drawn(source: Store | Task, encoder: Encoder, length: int, most: int) -> Iterator[Run]:
+    """Examples and stretches of text, in a fixed random order."""
+    if isinstance(source, Task):
+        yield from encoder.completions(source.problems("validation", 0, most // 8))
+        return
+    stretches = -(-len(source.text) // length)
+    count = stretches + source.examples
+    for index in np.random.default_rng(0).choice(count, min(count, most), replace=False).tolist():
+        if index < stretches:
+            yield Run(source.text[index * length : (index + 1) * length])
+        else:
+            yield source.example(index - stretches, source.facts.longest)
