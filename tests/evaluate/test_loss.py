@@ -180,7 +180,7 @@ def test_intervals_cover_the_truth_95_times_in_100():
     ("choices", "message"),
     [
         ({"loops": [1, 0]}, "loops must be a whole number"),
-        ({"quantize": "int3"}, "quantize must be none, int8 or int4"),
+        ({"quantize": "int3"}, "quantize must be none, int8, int4"),
         ({"dtype": "half"}, "dtype must be"),
         ({"kv": "shared-window"}, "need weights that the model does not have"),
         ({"exit_threshold": 2}, "exit_threshold must be"),

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from support import lively
@@ -18,7 +19,7 @@ def start(tmp_path_factory):
 
 
 def letters(example, response):
-    return sum(character.isascii() and character.isalpha() for character in response) / 3
+    return len(re.findall("[A-Za-z]", response.replace("think>", ""))) / 3
 
 
 @pytest.fixture

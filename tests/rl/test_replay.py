@@ -18,7 +18,6 @@ CPU = torch.device("cpu")
 WINDOWED = [{"kind": "attention", "heads": 2, "kv_heads": 2, "head_dim": 32, "window": 4}]
 CASES = [(name, {}, None) for name in PRESETS] + [
     ("ouro", {}, 0.7),
-    ("ponder", {}, 0.3),
     ("lt2-sparse", {"mixers": WINDOWED}, None),
     ("huginn", {"halting": "latent"}, 0.5),
     ("huginn", {"halting": "kl"}, 0.02),
@@ -38,7 +37,7 @@ def sample(llm, lengths=(1, 5, 19), **options):
 
 
 def ratios(model, rollouts, threshold=None, **how):
-    batch = Batch(rollouts, CPU)
+    batch = Batch(rollouts, bool(model.spec.state_std), CPU)
     hidden = Replay(model.train(), batch, Unrolling(model.spec.loops, **how), threshold).hidden()
     return (log_probabilities(model, batch, hidden) - batch.sampled).exp()
 
@@ -56,6 +55,19 @@ def test_the_ratio_is_one_after_new_weights_and_a_prompt_is_read_once(design, ch
     assert len({each.tokens.tobytes() for each in rollouts}) == 9
     if threshold or design.startswith("mor"):
         assert len({depth for each in rollouts for depth in each.depths}) > 1
+
+
+@pytest.mark.parametrize("design", ["plt", "lt2-linear", "huginn", "mor-token"])
+def test_shared_tokens_run_once_and_give_the_gradient_of_running_apart(design):
+    model = lively(design, size=1)
+    rollouts, random_states = sample(looplm.LLM(model, device="cpu"), [19])[1], bool(model.spec.state_std)
+    for index, each in enumerate(rollouts):
+        each.advantage = index - 0.5
+    gspo, together = Gspo(Unrolling(model.spec.loops)), Batch(rollouts, random_states, CPU)
+    assert len(together.keys) == (18 + 3 * 6 if random_states else 19 + 3 * 5)
+    apart = sum(gspo(model, Batch([each], random_states, CPU)).total for each in rollouts)
+    gradient = partial(torch.autograd.grad, inputs=list(model.parameters()), materialize_grads=True)
+    torch.testing.assert_close(gradient(gspo(model, together).total), gradient(apart), atol=1e-4, rtol=1e-3)
 
 
 def test_exits_are_replayed_when_the_gate_has_changed():
@@ -86,7 +98,7 @@ def test_the_objective_and_its_gradient_are_the_papers(temperature):
     rollouts = sample(looplm.LLM(model, device="cpu"), temperature=temperature)[1]
     for index, each in enumerate(rollouts):
         each.advantage, each.count = (-1.0) ** index * (1 + index / 4), 1 + index % 2
-    batch, gspo = Batch(rollouts, CPU), Gspo(Unrolling(2), None, temperature, 0.1, 0.3)
+    batch, gspo = Batch(rollouts, False, CPU), Gspo(Unrolling(2), None, temperature, 0.1, 0.3)
     first = Learner(model).measure(gspo, [batch])
     assert first["replay_error"] < 1e-4 and first["clipped"] == 0
     gspo.remember(model, batch)

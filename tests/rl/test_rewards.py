@@ -44,6 +44,7 @@ def test_a_task_is_checked_by_its_own_verifier():
         ("She has 5 * 250 of them.\n#### 1,250", "So she has 1250.", "So she has 250."),
         (0.5, "It is $\\boxed{\\frac{1}{2}}$.", "<think>\\boxed{0.5}</think>It is 2."),
         ("2\\sqrt{2}", "\\boxed{\\sqrt{8}}", "\\boxed{2}"),
+        (1e-5, "It is 0.00001", "It is 0.0001"),
         ("$18", "The answer is 18 dollars.", ""),
     ],
 )

@@ -29,7 +29,7 @@ def evaluate(
     exit_threshold: Annotated[_Swept, Option(help="The thresholds to sweep, such as 1,0.8,0.5.")] = None,
     halting: Annotated[_Swept, Option(help="The exit rules to sweep: latent, entropy, kl, minp-kl, argmax.")] = None,
     kv: Annotated[_Swept, Option(help="The KV rules to sweep, such as per-loop,last-loop,modulo:2.")] = None,
-    quantize: Annotated[_Swept, Option(help="Any of none,int8,int4.")] = None,
+    quantize: Annotated[_Swept, Option(help="Any of none,int8,int4,int8-calibrated,int4-calibrated.")] = None,
     dtype: Annotated[_Swept, Option(help="By default float32 for --data, and the checkpoint's for --task.")] = None,
     strategy: Annotated[_Swept, Option(help="The ways of solve to sweep: any of none,vote,best,refine.")] = None,
     samples: Annotated[_Swept, Option(help="The numbers of samples to sweep, such as 1,4,16.")] = None,

@@ -50,8 +50,7 @@ class Setting:
 
     @property
     def _rules(self) -> dict[str, Any]:
-        kind, _, slots = (self.kv or "").partition(":")
-        return {"halting": self.halting, "kv": {"kind": kind, "slots": slots} if slots else self.kv}
+        return {"halting": self.halting, "kv": self.kv}
 
     @cached_property
     def depth(self) -> int:
@@ -92,15 +91,18 @@ class Setting:
     def open(self) -> "LLM":
         from looplm.llm import LLM  # the kernels are slow to import, and exact loss does without them
 
-        choices = self._rules | {"initial_state": self.initial_state, "device": self.device or "auto"}
+        choices: dict[str, Any] = self._rules | {"initial_state": self.initial_state, "device": self.device or "auto"}
         llm = LLM(self.model, self.dtype, self.quantize, **choices)
         llm.generate([[0, 0]], max_tokens=3, ignore_eos=True)  # so that no timing includes compiling a kernel
         return llm
 
     def describe(self) -> dict[str, Any]:
         """What runs, with every default filled in. Options that cannot run are refused here."""
-        if self.quantize not in (None, "int8", "int4"):
-            raise LooplmError(f"quantize must be none, int8 or int4, not {self.quantize!r:.40}")
+        if self.quantize:
+            from looplm.engine.weights import QUANTIZED_BITS  # with the kernels
+
+            if self.quantize not in QUANTIZED_BITS:
+                raise LooplmError(f"quantize must be none, {', '.join(QUANTIZED_BITS)}, not {self.quantize!r:.40}")
         pick_device(self.device or "auto")
         checked_strategy(strategy=self.strategy, samples=self.samples)
         spec, dtype = self.spec, checked_dtype(self.dtype, self.checkpoint.dtype)

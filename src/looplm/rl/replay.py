@@ -1,7 +1,13 @@
-"""Runs rollouts through the trainer's model as the sampler ran them: the same depths, exits and initial states."""
+"""Runs rollouts through the trainer's model as the sampler ran them: the same depths, exits and initial states.
 
+A token that several rollouts reach by the same text, such as one of a group's prompt, is computed once. Only `Memory`
+crosses positions, so only there are the tokens spread out to a row for each rollout.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,10 +16,14 @@ from torch import Tensor
 from looplm.model.forward import Visit
 from looplm.model.network import Network
 from looplm.model.noise import position_key, state_noise
-from looplm.model.packed_memory import Entries
+from looplm.model.packed_memory import Entries, Layout, PackedMemory
 from looplm.model.rows import State
+from looplm.model.stage import Stage
 from looplm.results import Transcript
+from looplm.train.attention import WIDENED_CONTEXT, widened_attention
 from looplm.train.unroll import Unrolled, Unrolling
+
+_ROUND_TOKENS = 64  # PyTorch makes a kernel for each shape of product that it meets
 
 
 @dataclass
@@ -39,54 +49,96 @@ class Rollout:
     def response_tokens(self) -> int:
         return len(self.tokens) - self.prompt_tokens
 
-    def noise(self, width: int) -> np.ndarray:
-        """A group shares the states of all its prompt but the last token."""
+    def state_keys(self) -> list[int]:
+        """Of the initial states. A group shares those of all its prompt but the last token."""
         samples = [0] * (self.prompt_tokens - 1) + [self.sample] * self.response_tokens
-        return np.stack([state_noise(position_key(self.seed, each, at), width) for at, each in enumerate(samples)])
+        return [position_key(self.seed, sample, position) for position, sample in enumerate(samples)]
 
 
 class Batch:
-    """Rollouts as rows. They are padded on the right, where no real token looks, so they need no mask."""
+    """The distinct tokens of some rollouts, as [1, token], and where each stands in the rollouts' rows."""
 
-    def __init__(self, rollouts: Sequence[Rollout], device: torch.device) -> None:
-        self.rollouts, width = rollouts, max(len(each.tokens) for each in rollouts)
-        tokens, depths = np.zeros((len(rollouts), width), np.int64), np.ones((len(rollouts), width - 1), np.int64)
-        counted = np.zeros_like(depths, bool)
+    def __init__(self, rollouts: Sequence[Rollout], random_states: bool, device: torch.device) -> None:
+        width = max(len(each.depths) for each in rollouts)
+        places = np.zeros((len(rollouts), width), np.int64)  # padding is on the right, where no real token looks
+        known: dict[tuple[int, int, int], int] = {}  # (the token before, id, initial state) -> token
+        tokens, read = list[tuple[int, int, int, int]](), list[int]()
         for row, each in enumerate(rollouts):
-            tokens[row, : len(each.tokens)], depths[row, : len(each.depths)] = each.tokens, each.depths
-            counted[row, each.prompt_tokens - 1 : len(each.depths)] = True
-        ids, self.depths, self.counted = (torch.from_numpy(each).to(device) for each in (tokens, depths, counted))
-        self.ids, self.targets = ids[:, :-1], ids[:, 1:][self.counted]
-        self.owners, self.lengths = self.counted.nonzero()[:, 0], self.counted.sum(1)  # each target's row
-        figures = torch.tensor([(each.sampled, each.advantage, each.count) for each in rollouts], device=device)
-        self.sampled, self.advantages, self.counts = figures.unbind(1)
-        self.old: Tensor | None = None  # the mean log-probabilities before the step's first update; None until then
+            keys, path = each.state_keys() if random_states else [0] * len(each.depths), [-1]
+            for position, (token, depth, key) in enumerate(
+                zip(each.tokens.tolist(), each.depths.tolist(), keys, strict=False)
+            ):
+                path.append(known.setdefault((path[-1], token, key), len(known)))
+                if path[-1] == len(tokens):
+                    tokens.append((token, depth, position, row * width + position))
+            places[row, : len(keys)] = path[1:]
+            read += path[each.prompt_tokens :]
+        tokens += tokens[:1] * (-len(tokens) % _ROUND_TOKENS)
+
+        def tensor(values: Any) -> Tensor:
+            return torch.as_tensor(np.array(values), device=device)
+
+        self.keys, self.places, self.read = [key for *_, key in known], tensor(places), tensor(read)
+        self.ids, self.depths, self.positions, self._cells = tensor(tokens).T.contiguous().unsqueeze(1)
+        self.targets = tensor(np.concatenate([each.tokens[each.prompt_tokens :] for each in rollouts])).long()
+        self.lengths = tensor([each.response_tokens for each in rollouts])
+        self.owners = torch.repeat_interleave(self.lengths)  # the rollout of each target
+        figures = np.array([(each.sampled, each.advantage, each.count) for each in rollouts], np.float32)
+        self.sampled, self.advantages, self.counts = tensor(figures).unbind(1)
+        self.old: Tensor | None = None  # the mean log-probabilities before the step's first update, for a later one
+
+    def spread(self, x: Tensor) -> Tensor:
+        """[1, token, ...] to [rollout, position, ...]"""
+        return x[0].index_select(0, self.places.flatten()).unflatten(0, self.places.shape)
+
+    def gathered(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1).index_select(0, self._cells[0]).unsqueeze(0)
 
     def means(self, per_target: Tensor) -> Tensor:
-        return (
-            torch.zeros_like(self.counted, dtype=torch.float32).masked_scatter(self.counted, per_target).sum(1)
-            / self.lengths
-        )
+        return torch.zeros_like(self.sampled).index_add(0, self.owners, per_target) / self.lengths
+
+
+class _SpreadMemory(PackedMemory):
+    def __init__(self, batch: Batch, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._spread, self._gathered = batch.spread, batch.gathered
+
+    def attend(self, block: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
+        return self._gathered(super().attend(block, self._spread(q), self._spread(k), self._spread(v), local))
+
+    def recur(self, block: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
+        qkv, strength, log_decay = map(self._spread, (qkv, strength, log_decay))
+        return self._gathered(super().recur(block, qkv, taps, strength, log_decay))
+
+    def previous(self, hidden: Tensor) -> Tensor:
+        return self._gathered(super().previous(self._spread(hidden)))
 
 
 class Replay(Unrolled):
     """Each token leaves the loop where it did in the sampler, whatever the halting rule would say by now."""
 
     def __init__(self, network: Network, batch: Batch, how: Unrolling, exit_threshold: float | None) -> None:
-        super().__init__(network, batch.ids, None, None, how)
-        self.batch, self.cutoff = batch, network.spec.cutoff(exit_threshold)
+        super().__init__(network, batch.ids, batch.positions, None, how)
+        self.batch, self.cutoff, width = batch, network.spec.cutoff(exit_threshold), batch.places.shape[1]
         self.rows = [replace(self.rows[0], cutoff=self.cutoff)] * len(self.stages)
+        self.layout = Layout(torch.arange(width, device=batch.ids.device))
         self.rule = self._leaves if network.logit_rule else None
+        if batch.ids.is_cpu and width <= WIDENED_CONTEXT:
+            self.attend = widened_attention
 
     def hidden(self) -> Tensor:
         """What the head sees before each token of the responses, [target, width]."""
         x = self.network.embed(self.ids, self.rows[0]).float()
-        noise = x.new_zeros(()).expand_as(x)
+        noise = torch.zeros_like(x)
         if std := self.network.spec.state_std:
-            drawn = [torch.from_numpy(each.noise(x.shape[-1])) for each in self.batch.rollouts]
-            noise = std * torch.nn.utils.rnn.pad_sequence(drawn, batch_first=True).to(x)
+            drawn = np.stack([state_noise(key, x.shape[-1]) for key in self.batch.keys])
+            noise[0, : len(drawn)] = std * torch.from_numpy(drawn)
         x, read = self.through_loops(x, noise)
-        return (self.to_head(self.coda, x) if read is None else read)[self.batch.counted]
+        return (self.to_head(self.coda, x) if read is None else read)[0].index_select(0, self.batch.read)
+
+    def memory(self, stage: Stage, loop: int, active: Tensor | None, earlier: Entries) -> PackedMemory:
+        active, exits = None if active is None else self.batch.spread(active), self.cutoff != math.inf
+        return _SpreadMemory(self.batch, stage.spec, self.layout, loop, active, earlier, exits, self.attend)
 
     def compute(self, index: int, state: State, loop: int, active: Tensor | None, earlier: Entries) -> Visit:
         visit = super().compute(index, state, loop, active, earlier)

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from looplm.errors import LooplmError
@@ -90,6 +91,8 @@ def _maths() -> Reward:
 def _answer(example: Example) -> str:
     if not isinstance(answer := _field(example, ANSWERS), str | int | float):
         raise LooplmError(f"{example.place}: the answer must be text or a number, not {answer!r:.40}")
+    if isinstance(answer, float):
+        return format(Decimal(repr(answer)), "f")  # in LaTeX, the e of 1e-05 would be Euler's number
     return str(answer).rpartition("####")[2].strip()  # GSM8K puts its working first
 
 

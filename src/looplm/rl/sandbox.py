@@ -35,7 +35,7 @@ class Sandbox:
         if platform.machine() not in _DENIED:
             raise LooplmError(f"the code reward's sandbox runs on {' and '.join(_DENIED)}, not {platform.machine()}")
         self._seconds, self._bytes = seconds, megabytes << 20
-        python, libraries = os.path.realpath(sys.executable), os.path.join(sys.base_prefix, "lib")
+        python, libraries = os.path.realpath(vars(sys)["_base_executable"]), os.path.join(sys.base_prefix, "lib")
         readable = ["/usr/lib", "/usr/lib64", "/lib", "/lib64", libraries, sysconfig.get_path("stdlib"), python]
         self._command = [
             *(bwrap, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
@@ -56,8 +56,15 @@ class Sandbox:
                 file.write(content)
                 file.seek(0)
             command = [*self._command, "--seccomp", str(rules.fileno()), *self._python]
-            streams = given, subprocess.PIPE, subprocess.STDOUT
-            with subprocess.Popen(command, -1, None, *streams, env={}, pass_fds=[rules.fileno()]) as process:
+            with subprocess.Popen(
+                command,
+                stdin=given,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env={},
+                pass_fds=[rules.fileno()],
+                start_new_session=True,  # Ctrl-C lets the step end, and must not fail the programs that are running
+            ) as process:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(self._seconds)  # nothing is read until then, so a flood of output only blocks
                 late = process.poll() is None

@@ -1,5 +1,6 @@
 """A run of GSPO from start to end. Resuming, saving and stopping are the trainer's."""
 
+import json
 import math
 import os
 import time
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from looplm.checkpoint.generation import GENERATION_CONFIG
 from looplm.checkpoint.model import load
 from looplm.checkpoint.reader import Checkpoint
 from looplm.errors import LooplmError
@@ -32,7 +34,7 @@ from looplm.train.fitting import compute_dtype
 from looplm.train.folder import RunFolder
 from looplm.train.learner import Diverged, Learner
 from looplm.train.logs import Entry
-from looplm.train.prepare import flat, refuse_another, weights_digest
+from looplm.train.prepare import TRAINED_CONTEXT, flat, refuse_another, weights_digest
 from looplm.train.progress import Display
 from looplm.train.ranks import Ranks, joined
 from looplm.train.schedule import trained_spec
@@ -95,8 +97,9 @@ class Trainer(Sitting):
         if saved:
             refuse_another(saved["identity"], identity, folder, len(self.stages) == 1)
 
-        self.model.spec = trained_spec(spec, [stage.schedule for stage in self.stages], fresh=False)
-        llm = LLM(self.model, dtype, device=ranks.device, cache_bytes=run.cache_bytes or ranks.free_memory() // 4)
+        self._note_training()
+        device = run.device if ranks.count == 1 else ranks.device  # "auto" may find the CPU better for the engine
+        llm = LLM(self.model, dtype, device=device, cache_bytes=run.cache_bytes or ranks.free_memory() // 4)
         llm.engine.prefixes.limit = llm.engine.budget  # so that even the longest prompt stays for its whole group
         self.sampler, parameters = Sampler(llm, ranks, run.seed), sum(map(Tensor.numel, self.model.parameters()))
         if run.lora:
@@ -118,16 +121,27 @@ class Trainer(Sitting):
             self.record["defaults"].append(settings.model_dump(mode="json", exclude=set(own)))
             yield Stage(settings, problems, tokenizer)
 
+    def _note_training(self) -> None:
+        """The model is saved with the depths and the lengths that it has been trained at."""
+        schedules = [stage.schedule for stage in self.stages]
+        self.model.spec = trained_spec(self.model.spec, schedules, fresh=False)
+        generation = json.loads(self.model.companions.get(GENERATION_CONFIG, "{}"))
+        if TRAINED_CONTEXT in generation:  # which bounds an answer's length by default
+            generation[TRAINED_CONTEXT] = max(generation[TRAINED_CONTEXT], *(each.context for each in schedules))
+            self.model.companions[GENERATION_CONFIG] = json.dumps(generation, indent=2).encode()
+
     def finish(self) -> Summary | None:
         self._sit()
         if self.ranks.index:
             return None
         entries = list(self.logs.entries())
-        totals = (sum(entry[key] for entry in entries) for key in ("responses", "tokens", "seconds"))
+        responses, tokens, seconds = (
+            sum(entry[key] for entry in entries) for key in ("responses", "tokens", "seconds")
+        )
         tenth = math.ceil(len(entries) / 10)
-        rewards = (fmean(entry["reward"] for entry in part) for part in (entries[:tenth], entries[-tenth:]))
+        first, last = (fmean(entry["reward"] for entry in part) for part in (entries[:tenth], entries[-tenth:]))
         checks = entries[0].get("start_validation_reward"), entries[-1].get("validation_reward")
-        return Summary(self.steps, *totals, *rewards, *checks)
+        return Summary(self.steps, responses, tokens, seconds, first, last, *checks)
 
     def _state(self) -> dict[str, Tensor]:
         return super()._state() | {"problems drawn": self.drawn}
@@ -200,14 +214,15 @@ class Trainer(Sitting):
         return means | {"replay_error": updates[0]["replay_error"]}
 
     def _batches(self, stage: Stage, rollouts: list[Rollout]) -> list[Batch]:
-        """This rank's share, in rows of like length. A rank with none has one that counts for nothing."""
-        rollouts, ranks, schedule = sorted(rollouts, key=lambda each: -len(each.tokens)), self.ranks, stage.schedule
-        room, batches, start = schedule.micro_batch * schedule.context, [], 0  # the tokens that were found to fit
-        while start < len(rollouts):
-            rows = stage.settings.micro_batch or max(1, room // len(rollouts[start].tokens))
-            own = rollouts[start : (start := start + rows * ranks.count)][ranks.index :: ranks.count]
-            batches.append(Batch(own or [replace(rollouts[-1], count=0)], ranks.device))
-        return batches
+        """This rank's share. Neighbours have a prompt in common. A rank with none has one that counts for nothing."""
+        ranks, room = self.ranks, stage.schedule.micro_batch * stage.schedule.context  # the tokens that fit
+        rows = stage.settings.micro_batch or max(1, room // max(len(each.tokens) for each in rollouts))
+        count = ranks.count * math.ceil(len(rollouts) / rows / ranks.count)
+        parts = [rollouts[n * len(rollouts) // count : (n + 1) * len(rollouts) // count] for n in range(count)]
+        return [
+            Batch(part or [replace(rollouts[0], count=0)], bool(self.model.spec.state_std), ranks.device)
+            for part in parts[ranks.index :: ranks.count]
+        ]
 
     def _thriftier(self, index: int) -> str:
         return "try a smaller --micro-batch or --cache-bytes, or --recompute; the run resumes with them"

@@ -52,7 +52,7 @@ class Work:
         return "".join(f"{turn}\n\n" if n % 2 else turn for n, turn in enumerate(turns))
 
     def record(self, kind: Any, of: Step | None, prompt: Any, **fields: Any) -> Step:
-        self.steps.append(Step(len(self.steps), kind, of and of.index, prompt, **fields))
+        self.steps.append(Step(len(self.steps), kind, of.index if of else None, prompt, **fields))
         return self.steps[-1]
 
     def write(self, kind: Literal["draft", "revision", "critique"], jobs: list[Job]) -> Plan[list[Step]]:

@@ -31,11 +31,11 @@ class Countdown(Task):
     def draw(self, random: Random) -> Problem:
         while True:
             numbers = [random.randint(1, self.largest) for _ in range(self.numbers)]
-            target, steps = _play(numbers, random)
+            target, steps = play(numbers, random)
             if target <= self.target:
                 break
         while self.aimless:
-            result, steps = _play(numbers, random)
+            result, steps = play(numbers, random)
             if result <= self.target:
                 break
         return Problem(f"make {target} from {' '.join(map(str, numbers))}:", steps)
@@ -70,7 +70,7 @@ class Countdown(Task):
         return sum(2 * count * digits + 3 for count in range(2, self.numbers + 1))
 
 
-def _play(numbers: list[int], random: Random) -> tuple[int, str]:
+def play(numbers: list[int], random: Random) -> tuple[int, str]:
     """Random steps, and what they make."""
     pool, steps = list(numbers), []
     while len(pool) > 1:
