@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import mean
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,7 @@ from looplm.spec import preset
 from looplm.step_timer import random_step
 from looplm.text.constraint import Grammars
 from looplm.text.grammar import answer_grammar
+from looplm.train.compiling import keep_freed_memory
 
 PROMPT, SAMPLED = "It was late", {"temperature": 0.7, "seed": 0}
 FIRST_TOKEN = [PROMPT, "--max-tokens", 1]
@@ -96,6 +98,7 @@ def tokenising(bench: Bench) -> Iterator[Row]:
 def training(bench: Bench) -> Iterator[Row]:
     square = torch.randn(2048, 2048).bfloat16()
     rate, batches = 2 * len(square) ** 3 / bench.time(lambda x: x @ x, [square])[0], (1, 10)
+    keep_freed_memory()  # as the trainer does
     for name in looplm.PRESETS:
         spec, job, cli = preset(name, 3).replace(vocab_size=4096), Job(context=256, memory=1), []
         ours = bench.time(lambda step: step(), (random_step(spec, job, rows, min(rows, 5)) for rows in batches))
@@ -106,14 +109,18 @@ def training(bench: Bench) -> Iterator[Row]:
         yield Row(
             f"Training step, `{name}`", "256 / 2,560 tokens", "its FLOPs at a large product's rate", limit, ours, cli
         )
+    keep_freed_memory(False)
 
 
 def decoding(bench: Bench) -> Iterator[Row]:
     rate, counts, sizes = bandwidth(torch.get_num_threads()), (16, 160), "16 / 160 tokens"
 
     def timed(llm: LLM, name: str, *others: list[float]) -> Row:
-        ours = bench.time(lambda count: llm.generate([[5]], max_tokens=count, ignore_eos=True, **SAMPLED), counts)
-        limit = [count * bytes_per_token(llm.spec, 16, count / 2, llm.spec.loops) / rate for count in counts]
+        def generate(count: int) -> None:
+            depths[count] = mean(llm.generate([[5]], max_tokens=count, ignore_eos=True, **SAMPLED)[0].loops)
+
+        ours = bench.time(generate, depths := dict.fromkeys(counts, 0.0))
+        limit = [count * bytes_per_token(llm.spec, 16, count / 2, depth) / rate for count, depth in depths.items()]
         return Row(f"Decode, {name}", sizes, "plain decoding at memory's rate", limit, ours, *others)
 
     for name in looplm.PRESETS:

@@ -70,8 +70,9 @@ def test_parameters_of_any_design(name, ends, **choices):
 
 
 def counted(function):
-    grouped = {torch.ops.aten._grouped_mm: lambda a, b, *_, **__: 2 * a[0] * a[1] * b[-1]}
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=grouped) as counter:
+    unknown = (torch.ops.aten._grouped_mm, torch.ops.looplm.product)
+    products = dict.fromkeys(unknown, lambda a, b, *_, **__: 2 * a[0] * a[1] * b[-1])
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=products) as counter:
         function()
     return counter.get_total_flops()
 
