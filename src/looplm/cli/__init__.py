@@ -15,12 +15,15 @@ from looplm.cli.generate import generate
 from looplm.cli.inspect import inspect
 from looplm.cli.output import note
 from looplm.cli.plan import plan
+from looplm.cli.rl import rl
 from looplm.cli.serve import serve
+from looplm.cli.solve import solve
 from looplm.cli.train import train
+from looplm.cli.tune import tune
 from looplm.errors import LooplmError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, chat, serve, train, convert, export, plan, inspect):
+for command in (generate, chat, serve, solve, train, rl, convert, export, plan, inspect, tune):
     app.command()(command)
 app.command("eval")(evaluate)
 
