@@ -33,6 +33,11 @@ def digits(llm):
     return SHORT | {"max_tokens": 1, "logit_bias": bias, "temperature": 5}
 
 
+def ending(llm):
+    """Options under which it writes digits until the first 3."""
+    return digits(llm) | {"max_tokens": 30, "stop": "3", "seed": 1}
+
+
 def kinds(solution):
     return " ".join(step.kind for step in solution.steps)
 
@@ -75,7 +80,7 @@ def test_best_of_n_by_a_function_and_by_a_task(llm):
 
 
 def test_the_models_verdict_is_its_chance_of_yes_against_no(llm):
-    (best,) = solve(llm, "Why?", "best", samples=2, **SHORT)
+    (best,) = solve(llm, "Why?", "best", samples=2, **ending(llm))
     model, tokenizer, scores = looplm.load(OURO, device="cpu"), llm.tokenizer, []
     for verdict in best.steps[2:]:
         prompt, chances = tokenizer.encode_chat(verdict.prompt, enable_thinking=False), []
@@ -103,23 +108,29 @@ def test_refining_shows_the_feedback_and_stops_when_accepted(llm):
 def test_the_model_must_accept_several_times_in_a_row(llm, monkeypatch):
     signs = iter([1, -1, 1, 1, 1])
     monkeypatch.setattr("looplm.solve.work.math.tanh", lambda _: next(signs))
-    (solution,) = solve(llm, "Why?", "refine", passes=3, **SHORT)
+    (solution,) = solve(llm, "Why?", "refine", passes=3, **ending(llm))
     assert kinds(solution) == "draft" + " critique verdict" * 2 + " revision" + " critique verdict" * 3
     assert solution.verified and solution.steps[3].text.strip() in solution.steps[5].prompt[2]["content"]
 
 
+def test_the_model_is_not_asked_about_what_was_cut_off(llm):
+    (solution,) = solve(llm, "Why?", "refine", rounds=1, ignore_eos=True, **SHORT)
+    assert kinds(solution) == "draft verdict revision verdict" and not solution.verified
+    assert "cut off" in solution.steps[2].prompt[2]["content"]
+
+
 @given(st.sampled_from(["vote", "best", "refine"]), st.integers(1, 20), st.none() | st.integers(1, 4))
 def test_the_budget_is_never_passed(llm, strategy, budget, samples):
-    (solution,) = solve(llm, "Why?", strategy, budget=budget, samples=samples, **SHORT)
+    (solution,) = solve(llm, "Why?", strategy, budget=budget, samples=samples, **ending(llm) | {"max_tokens": 4})
     assert 0 < solution.tokens == sum(step.tokens for step in solution.steps) <= budget
     if not samples and strategy == "vote":
         assert solution.stopped == "budget" and solution.tokens > budget - 4
 
 
-def test_a_review_that_is_over_the_context_ends_the_work_but_keeps_the_draft():
+def test_a_review_that_is_over_the_context_ends_the_work_but_keeps_the_draft(llm):
     model = looplm.build("vanilla", size=1, vocab_size=4096, context=32)
     model.companions = looplm.load(OURO).companions
-    (solution,) = solve(looplm.LLM(model), "Why?", "refine", **SHORT)
+    (solution,) = solve(looplm.LLM(model), "Why?", "refine", **ending(llm))
     assert (kinds(solution), solution.stopped, solution.verified) == ("draft", "context", False)
 
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from looplm.llm import LLM, Messages, Prompt
 
 UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}  # whatever the checkpoint's defaults are
+_SAMPLES_AT_ONCE = 64
 
 
 class Group:
@@ -18,15 +19,24 @@ class Group:
 
     def __init__(self, llm: "LLM", prompt: "Prompt | Messages", samples: Iterable[int], **options: Any) -> None:
         self.samples = [llm.prepare(prompt, sample=index, **options) for index in samples]
-        self.transcripts, request = list(self.samples), self.samples[0].sequence.request
+        self.leader: Transcript | None = None
+        request = self.samples[0].sequence.request
         if len(self.samples) > 1 and (shared := request.prompt[:-1]):
             reading = replace(request, prompt=shared, max_tokens=0, sample=0, steering=None, logprobs=None)
             leader = Sequence(reading, list(shared), leads=True)
-            self.transcripts.insert(0, Transcript(leader, None))
+            self.leader = Transcript(leader, None)
             for sample in self.samples:
                 sample.sequence.leader = leader
 
 
 def complete(llm: "LLM", groups: Iterable[Group]) -> None:
-    """All in one batch."""
-    llm.complete([transcript for group in groups for transcript in group.transcripts])
+    """All in one batch. Requests start in order, so several prompts go first, while the prefix cache holds them."""
+    order, samples, held = list[Transcript](), list[Transcript](), 0
+    for group in groups:
+        size = llm.engine.bytes_needed(group.leader.sequence.request) if group.leader else 0
+        if len(samples) >= _SAMPLES_AT_ONCE or held + size > llm.engine.prefixes.limit // 4:
+            order += samples
+            samples, held = [], 0
+        order += [group.leader] if group.leader else []
+        samples, held = samples + group.samples, held + size
+    llm.complete(order + samples)

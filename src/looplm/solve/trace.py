@@ -11,7 +11,7 @@ class Step:
     index: int
     kind: Literal["draft", "revision", "critique", "verdict"]
     of: int | None  # the index of the draft or revision that it is about
-    prompt: Any  # text or messages; None for a checker's verdict
+    prompt: Any  # text or messages; None for a verdict that the model was not asked for
     text: str = ""
     reasoning: str = ""
     answer: str | None = None  # what a vote counts

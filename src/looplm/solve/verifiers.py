@@ -11,6 +11,7 @@ from looplm.tasks import Problem, Task
 
 _SHOWN = "Problem:\n{}\n\nProposed solution:\n{}\n\n"
 _CRITIQUE = "Check each step of the proposed solution, and name every mistake that you find.\n"
+_CUT_OFF = "It was cut off before its end, so be briefer."
 _VERDICT = "Is the proposed solution correct? Answer Yes or No.\nAnswer:"
 
 
@@ -57,6 +58,10 @@ class OwnJudgement:
     repeatable = False
 
     def review(self, work: Work, attempts: list[Step], explain: bool) -> Plan[list[Review]]:
+        cut = [Review(each, 0.0, _CUT_OFF) for each in attempts if each.finish_reason == "length"]
+        for attempt, score, feedback in cut:  # a model may well approve of half a solution
+            work.record("verdict", attempt, None, text=feedback, score=score)
+        attempts = [each for each in attempts if each.finish_reason != "length"]
         shown = {each.index: _SHOWN.format(work.problem, each.text) for each in attempts}
         notes: dict[int | None, str] = {}
         if explain:
@@ -70,7 +75,7 @@ class OwnJudgement:
             return work.conversation(shown[index] + _VERDICT)
 
         verdicts = yield from work.ask([(question(each.index), each) for each in attempts])
-        return [Review(work.steps[each.of or 0], each.score or 0, notes.get(each.of, "")) for each in verdicts]
+        return cut + [Review(work.steps[each.of or 0], each.score or 0, notes.get(each.of, "")) for each in verdicts]
 
 
 def open_verifier(given: Any, task: Task | None) -> Verifier:
