@@ -60,10 +60,13 @@ class SetCost(Cost):
         pass
 
 
-def with_costs(llm, row=0.002, read=0.0):
-    """Make speculation believe that a row and the head cost these shares of a pass. The default is reckless."""
+def with_costs(llm, row=0.002, read=0.0, cache=0.0):
+    """Make speculation believe that a row, the head and a cached token cost these shares of a pass.
+
+    The default is reckless.
+    """
     if speculator := llm.engine.speculator:
-        speculator.pass_cost = SetCost(1, row)
+        speculator.pass_cost, speculator.cache_share = SetCost(1, row), cache
         speculator.read_cost = speculator.draft_cost = SetCost(read, row / 20)
     return llm
 
