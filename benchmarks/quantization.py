@@ -19,6 +19,7 @@ from looplm.text import Tokenizer
 from looplm.tune.calibration import calibrate
 from looplm.tune.predictions import divergences, log_probabilities
 from looplm.tune.texts import own_texts
+from looplm.tune.tuning import CALIBRATION_TOKENS
 
 FIXTURES = Path(__file__).parent.parent / "tests" / "fixtures"
 MODELS = [str(FIXTURES / "trained-ouro"), str(FIXTURES / "trained-nanbeige"), "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -33,7 +34,7 @@ def compare(name: str, text: str, tokens: int, work: Path) -> None:
     with torch.no_grad():
         exact = torch.cat([model(torch.tensor([row[:-1]])).logits[0] for row in rows])
     # As `looplm tune` does it: on the model's own text, and so not on what is scored.
-    calibrate(checkpoint, own_texts(model.spec, tokenizer, 64).rows, True, 4096, torch.get_num_threads())
+    calibrate(checkpoint, own_texts(model.spec, tokenizer, 64).rows, True, CALIBRATION_TOKENS, torch.get_num_threads())
 
     def line(label: str, logits: torch.Tensor, peer: torch.Tensor | None = None) -> torch.Tensor:
         kl = divergences(exact, logits)
@@ -55,7 +56,8 @@ def compare(name: str, text: str, tokens: int, work: Path) -> None:
                 line("Q4_0 with llama.cpp's larger head", real_logits(model, kind, rows, work, mixed=True), peer)
         for quantize in (ours, f"{ours}-calibrated"):
             llm = looplm.LLM(name, quantize=quantize, device="cpu", store_quantized=False)
-            line(quantize, log_probabilities(llm, [row[:1] for row in rows], [row[1:] for row in rows]), peer)
+            texts = [row[:1] for row in rows], [row[1:] for row in rows]
+            line(quantize, log_probabilities(llm, *texts, [llm.spec.loops])[0], peer)
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from kernel_support import POOL, pack, run, seeds
 
 from looplm.ops import reference
+from looplm.ops.backend import CANDIDATES
 from looplm.ops.cpu.memory import allocate
 from looplm.ops.cpu.recorder import Recorder
 from looplm.ops.cpu.tape import Tape
@@ -114,7 +115,7 @@ def sample(logits, rule, keys):
     results = ops.sample(value, np.array([rule] * len(keys), np.float32), np.array(keys, np.uint64))
     ops.seal()
     ops.run(len(keys))
-    return results[:, :3].astype(int), results[:, 3:]
+    return results[:, :CANDIDATES].astype(int), results[:, CANDIDATES:]
 
 
 @given(
@@ -126,7 +127,7 @@ def test_sampling_matches(seed, key, rule):
     torch.manual_seed(seed)
     logits = 3 * torch.randn(1001) - 20
     (tokens,), (scores,) = sample(logits, rule, [key])
-    want = reference.sampling_scores(logits, *rule, key).topk(3)
+    want = reference.sampling_scores(logits, *rule, key).topk(CANDIDATES)
     assert tokens.tolist() == want.indices.where(want.values.isfinite(), -1).tolist()
     torch.testing.assert_close(torch.from_numpy(scores), want.values, atol=1e-3, rtol=1e-4)
 

@@ -77,12 +77,33 @@ def test_int8_keeps_nanbeige_within_the_stated_kl_and_stores_a_shared_matrix_onc
     (result,) = llm.generate([[300]], max_tokens=200, seed=0, temperature=1, ignore_eos=True)
     model = looplm.load(NANBEIGE)
     exact = model(torch.tensor([[300, *result.token_ids[:-1]]])).logits[0].detach()
-    got = log_probabilities(llm, [[300]], [result.token_ids])
+    (got,) = log_probabilities(llm, [[300]], [result.token_ids], [2])
     want = torch.nn.functional.kl_div(got, exact.log_softmax(1), reduction="batchmean", log_target=True)
     assert float(divergences(exact, got).mean()) == pytest.approx(float(want), rel=0.01)
     assert 0 < want < 5e-4
     numbers = sum(x.numel() for name, x in model.named_parameters() if x.ndim == 2 and name != "embedding")
     assert llm.weight_bytes == numbers * 8.5 / 8
+
+
+@pytest.mark.filterwarnings("ignore:loops=")
+@pytest.mark.parametrize(
+    ("name", "changes", "threshold"),
+    [
+        ("ouro", {}, 0.5),
+        ("huginn", {}, None),
+        ("huginn", {"halting": "kl"}, 0.05),
+        ("loopie", {}, None),
+        ("plt", {}, None),
+    ],
+)
+def test_each_loops_predictions_are_those_of_the_model_stopped_there(name, changes, threshold):
+    model, ids, depths = lively(name, loops=4, **changes), random_ids(1, 12).repeat(2, 1), [1, 2, 4]
+    got = log_probabilities(
+        looplm.LLM(model), ids[:, :3].tolist(), ids[:, 3:].tolist(), depths, exit_threshold=threshold
+    )
+    for depth, each in zip(depths, got, strict=True):
+        want = model(ids, depth, exit_threshold=threshold).logits[:, 2:-1].flatten(0, 1).log_softmax(1)
+        torch.testing.assert_close(each, want, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["ouro", "huginn", "loopie"])
@@ -96,7 +117,9 @@ def test_calibration_sees_the_inputs_of_every_loop(name, monkeypatch):
         return linear(x, weight)
 
     monkeypatch.setattr(reference, "linear", noting)
-    model(ids[:, :-1])
+    states = model(ids[:, :-1], keep_states=True).states
+    if model.spec.halting.kind == "gate":  # any loop's state may go to the head
+        seen["head.weight"] = [state["hidden"].detach().flatten(0, 1) for state in states]
     stored = load_file(report.file)
     seen.pop(None, None)  # an expert's
     for key, inputs in seen.items():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from looplm.checkpoint.reader import Checkpoint
 from looplm.engine.calibration_file import calibration_file, write_calibration
+from looplm.engine.runner import Row, Runner
 from looplm.llm import LLM
 from looplm.ops.cpu.backend import CpuBackend
 from looplm.ops.cpu.packing import PackedMatrix
@@ -75,8 +76,10 @@ def calibrate(
     checkpoint: Checkpoint, rows: Sequence[list[int]], generate: bool, tokens: int, threads: int, **loading: Any
 ) -> CalibrationReport:
     """On about `tokens` that the model writes after the prompts `rows`, or without `generate` on the rows."""
-    watcher = Watcher(threads)
-    llm = LLM(checkpoint.folder, speculate=False, prefix_cache=False, **loading | {"device": watcher})
+    loading["device"] = watcher = Watcher(threads)
+    llm = LLM(checkpoint.folder, speculate=False, prefix_cache=False, store_quantized=False, **loading)
+    if llm.spec.halting.kind in ("gate", "ponder") and not llm.spec.shape.coda:
+        _read_every_loop(llm.engine.runner)
     if generate:
         each = UNFILTERED | {"temperature": 1, "max_tokens": -(-tokens // _BATCH), "cap_tokens": True, "seed": 0}
         prompts = enumerate(islice(cycle(rows), _BATCH))
@@ -87,6 +90,18 @@ def calibrate(
     write_calibration(path, watcher.moments)
     seen = sum(result.prompt_tokens + len(result.token_ids) - 1 for result in results)
     return CalibrationReport(seen, watcher.rows, str(path))
+
+
+def _read_every_loop(runner: Runner) -> None:
+    """A gate trains every loop to predict, and then exits and drafts give the head each one's state."""
+    advance = runner.advance
+
+    def advance_and_read(rows: list[Row]) -> None:
+        advance(rows)
+        for _ in runner.read_logits([node for node, _ in rows if not node.done]):
+            pass
+
+    vars(runner)["advance"] = advance_and_read
 
 
 def _first(rows: Sequence[list[int]], tokens: int, longest: int) -> list[list[int]]:

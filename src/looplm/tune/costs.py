@@ -57,7 +57,8 @@ class Comparison:
         written = self._generate(llm, self.baseline)
         self._answers = texts.answers or [result.token_ids for result in written.results]
         self.scored_tokens = sum(map(len, self._answers))
-        self._exact = {depth: self._predict(llm, depth, None) for depth in depths_of(llm.spec.loops)}
+        self._depths = depths_of(llm.spec.loops)
+        self._exact = self._predict(llm, None)
 
     def measure(self, options: Sequence[Option], progress: Callable[[str], None]) -> list[Cost]:
         costs, written = [], []
@@ -82,22 +83,22 @@ class Comparison:
     def _measure(self, cost: Cost) -> Generated:
         llm = self._open(cost.option)
         written = self._generate(llm, cost)
-        # Under this rule a given text keeps every loop's keys and values, and would show no harm.
-        for depth, exact in self._exact.items() if llm.spec.kv.kind != "last-loop" else ():
-            ours = self._predict(llm, depth, cost.option.get("exit_threshold"))
+        if llm.spec.kv.kind == "last-loop":  # a given text keeps every loop's keys and values, and would show no harm
+            return written
+        predicted = self._predict(llm, cost.option.get("exit_threshold"))
+        for depth, exact, ours in zip(self._depths, self._exact, predicted, strict=True):
             agreement = (ours.argmax(1) == exact.argmax(1)).double().mean()
             cost.loops.append(LoopCost(depth, float(divergences(exact, ours).mean()), float(agreement)))
         return written
 
-    def _predict(self, llm: LLM, depth: int, threshold: float | None) -> Tensor:
+    def _predict(self, llm: LLM, threshold: float | None) -> Tensor:
         with warnings.catch_warnings(action="ignore", category=LooplmWarning):  # of a depth that was not trained
-            settings: dict[str, Any] = {"loops": depth, "exit_threshold": threshold}
-            return log_probabilities(llm, self._prompts, self._answers, torch.float16, **settings)
+            return log_probabilities(llm, self._prompts, self._answers, self._depths, torch.float16, threshold)
 
     def _generate(self, llm: LLM, cost: Cost) -> Generated:
         """The estimate of KL needs draws from the model's own distribution."""
         prompts = list(islice(cycle(self._prompts), HELD_OUT))
-        settings = UNFILTERED | {"temperature": 1, "ignore_eos": True, "logprobs": 1}
+        settings: dict[str, Any] = {**UNFILTERED, "temperature": 1, "ignore_eos": True, "logprobs": 1}
         settings["exit_threshold"] = cost.option.get("exit_threshold")
         llm.generate(prompts[0][-1:], max_tokens=8, seed=0, **settings)  # lets the engine time its passes
         texts = [llm.prepare(ids, max_tokens=self._new_tokens, seed=n, **settings) for n, ids in enumerate(prompts)]

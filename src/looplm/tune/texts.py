@@ -89,8 +89,9 @@ def given_texts(spec: ModelSpec, data: Sources, companions: Mapping[str, bytes],
     """About `tokens` and the held-out texts, from all over each source."""
     encoder = Encoder.from_companions(companions)
     sources, runs, count = tokenised(data, encoder)[0], list[Run](), 0
-    drawn = [_drawn(source, encoder, min(_ROW_TOKENS, spec.context - 2), tokens) for source in sources]
-    while drawn and (count < tokens + HELD_OUT * _ROW_TOKENS or len(runs) < 4 * HELD_OUT):
+    wanted = tokens + HELD_OUT * _ROW_TOKENS
+    drawn = [_drawn(source, encoder, min(_ROW_TOKENS, spec.context - 2), wanted) for source in sources]
+    while drawn and (count < wanted or len(runs) < 4 * HELD_OUT):
         if (run := next(source := drawn.pop(0), None)) is not None:
             drawn.append(source)
             runs += [run] * (run.length > 0)
@@ -114,9 +115,9 @@ def _answer_start(example: Run) -> int:
 
 
 def _drawn(source: Store | Task, encoder: Encoder, length: int, most: int) -> Iterator[Run]:
-    """Examples and stretches of text, in a fixed random order."""
+    """Examples and stretches of text, in a fixed random order: enough for `most` tokens."""
     if isinstance(source, Task):
-        yield from encoder.completions(source.problems("validation", 0, most // 8))
+        yield from encoder.completions(source.problems("validation", 0, most // 4))
         return
     stretches = -(-len(source.text) // length)
     count = stretches + source.examples

@@ -23,7 +23,7 @@ from looplm.tune.drafter import DrafterReport, fit_drafter
 from looplm.tune.options import MAX_OPTIONS, Option, check, usual_options
 from looplm.tune.texts import given_texts, own_texts
 
-_CALIBRATION_TOKENS = 4096  # many times a block's size; more changes little
+CALIBRATION_TOKENS = 4096  # many times a block's size
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,13 @@ def tune(
     progress("fitting the drafter")
     drafter = fit_drafter(llm, texts.rows, generate=data is None, tokens=tokens)
     running_on, backend, calibration = llm.running_on, llm.engine.backend, None
+    loading["device"] = backend.device  # "auto" would time some options on another
     del llm
     gc.collect()
     if isinstance(backend, CpuBackend):
         progress("calibrating")
         watched = loading | {"threads": backend.pool.threads}
-        calibration = calibrate(checkpoint, texts.rows, data is None, min(tokens, _CALIBRATION_TOKENS), **watched)
+        calibration = calibrate(checkpoint, texts.rows, data is None, min(tokens, CALIBRATION_TOKENS), **watched)
     stored = str(model), precision, running_on, drafter, calibration
     if not options:
         return Tuning(*stored, None, [], 0)

@@ -108,7 +108,8 @@ class ArmDot(_ByteProducts):
             return e.pick(x, x, range(which * x.type.count // 2, (which + 1) * x.type.count // 2))
 
         name, x = "llvm.aarch64.neon.sdot.v4i32.v16i8", half(e.b.bitcast(inputs, self.bytes), 0)
-        return e.pick(*(e.call(name, vector(I32, 4), half(sums, i), half(weights, i), x) for i in (0, 1)), range(8))
+        low, high = (e.call(name, vector(I32, 4), half(sums, i), half(weights, i), x) for i in (0, 1))
+        return e.pick(low, high, range(8))
 
 
 def products_for(path: str, bits: int, lanes: int) -> Products:

@@ -88,7 +88,7 @@ def mix(values: Floats) -> None:
 
 
 @helper
-def _level(steps: float, bits: int) -> float:
+def _level(steps: Any, bits: int) -> Any:
     lowest = f32(-(1 << bits - 1))
     level = np.rint(steps)
     level = level if level > lowest else lowest
@@ -96,7 +96,7 @@ def _level(steps: float, bits: int) -> float:
 
 
 @helper
-def _inverse(scale: float) -> float:
+def _inverse(scale: Any) -> Any:
     return f32(1) / scale if abs(scale) > f32(1e-37) else f32(0)
 
 
