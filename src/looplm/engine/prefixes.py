@@ -51,7 +51,8 @@ class Prefixes:
 
     def find(self, request: Request) -> tuple[Prefix | None, int]:
         """The prefix that spares a request the most tokens, and how many."""
-        key, tokens = self._key(request), np.array(request.prompt[: request.first_read])
+        tokens = np.array(request.prompt[: request.first_read])
+        key = self._key(request), *request.prompt[:SHORTEST]
         matches = ((prefix, self._match(prefix, key, tokens)) for prefix in reversed(self._kept))
         prefix, length = max(matches, key=lambda match: match[1], default=(None, 0))
         return (prefix, length) if length >= SHORTEST else (None, 0)
@@ -77,7 +78,8 @@ class Prefixes:
             return
         if not last or (length < len(request.prompt) and not self._rewinds):
             return
-        prefix = Prefix(self._key(request), np.array(sequence.tokens[:length]), last.hiddens, sequence.depths[:length])
+        key = self._key(request), *sequence.tokens[: min(length, SHORTEST)]  # so that most others differ at a glance
+        prefix = Prefix(key, np.array(sequence.tokens[:length]), last.hiddens, sequence.depths[:length])
         kept = next((other for other in self._kept if self._match(other, prefix.key, prefix.tokens) == length), prefix)
         sequence.prefix = kept if sequence.leads else None
         if kept is not prefix:

@@ -178,9 +178,9 @@ class Runner:
         logits = self._steered(nodes, head_output)
         readout.rules[:count] = [node.sequence.request.rule for node in nodes]
         readout.keys[:count] = [node.sequence.key(node.position + 1) for node in nodes]
-        *sampled, flags = readout.sample(count, self.unheard and self.unheard[1])
+        choices, all_scores, flags = readout.sample(count, self.unheard and self.unheard[1])
         self.hear_stops(flags)
-        for node, tokens, scores, row in zip(nodes, *sampled, logits, strict=True):
+        for node, tokens, scores, row in zip(nodes, choices, all_scores, logits, strict=True):
             if self.logit_rule and not node.done and not node.dropped:
                 stop, node.memo = self.logit_rule(torch.from_numpy(row), node.memo, node.sequence.request.cutoff)
                 if stop:

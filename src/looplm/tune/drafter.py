@@ -63,7 +63,8 @@ def fit_drafter(llm: LLM, rows: Sequence[list[int]], *, generate: bool = True, t
         write_drafter(llm.drafter_file, fitted)
     llm.use_drafter(fitted)
     note = f"Fitted a drafter for loop {', '.join(map(str, maps))}." if maps else "No loop drafts better with a map."
-    return DrafterReport(len(fitter), loops, len(fitted.shortlist), llm.drafter_file and str(llm.drafter_file), note)
+    file = str(llm.drafter_file) if llm.drafter_file else None
+    return DrafterReport(len(fitter), loops, len(fitted.shortlist), file, note)
 
 
 def _run(llm: LLM, rows: Sequence[list[int]], generate: bool, tokens: int, fitter: Fitter) -> None:
@@ -72,7 +73,7 @@ def _run(llm: LLM, rows: Sequence[list[int]], generate: bool, tokens: int, fitte
     if not generate:
         for row in rows:
             if (room := wanted - len(fitter)) > 0:
-                llm.generate([row[: min(room + 1, llm.spec.context - 2)]], max_tokens=2)
+                llm.generate([row[: min(room + 1, llm.spec.context - 2)]], max_tokens=2, seed=0)
         return
     for attempt in range(_BATCH if rows else 0):  # answers may end early
         if (room := wanted - len(fitter)) < tokens // 8 + 1:
