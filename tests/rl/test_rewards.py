@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from looplm.errors import LooplmError
+from looplm.errors import LooplmError, LooplmWarning
 from looplm.rl.problems import open_problems
 from looplm.rl.recipe import RlStage
 from looplm.rl.rewards import open_reward
@@ -51,6 +51,14 @@ def test_a_task_is_checked_by_its_own_verifier():
 def test_maths(rewards, answer, right, wrong):
     pytest.importorskip("math_verify")
     assert rewards({"Problem": "?", "Answer": answer}, right, wrong) == [1, 0]
+
+
+def test_answers_that_a_spreadsheet_has_changed(rewards):
+    pytest.importorskip("math_verify")
+    with pytest.raises(LooplmError, match="line 1: the answer must be LaTeX or a number, not '#N/A'"):
+        rewards({"question": "?", "answer": "#N/A"})
+    with pytest.warns(LooplmWarning, match=r"write 1\.5"):
+        rewards({"question": "?", "answer": "1.250,5"})
 
 
 RIGHT, WRONG = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a\n"

@@ -4,12 +4,13 @@ import copy
 import functools
 import json
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from looplm.errors import LooplmError
+from looplm.errors import LooplmError, LooplmWarning
 from looplm.machine import usable_cores
 from looplm.rl.problems import Example, Generated, Problems
 from looplm.rl.recipe import RlStage
@@ -19,6 +20,8 @@ from looplm.tasks import Problem
 
 ANSWERS = ("answer", "final_answer", "ground_truth", "solution", "completion", "response", "output")
 TESTS = ("tests", "test", "test_list")
+_NO_VALUE = re.compile(r"nan|n/a|null|#[a-z/0]+[!?]?", re.IGNORECASE)  # as spreadsheets and pandas mark one
+_LOCAL_NUMBER = re.compile(r"-?\d+(?:[.\s]\d{3})*(?:,\d\d?|\s\d{3})")
 _FENCED = re.compile(r"^ *```[ \t]*(?:python3?|py)?[ \t]*\n(.*?)^ *```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 
 
@@ -89,11 +92,17 @@ def _maths() -> Reward:
 
 
 def _answer(example: Example) -> str:
-    if not isinstance(answer := _field(example, ANSWERS), str | int | float):
-        raise LooplmError(f"{example.place}: the answer must be text or a number, not {answer!r:.40}")
+    answer = _field(example, ANSWERS)
+    if not isinstance(answer, str | int | float) or _NO_VALUE.fullmatch(str(answer).strip()):
+        raise LooplmError(f"{example.place}: the answer must be LaTeX or a number, not {answer!r:.40}")
     if isinstance(answer, float):
         return format(Decimal(repr(answer)), "f")  # in LaTeX, the e of 1e-05 would be Euler's number
-    return str(answer).rpartition("####")[2].strip()  # GSM8K puts its working first
+    text = str(answer).rpartition("####")[2].strip()  # GSM8K puts its working first
+    if _LOCAL_NUMBER.fullmatch(text):  # it may well be a list, so it is not refused
+        warnings.warn(
+            "answers are LaTeX, where 1,5 and 1 500 are two numbers each; write 1.5 or 1500", LooplmWarning, 1
+        )
+    return text
 
 
 def _tests(example: Example) -> str:
