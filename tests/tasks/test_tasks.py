@@ -74,6 +74,21 @@ def test_edit_distance_equals_its_recursive_definition():
         assert 7 <= len(first) <= len(second) <= 12
 
 
+def test_strings_keep_to_their_alphabet():
+    problems = open_task("edit-distance:alphabet=4").problems("train", 0, 50)
+    assert {letter for problem in problems for word in strings(problem) for letter in word} == set("abcd")
+
+
+@given(st.integers(1, 20), st.integers(2, 26), st.integers(1, 20), st.integers(0, 99))
+def test_recall_asks_for_a_keys_latest_digit_at_the_distance_given(earlier, keys, distance, index):
+    task = open_task(f"recall:length={earlier + distance},keys={keys},distance={distance}")
+    prompt, answer = task.problem("train", 0, index)
+    *pairs, (asked, _) = prompt.split()[1:]
+    assert len(pairs) == earlier + distance
+    assert dict(pairs)[asked] == answer
+    assert [key for key, _ in reversed(pairs)].index(asked) == distance - 1
+
+
 def test_lcs_equals_a_search_of_all_subsequences():
     for problem in open_task("lcs:length=6").problems("train", 0, 100):
         first, second = ({c for n in range(10) for c in combinations(word, n)} for word in strings(problem))
@@ -152,6 +167,7 @@ def test_a_sudoku_has_one_solution_and_it_is_the_answer(size, height, blanks):
         ("parity:bits=3", "unknown setting 'bits'; it has length, shortest"),
         ("parity:length=many", "length: Input should be a valid integer"),
         ("addition:shortest=9", "shortest is more than length"),
+        ("recall:distance=13", "distance is more than length"),
         ("sudoku:size=5", "size must be 4, 6 or 9"),
         ("sudoku:blanks=70", "at most 55 blanks"),
         ("parity:length=1", "too few problems"),

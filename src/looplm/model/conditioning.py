@@ -11,6 +11,7 @@ from looplm.ops import reference
 from looplm.spec.axes import Rope
 
 _CODE_WIDTH = 256
+_CODE_RATES = frequencies(Rope(), _CODE_WIDTH)  # made in a block, it would break the compiled graph
 
 
 def add_step_code(x: Tensor, rows: Rows) -> Tensor:
@@ -32,7 +33,7 @@ class Modulation(Part):
 
     def forward(self, rows: Rows) -> list[tuple[Tensor, Tensor]]:
         """(input gain, output gate) for the mixer and for the MLP."""
-        table = reference.waves(torch.arange(rows.loop_limit, device=device_of(rows)), frequencies(Rope(), _CODE_WIDTH))
+        table = reference.waves(torch.arange(rows.loop_limit, device=device_of(rows)), _CODE_RATES)
         for index in range(3):
             weight, bias = getattr(self, f"weight{index}"), getattr(self, f"bias{index}")
             table = reference.linear(F.silu(table) if index else table, weight) + bias

@@ -68,10 +68,13 @@ class Run:
         self.masses: list[Tensor] = []
         self.states: list[State] = []
 
+    def memory(self, stage: Stage, loop: int, active: Tensor | None, earlier: Entries) -> PackedMemory:
+        return PackedMemory(stage.spec, self.layout, loop, active, earlier, self.cutoff != math.inf, self.attend)
+
     def compute(self, index: int, state: State, loop: int, active: Tensor | None, earlier: Entries) -> Visit:
         """A visit, which changes nothing in the run."""
         stage, rows, losses = self.stages[index], self.rows[index], list[Tensor]()
-        memory = PackedMemory(stage.spec, self.layout, loop, active, earlier, self.cutoff != math.inf, self.attend)
+        memory = self.memory(stage, loop, active, earlier)
         fresh = stage(state, replace(rows, memory=memory, loop=rows.loop + loop, balance_losses=losses))
         return Visit(fresh, memory.entries, losses)
 

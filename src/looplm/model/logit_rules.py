@@ -12,19 +12,23 @@ from torch import Tensor
 LogitRule = Callable[[Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
 
 
+def _wide(x: Tensor) -> Tensor:
+    return x.float() if x.is_mps else x.double()  # MPS has no float64
+
+
 def _entropy(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
     entropy = torch.special.entr(logits.softmax(-1)).sum(-1)
     return (entropy - (math.inf if before is None else before)).abs() < cutoff, entropy
 
 
 def _kl(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
-    now = logits.double().log_softmax(-1)  # the cutoffs lie near float32's rounding of this sum
+    now = _wide(logits).log_softmax(-1)  # the cutoffs lie near float32's rounding of this sum
     before = torch.full_like(now, -math.log(now.shape[-1])) if before is None else before
     return (before.exp() * (before - now)).sum(-1).clamp(min=0) < cutoff, now
 
 
 def _min_p_kl(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
-    probabilities = logits.double().softmax(-1)
+    probabilities = _wide(logits).softmax(-1)
     unlikely = probabilities < 0.1 * probabilities.amax(-1, keepdim=True)
     return _kl(probabilities.masked_fill(unlikely, 1 / logits.shape[-1]).log(), before, cutoff)
 

@@ -5,6 +5,7 @@ from pydantic import ValidationError
 from looplm.errors import LooplmError
 from looplm.tasks.countdown import Countdown
 from looplm.tasks.counting import Addition, Parity
+from looplm.tasks.recall import Recall
 from looplm.tasks.strings import CommonSubsequence, EditDistance
 from looplm.tasks.sudoku import Sudoku
 from looplm.tasks.task import Part, Problem, Task
@@ -12,7 +13,7 @@ from looplm.tasks.task import Part, Problem, Task
 __all__ = ["TASKS", "Part", "Problem", "Task", "is_task", "open_task"]
 
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Parity, Addition, EditDistance, CommonSubsequence, Countdown, Sudoku)
+    task.name: task for task in (Parity, Addition, EditDistance, CommonSubsequence, Countdown, Sudoku, Recall)
 }
 
 

@@ -15,12 +15,14 @@ INSERTION, SUBSTITUTION = 2, 3  # a deletion costs what an insertion does
 class _Pair(Task):
     length: Annotated[int, Field(ge=4, le=256)] = 10  # of one string; the other has 3 fewer to 2 more
     letters: Annotated[int, Field(ge=3, le=26)] = 10  # a problem uses from 3 to this many
+    alphabet: Annotated[int, Field(ge=3, le=26)] | None = None  # they are among the first this many; by default 26
 
     @abstractmethod
     def measure(self, first: list[str], second: list[str]) -> int: ...
 
     def draw(self, random: Random) -> Problem:
-        alphabet = random.sample(ascii_lowercase, random.randint(3, self.letters))
+        allowed = ascii_lowercase[: self.alphabet]
+        alphabet = random.sample(allowed, random.randint(3, min(self.letters, len(allowed))))
         first, related = random.choices(alphabet, k=self.length), random.random() >= 0.4
         lengths, second = range(self.length - 3, self.length + 3), first
         while second == first or len(second) not in lengths:

@@ -24,6 +24,7 @@ class Problem(NamedTuple):
 class Task(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
     name: ClassVar[str]
+    needs_reference: ClassVar[bool] = True  # whether `accepts` compares with `Problem.answer`
 
     @abstractmethod
     def draw(self, random: Random) -> Problem:
