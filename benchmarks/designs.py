@@ -32,7 +32,7 @@ Row = tuple[str, str]
 
 def engine(model: Model | ModelSpec, **settings) -> LLM:
     model = random_model(model) if isinstance(model, ModelSpec) else model
-    return LLM(model, quantize="int8", speculate=False, prefix_cache=False, **settings)
+    return LLM(model, device="cpu", quantize="int8", speculate=False, prefix_cache=False, **settings)
 
 
 def started(llm: LLM, context: int, **options) -> Stream:

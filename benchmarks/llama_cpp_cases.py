@@ -29,6 +29,7 @@ class LlamaCppCases(LlamaCpp):
 
         def best(answer: list[int]) -> float:
             plans = [_lookup_passes(prompt, answer, *setting) for setting in product(_NGRAM_SIZES, _DRAFT_LENGTHS)]
+            plans.append([1] * (len(answer) - 1))  # off, where every setting loses
             return plain * (len(answer) - 1) / min(np.interp(plan, _PASS_ROWS, shares).sum() for plan in plans)
 
         return [plain, *map(best, answers)]

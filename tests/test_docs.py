@@ -52,7 +52,8 @@ def readers_folder(tmp_path, monkeypatch):
     "page",
     ["README.md"]
     + [
-        f"docs/{name}.md" for name in ("usage", "designs", "inspecting", "data", "training", "converting", "evaluation")
+        f"docs/{name}.md"
+        for name in ("usage", "designs", "inspecting", "data", "training", "converting", "evaluation", "tuning")
     ],
 )
 def test_python_examples(page, readers_folder):

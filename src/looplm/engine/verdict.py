@@ -28,10 +28,15 @@ def conclude(prediction: Prediction) -> None:
         child.chance = 1.0
 
 
+def log_total(shifted: np.ndarray) -> np.float64:
+    """The log-sum-exp of one row of logits, whose largest is 0."""
+    return np.log(np.exp(shifted).sum(dtype=np.float64))
+
+
 def _logprobs(logits: np.ndarray, token: int, count: int) -> dict[int, float]:
     """The token's own, then the likeliest tokens', as the model gives them: before penalties and temperature."""
     shifted = logits - logits.max()
-    total = np.log(np.exp(shifted).sum(dtype=np.float64))
+    total = log_total(shifted)
     best = [int(shifted.argmax())] if count == 1 else []
     if count > 1:
         best = np.argpartition(-shifted, min(count, len(shifted) - 1))[:count].tolist()

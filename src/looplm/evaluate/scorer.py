@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from looplm.engine.verdict import log_total
 from looplm.errors import LooplmError
 
 if TYPE_CHECKING:
@@ -80,8 +81,7 @@ class Scorer:
             for nodes, logits in engine.runner.read_logits(resting):
                 logits -= logits.max(1, keepdims=True)
                 own = logits[range(len(nodes)), [node.sequence.request.prompt[node.position + 1] for node in nodes]]
-                # Row by row and in float64, as the engine sums: a depth must score the same alone and in a sweep.
-                logprobs = own - np.log([row.sum(dtype=np.float64) for row in np.exp(logits, out=logits)])
+                logprobs = own - np.array([log_total(row) for row in logits])
                 for node, logprob, likeliest in zip(nodes, logprobs.tolist(), (own == 0).tolist(), strict=True):
                     early[node.sequence, node.position, node.loop] = logprob, likeliest, node.loop
             seconds += perf_counter() - start
