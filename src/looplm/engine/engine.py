@@ -50,7 +50,6 @@ class Engine:
         speculates = speculate and can_speculate and backend.keeps_rows_apart
         self.speculator = Speculator(self.runner.cache_share) if speculates else None
         self.fitter = self._new_fitter()
-        self.refits = True  # whether the fitter does more than collect
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self._untimed: deque[_Pass] = deque()
@@ -149,7 +148,7 @@ class Engine:
             speculator.pass_cost.observe(rows, pass_seconds / reading)
             if read:
                 (speculator.read_cost if is_final else speculator.draft_cost).observe(read, read_seconds)
-            if self.fitter is not None and self.refits and speculator.can_pay:
+            if self.fitter is not None and speculator.can_pay:
                 if self.fitter.refit_when_due(pass_seconds):
                     speculator.forget_drafts()
                 if self.fitter.is_done:

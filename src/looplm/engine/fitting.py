@@ -37,7 +37,8 @@ def can_fit(runner: Runner) -> bool:
 
 
 class Fitter:
-    def __init__(self, runner: Runner, most_tokens: int = _MOST_TOKENS) -> None:
+    def __init__(self, runner: Runner, most_tokens: int = _MOST_TOKENS, only_collects: bool = False) -> None:
+        self._only_collects = only_collects
         self._runner, self._most_tokens, self._last = runner, most_tokens, runner.spec.loops
         self._states: dict[int, list[Array]] = {loop: [] for loop in (*_LOOPS, self._last) if loop <= self._last}
         self._fitted_on, self._seconds_a_token, self._worked = 0, 0.0, 0.0
@@ -67,7 +68,7 @@ class Fitter:
         self._worked += seconds
         count = len(self) if self._fitted_on else _FIRST_TOKENS
         has_enough = len(self) >= max(count, min(2 * self._fitted_on, self._most_tokens))
-        if not has_enough or count * self._seconds_a_token > _TIME_SHARE * self._worked:
+        if self._only_collects or not has_enough or count * self._seconds_a_token > _TIME_SHARE * self._worked:
             return False
         began, trials = perf_counter(), self.trials(_TRIAL_TOKENS, count)
         maps = helpful_maps(trials)

@@ -48,7 +48,7 @@ class Runner:
         self.loops_at_once = any(stage.carry.from_previous_position for stage in modules)
         self.logit_rule, self._state_std = network.logit_rule, spec.state_std
         self.row_passes = 0  # through looped stages
-        # A GPU runs behind the host. Reading every row that may have left is cheaper than waiting to hear which have.
+        # A GPU runs behind the host. Reading every row that may have left spares a wait to hear which have.
         self.defers_stops = backend.device.type != "cpu"
         self.unheard: tuple[list[Node], Array] | None = None  # the last pass's nodes, and their flags on the device
 

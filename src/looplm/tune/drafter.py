@@ -41,15 +41,15 @@ def fit_drafter(llm: LLM, rows: Sequence[list[int]], *, generate: bool = True, t
     if not engine.speculator or not can_fit(engine.runner):
         return DrafterReport(0, [], 0, None, "No drafter: this design has no early loop that one could improve.")
     engine.prefixes.clear()
-    online, fitter = engine.fitter, Fitter(engine.runner, 2 * tokens)
-    engine.fitter, engine.refits = fitter, False
+    online, fitter = engine.fitter, Fitter(engine.runner, 2 * tokens, only_collects=True)
+    engine.fitter = fitter
     try:
         split = len(rows) - max(1, len(rows) // 8)
         _run(llm, rows[:split], generate, tokens, fitter)
         seen = len(fitter)
         _run(llm, rows[split:], generate, min(512, tokens // 4), fitter)
     finally:
-        engine.fitter, engine.refits = online, True
+        engine.fitter = online
     if len(fitter) < _FEWEST_TOKENS:
         raise LooplmError(f"a drafter needs {_FEWEST_TOKENS} tokens or more, and the text gave {len(fitter)}")
     trials = fitter.trials(len(fitter) - seen if 0 < seen < len(fitter) else len(fitter) // 8, len(fitter))
