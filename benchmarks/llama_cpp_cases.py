@@ -80,5 +80,5 @@ def _lookup_passes(prompt: list[int], answer: list[int], ngram: int, length: int
         )
         guesses = text[next(ends, known) : known][: min(length, len(text) - known - 1)]
         passes.append(1 + len(guesses))
-        known += 1 + len(list(takewhile(bool, map(eq, guesses, text[known:]))))
+        known += 1 + len(list(takewhile(bool, map(eq, guesses, text[known:], strict=False))))
     return passes

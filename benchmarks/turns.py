@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-def in_own_process(function: Callable[..., T], *arguments: Any) -> T:
+def in_own_process[T](function: Callable[..., T], *arguments: Any) -> T:
     """No engine's threads or memory outlive its turn."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()

@@ -9,15 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from looplm.errors import LooplmError, LooplmWarning
 from looplm.machine import available_memory, in_words, parse_bytes
-
-if TYPE_CHECKING:
-    from looplm.ops.backend import Backend
+lazy from looplm.ops.backend import Backend
+lazy from looplm.ops.cpu.backend import CpuBackend
+lazy from looplm.ops.cuda.backend import TritonBackend
+lazy from looplm.ops.tensor.backend import TensorBackend
 
 CPU = torch.device("cpu")
 _OLDEST_CARD = (8, 0)  # Ampere, the first with bfloat16
@@ -99,8 +99,8 @@ def _runs_our_kernels(card: torch.device) -> bool:
 
 
 def open_backend(
-    device: "str | torch.device | Backend", threads: int, quantized: bool, numbers: int = 0, bits: int = 32
-) -> "Backend":
+    device: str | torch.device | Backend, threads: int, quantized: bool, numbers: int = 0, bits: int = 32
+) -> Backend:
     """For the engine, with `numbers` weights of `bits` each."""
     if hasattr(device, "recorder"):
         return device  # type: ignore[return-value]
@@ -121,16 +121,11 @@ def open_backend(
     return _backend(chosen, threads)
 
 
-def _backend(device: torch.device, threads: int) -> "Backend":
+def _backend(device: torch.device, threads: int) -> Backend:
     """Each is imported when needed: Triton may be absent, and Numba is slow to import."""
     if device.type == "cpu":
-        from looplm.ops.cpu.backend import CpuBackend
-
         return CpuBackend(threads)
     if device.type == "mps":
-        from looplm.ops.tensor.backend import TensorBackend
-
         return TensorBackend(device)
-    from looplm.ops.cuda.backend import TritonBackend
 
     return TritonBackend(device)

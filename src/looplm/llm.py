@@ -28,8 +28,8 @@ from looplm.ops.cpu.backend import CpuBackend
 from looplm.results import Chunk, Result, Stream, Transcript
 from looplm.text import Tokenizer
 
-Prompt = str | abc.Sequence[int]
-Messages = abc.Sequence[abc.Mapping[str, Any]]
+type Prompt = str | abc.Sequence[int]
+type Messages = abc.Sequence[abc.Mapping[str, Any]]
 
 MAX_THREADS = 1024
 
@@ -158,7 +158,7 @@ class LLM:
             self.engine.reload(self._network)
             self._checkpoint = self.drafter_file = None  # these weights are no longer those
 
-    def _run(self, transcripts: list[Transcript]) -> abc.Generator[Chunk, None, None]:
+    def _run(self, transcripts: list[Transcript]) -> abc.Generator[Chunk]:
         """Step the engine, which advances other callers' sequences too, until these have ended."""
         queued, started = deque(transcripts), list[Transcript]()
         try:

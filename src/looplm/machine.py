@@ -43,7 +43,7 @@ def parse_bytes(size: str) -> int:
         if not re.fullmatch(r"[0-9]*\.?[0-9]+ *[A-Za-z]*", size.strip()):  # pydantic would read 1,5GB as 1 byte
             raise ValueError
         return int(TypeAdapter(ByteSize).validate_python(size, strict=False))
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise LooplmError(f"{size!r:.40} is not a size such as 500MB or 4GiB") from None
 
 

@@ -45,7 +45,7 @@ class Options(BaseModel):
         return self
 
     @classmethod
-    def merged(cls, defaults: dict[str, Any], given: dict[str, Any]) -> "Options":
+    def merged(cls, defaults: dict[str, Any], given: dict[str, Any]) -> Options:
         """A setting given as None counts as left out."""
         unset = {name for name, value in given.items() if value is None and name in cls.model_fields}
         unset |= {name for name in ("logprobs", "prompt_logprobs") if given.get(name) is False}

@@ -93,7 +93,7 @@ def _joined(pieces: list[Piece]) -> Piece:
 class Stream(Iterator[Chunk]):
     """Chunks as they come. `result` is whole at the end. Closing or dropping a stream frees its cache."""
 
-    def __init__(self, chunks: Generator[Chunk, None, None], result: Result) -> None:
+    def __init__(self, chunks: Generator[Chunk], result: Result) -> None:
         self._chunks, self.result = chunks, result
 
     def __next__(self) -> Chunk:

@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Any
 
 from looplm.errors import LooplmError
 
-T = TypeVar("T")
 _REQUIRED: Any = object()
 
 GENERATION_KEYS = {"eos_token_id", "do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
@@ -38,7 +37,7 @@ class Config:
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
-    def get(self, key: str, kind: type[T], default: T = _REQUIRED) -> T:
+    def get[T](self, key: str, kind: type[T], default: T = _REQUIRED) -> T:
         self._unread.discard(key)
         if key not in self._values:
             if default is _REQUIRED:
@@ -54,7 +53,7 @@ class Config:
             raise LooplmError(f"{self._prefix}{key} must be positive, not {value}")
         return value
 
-    def section(self, key: str) -> "Config":
+    def section(self, key: str) -> Config:
         self._sections.append(Config(self.get(key, dict, {}), f"{self._prefix}{key}."))
         return self._sections[-1]
 

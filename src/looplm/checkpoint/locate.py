@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+lazy from huggingface_hub import hf_hub_download, snapshot_download
+lazy from huggingface_hub.utils import tqdm
+
 from looplm.errors import LooplmError
 
 DEMO = Path(__file__).parent.parent / "demo"
@@ -33,9 +36,6 @@ def locate(model: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
 
 
 def _download(model: str, patterns: list[str]) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download  # slow to import, and a folder does not need it
-    from huggingface_hub.utils import tqdm
-
     class OnlyIfSlow(tqdm):
         """A snapshot shows its bars even when every file is cached."""
 

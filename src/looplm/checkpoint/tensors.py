@@ -34,7 +34,7 @@ class Stored:
         with reading(self.path), safe_open(self.path, "pt") as file:
             return file.get_tensor(self.name)
 
-    def equals(self, other: "Stored") -> bool:
+    def equals(self, other: Stored) -> bool:
         parts = (
             slice(at, at + _COMPARED_AT_ONCE) for at in range(0, torch.Size(self.shape).numel(), _COMPARED_AT_ONCE)
         )

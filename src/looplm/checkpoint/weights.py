@@ -15,7 +15,7 @@ from looplm.checkpoint.reader import Checkpoint
 from looplm.plan import parameters
 from looplm.spec import ModelSpec
 
-ModelLike = str | os.PathLike[str] | Model
+type ModelLike = str | os.PathLike[str] | Model
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Weights:
     companions: dict[str, bytes]
 
     @classmethod
-    def of(cls, model: ModelLike) -> "Weights":
+    def of(cls, model: ModelLike) -> Weights:
         if isinstance(model, Model):
             values = {name: value.detach() for name, value in model.named_parameters()}
             return cls(model.spec, lambda name: values[name].cpu(), model.embedding.dtype, dict(model.companions))
@@ -41,7 +41,7 @@ class Weights:
         return model.eval()
 
     @contextmanager
-    def shown(self, what: str) -> Iterator["Weights"]:
+    def shown(self, what: str) -> Iterator[Weights]:
         """The same weights. On a terminal, reading them moves a progress bar."""
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:

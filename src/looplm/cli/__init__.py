@@ -46,7 +46,7 @@ def main() -> NoReturn:
         _fail(str(error), 1)
     except MemoryError:
         _fail("out of memory", 1)
-    except (KeyboardInterrupt, typer.Abort):
+    except KeyboardInterrupt, typer.Abort:
         sys.exit(130)
     except BrokenPipeError:  # the reader has gone, as `head` does; flushing at exit would fail again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

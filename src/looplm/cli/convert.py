@@ -10,6 +10,10 @@ from typer import Option
 from looplm.cli.output import note
 from looplm.cli.settings import ModelArgument
 from looplm.errors import LooplmError
+lazy from looplm import convert as methods
+lazy from looplm.checkpoint.translation import read_spec
+lazy from looplm.creating import creating
+lazy from looplm.plan import block_applications, parameters
 
 Method = Literal["upcycle", "retrofit", "tie", "unroll"]
 _METHODS = (
@@ -33,10 +37,6 @@ def convert(
     as_json: Annotated[bool, Option("--json", help="Print the figures as one line of JSON.")] = False,
 ) -> None:
     """Make a looped model from a pretrained plain one."""
-    from looplm import convert as methods
-    from looplm.checkpoint.translation import read_spec
-    from looplm.creating import creating
-    from looplm.plan import block_applications, parameters
 
     function = getattr(methods, method)
     given = {"loops": loops, "prelude": prelude, "core": core, "coda": coda, "rank": rank, "order": order, "norm": norm}

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
+lazy from rich.console import Console
 
 from looplm.cli.output import note
 from looplm.cli.settings import DeviceOption, JsonOption
+lazy from looplm.evaluate import Accuracy, Harness, Loss, grid, report, sweep
+lazy from looplm.tasks import is_task
 
 _Swept = list[str] | None
 _TAKES = {
@@ -52,7 +55,6 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Measure loss or accuracy. Lists of settings are swept in every combination."""
-    from looplm.tasks import is_task
 
     if (data is None) == (task is None):
         raise BadParameter("give either --data FILE or --task NAME")
@@ -82,10 +84,6 @@ def evaluate(
 
     if verifier and not {"best", "refine"} & set(axes["strategy"]):
         raise BadParameter("--verifier has an effect only with --strategy best or refine")
-
-    from rich.console import Console
-
-    from looplm.evaluate import Accuracy, Harness, Loss, grid, report, sweep
 
     if plot:
         report.check_plot(plot)

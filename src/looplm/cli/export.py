@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from looplm.cli.settings import ModelArgument
+lazy from looplm.export import export as write
 
 
 def export(
@@ -19,6 +20,5 @@ def export(
     ] = False,
 ) -> None:
     """Write a model for transformers or llama.cpp."""
-    from looplm.export import export as write
 
     print(f"{out}: architecture {write(model, format.lower(), out, dtype=dtype, quantize=quantize, unroll=unroll)}")

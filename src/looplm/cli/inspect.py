@@ -10,6 +10,11 @@ from typer import Argument, Option
 
 from looplm.cli.output import introduce, note
 from looplm.cli.settings import DeviceOption, ModelArgument, read_prompt
+lazy from looplm.checkpoint.model import load
+lazy from looplm.creating import creating, require_unused
+lazy from looplm.devices import describe, explaining_memory
+lazy from looplm.inspect import page, terminal, trace
+lazy from looplm.tables import print_all
 
 
 def inspect(
@@ -30,16 +35,10 @@ def inspect(
     ] = False,
 ) -> None:
     """Show what each loop makes of each token: a summary here, and the whole of it in an HTML page."""
-    from looplm.creating import creating, require_unused
 
     if out:
         require_unused(out := out.expanduser(), folder=False)
     given = read_prompt(prompt, ids)
-
-    from looplm.checkpoint.model import load
-    from looplm.devices import describe, explaining_memory
-    from looplm.inspect import page, terminal, trace
-    from looplm.tables import print_all
 
     loaded = load(model, dtype, device=device, initial_state=initial_state, halting=halting)
     with explaining_memory("shorten the prompt, or use --device cpu"):

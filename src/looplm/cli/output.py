@@ -4,11 +4,10 @@ import json
 import re
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
-if TYPE_CHECKING:
-    from looplm.llm import LLM
-    from looplm.results import Result, Stream
+lazy from looplm.llm import LLM
+lazy from looplm.results import Result, Stream
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -22,7 +21,7 @@ def note(line: str) -> None:
     write(line + "\n", sys.stderr)
 
 
-def show(stream: "Stream", as_json: bool, as_ids: bool = False) -> "Result":
+def show(stream: Stream, as_json: bool, as_ids: bool = False) -> Result:
     """Print a stream as it comes, and then how fast it was."""
     with stream:
         thinking = False
@@ -50,7 +49,7 @@ def show(stream: "Stream", as_json: bool, as_ids: bool = False) -> "Result":
     return result
 
 
-def introduce(model: str, llm: "LLM | None" = None) -> None:
+def introduce(model: str, llm: LLM | None = None) -> None:
     if llm:
         note(f"Running on {llm.running_on}.")
     if model == "demo":

@@ -4,16 +4,22 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from looplm.cli.output import note
 from looplm.errors import LooplmError
-
-if TYPE_CHECKING:
-    from looplm.plan.report import Job
-    from looplm.spec import ModelSpec
+lazy from looplm.checkpoint.translation import read_spec
+lazy from looplm.creating import creating, require_unused
+lazy from looplm.machine import available_memory, parse_bytes
+lazy from looplm.plan import text
+lazy from looplm.plan.match import match
+lazy from looplm.plan.report import DEFAULT_CONTEXT, Job, report
+lazy from looplm.plan.text import report_tables
+lazy from looplm.spec import PRESETS, ModelSpec, design
+lazy from looplm.step_timer import default_dtype, step_seconds
+lazy from looplm.tables import print_all
 
 Source = Annotated[str, Argument(metavar="MODEL_OR_DESIGN", help="A MODEL, a design's name, or a TOML design.")]
 Whole = int | None
@@ -43,8 +49,6 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print the figures as one line of JSON.")] = False,
 ) -> None:
     """Parameters, FLOPs, cache and memory, from the config alone."""
-    from looplm.machine import available_memory, parse_bytes
-    from looplm.plan.report import DEFAULT_CONTEXT, Job, report
 
     matching: dict[str, Any] = {"measure": measure or None, "batch": batch, "candidate": candidate or None, "out": out}
     decoding: dict[str, Any] = {"prompt": prompt, "sequences": sequences, "quantize": quantize}
@@ -58,8 +62,6 @@ def plan(
         batch = _MATCH_BATCH if batch is None else batch
         micro_batch = (batch // 4 if batch > 0 and batch % 4 == 0 else 1) if micro_batch is None else micro_batch
     if measure and not dtype:
-        from looplm.step_timer import default_dtype
-
         dtype = default_dtype()
     job = Job(
         context=min(spec.context, _MATCH_CONTEXT if match else DEFAULT_CONTEXT) if context is None else context,
@@ -77,17 +79,11 @@ def plan(
     elif as_json:
         print(json.dumps(report(spec, job, loops)))
     else:
-        from looplm.plan.text import report_tables
-        from looplm.tables import print_all
-
         name = f"{os.path.basename(os.path.abspath(source))} (width {spec.width})"
         print_all(report_tables(name, report(spec, job, loops)))
 
 
-def _spec(source: str, size: int | None, loops: int | None) -> "ModelSpec":
-    from looplm.checkpoint.translation import read_spec
-    from looplm.spec import PRESETS, design
-
+def _spec(source: str, size: int | None, loops: int | None) -> ModelSpec:
     if source in PRESETS or source.lower().endswith(".toml"):
         changes = {name: value for name, value in {"size": size, "loops": loops}.items() if value is not None}
         return design(os.path.expanduser(source), **changes)
@@ -99,13 +95,8 @@ def _spec(source: str, size: int | None, loops: int | None) -> "ModelSpec":
 
 
 def _match(
-    spec: "ModelSpec", job: "Job", batch: int, candidates: list[str], measure: bool, out: Path | None, as_json: bool
+    spec: ModelSpec, job: Job, batch: int, candidates: list[str], measure: bool, out: Path | None, as_json: bool
 ) -> None:
-    from looplm.creating import creating, require_unused
-    from looplm.plan import text
-    from looplm.plan.match import match
-    from looplm.tables import print_all
-
     shapes = []
     for candidate in candidates:
         if not (parts := re.fullmatch(r"([1-9]\d{0,5})[xX,]([1-9]\d{0,3})", candidate.replace(" ", ""))):
@@ -116,9 +107,7 @@ def _match(
         if out.suffix.lower() != ".toml":
             raise LooplmError(f"--out must end in .toml, or looplm train would not take {out} for a design")
 
-    def timer(timed: "ModelSpec", micro_batch: int) -> float:
-        from looplm.step_timer import step_seconds
-
+    def timer(timed: ModelSpec, micro_batch: int) -> float:
         seconds = step_seconds(timed, micro_batch, job, batch)
         note(f"{timed.width}, {timed.blocks}, {timed.loops} at micro-batch {micro_batch}: {seconds:.3g} s a step")
         return seconds

@@ -10,6 +10,8 @@ from typer import Option
 from looplm.cli.output import write
 from looplm.cli.settings import ModelArgument
 from looplm.cli.train import Name, Number, Switch, Whole
+lazy from looplm.machine import parse_bytes
+lazy from looplm.rl import reinforce
 
 
 def rl(
@@ -53,8 +55,6 @@ def rl(
 ) -> None:
     """Improve a MODEL by reinforcement learning (GSPO). The same command again resumes."""
     settings: dict[str, Any] = {name: value for name, value in locals().items() if name != "as_json"}
-    from looplm.machine import parse_bytes
-    from looplm.rl import reinforce
 
     settings["cache_bytes"] = parse_bytes(cache_bytes) if cache_bytes else None
     if not (summary := reinforce(**settings)):

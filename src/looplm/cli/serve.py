@@ -8,6 +8,7 @@ from typer import Option
 from looplm.cli.output import introduce, note
 from looplm.cli.settings import Loading, ModelArgument, with_settings
 from looplm.serve.settings import API_KEY_VARIABLE, Settings
+lazy from looplm.serve.process import run
 
 
 @with_settings
@@ -48,7 +49,6 @@ def serve(
         append_system=append_system,
         defaults={key: value for key, value in defaults.items() if value is not None},
     )
-    from looplm.serve.process import run
 
     def ready(url: str) -> None:
         introduce(model)

@@ -5,14 +5,13 @@ import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import Annotated, Any, TextIO
 
 from typer import Argument, Option
 
 from looplm.errors import LooplmError
-
-if TYPE_CHECKING:
-    from looplm.llm import LLM
+lazy from looplm.llm import LLM
+lazy from looplm.machine import parse_bytes
 
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder, a Hugging Face id, or demo.")]
 DeviceOption = Annotated[str, Option(help="cpu, cuda, cuda:N, mps, or auto for a GPU if there is one.")]
@@ -58,10 +57,7 @@ class Loading:
     ] = None
     kv: Annotated[str | None, Option(help="Share the cache, such as last-loop or modulo:4. Changes the output.")] = None
 
-    def open(self, model: str) -> "LLM":
-        from looplm.llm import LLM
-        from looplm.machine import parse_bytes
-
+    def open(self, model: str) -> LLM:
         budget = parse_bytes(self.cache_bytes) if self.cache_bytes else None
         choices: dict[str, Any] = asdict(self) | {"cache_bytes": budget}
         return LLM(model, **choices)

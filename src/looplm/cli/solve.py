@@ -12,6 +12,10 @@ from looplm.cli.output import introduce, note, write
 from looplm.cli.settings import Loading, ModelArgument, Sampling, read_prompt, with_settings
 from looplm.cli.train import Name, Switch, Whole
 from looplm.errors import LooplmError
+lazy from looplm.files import check_new, replacing
+lazy from looplm.solve.solver import checked_strategy
+lazy from looplm.solve.solver import solve as solve_problems
+lazy from looplm.tasks import Problem
 
 _STOPS = {"budget": "the budget ran out", "rounds": "the rounds ran out", "context": "a prompt was over the context"}
 
@@ -35,9 +39,6 @@ def solve(
     as_json: Annotated[bool, Option("--json", help="Print the result and its trace as one line of JSON.")] = False,
 ) -> None:
     """Answer a problem with more compute: vote, keep the best of n, or verify and refine."""
-    from looplm.files import check_new, replacing
-    from looplm.solve.solver import checked_strategy, solve
-    from looplm.tasks import Problem
 
     choices: dict[str, Any] = {"samples": samples, "budget": budget, "rounds": rounds, "passes": passes}
     checked_strategy(strategy=strategy, **choices)
@@ -47,7 +48,9 @@ def solve(
     text = text.rstrip("\n") if problem == "-" else text
     llm, given = loading.open(model), text if reference is None else Problem(text, reference)
     introduce(model, llm)
-    (solution,) = solve(llm, given, strategy, verifier=verifier, task=task, chat=chat, **choices, **asdict(sampling))
+    (solution,) = solve_problems(
+        llm, given, strategy, verifier=verifier, task=task, chat=chat, **choices, **asdict(sampling)
+    )
     write((json.dumps(asdict(solution)) if as_json else solution.text) + "\n", sys.stdout)
     parts = [f"answer {solution.answer!r:.80}"]
     if solution.verified is None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from looplm.cli.output import write
+lazy from looplm.train import train as run_training
 
 Start = Annotated[str, Argument(metavar="START", help="A design's name such as ouro, a TOML recipe, or a MODEL.")]
 Whole = int | None
@@ -59,9 +60,8 @@ def train(
 ) -> None:
     """Train a design or a recipe, or fine-tune a MODEL. The same command again resumes."""
     settings: dict[str, Any] = {name: value for name, value in locals().items() if name != "as_json"}
-    from looplm.train import train
 
-    if not (summary := train(**settings)):
+    if not (summary := run_training(**settings)):
         return
     if as_json:
         print(json.dumps(asdict(summary)))

@@ -5,9 +5,11 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 from typer import BadParameter, Option
+lazy from rich.console import Console
 
 from looplm.cli.output import introduce, note
 from looplm.cli.settings import DeviceOption, JsonOption, ModelArgument
+lazy from looplm.tune import report, tuning
 
 _OPTION_HELP = (
     "Measure only this, such as quantize=int4 or exit-threshold=0.5,kv=last-loop. May be repeated."
@@ -31,10 +33,6 @@ def tune(
 ) -> None:
     """Fit a drafter, calibrate quantisation, and measure the lossy options. It switches none of them on."""
     options = None if option is None else [_parsed(text) for text in option if text.strip().lower() != "none"]
-
-    from rich.console import Console
-
-    from looplm.tune import report, tuning
 
     introduce(model)
     sizes = {"tokens": tokens, "generated_tokens": generated_tokens}

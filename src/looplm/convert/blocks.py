@@ -14,7 +14,7 @@ from looplm.errors import LooplmError
 from looplm.spec import ModelSpec
 from looplm.spec.untied import is_plain
 
-Precision = torch.dtype | str | None
+type Precision = torch.dtype | str | None
 
 
 def unlooped(model: ModelLike, dtype: Precision) -> Weights:

@@ -15,7 +15,7 @@ from looplm.text.template import checked_messages, render_chat
 
 NO_LOSS = -100
 
-Span = tuple[int, int]
+type Span = tuple[int, int]
 
 
 class Run(NamedTuple):
@@ -44,7 +44,7 @@ class Encoder(Tokenizer):
     _kept_fields: set[str]
 
     @classmethod
-    def from_companions(cls, companions: Mapping[str, bytes]) -> "Encoder":
+    def from_companions(cls, companions: Mapping[str, bytes]) -> Encoder:
         self = cls.from_files(dict(companions))
         if not isinstance(self, Encoder):
             raise LooplmError("data needs a tokenizer, and this model has no tokenizer.json")

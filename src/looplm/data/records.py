@@ -31,7 +31,7 @@ class Chat(NamedTuple):
     tools: Any = None
 
 
-Record = Text | Completion | Chat
+type Record = Text | Completion | Chat
 
 # The fields that make a record. The first set that a record has decides what it is.
 _LAYOUTS = (

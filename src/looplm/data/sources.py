@@ -13,8 +13,8 @@ from looplm.data.readers import READERS, RECORDS, Schema, extension, optional, r
 from looplm.errors import LooplmError, LooplmWarning
 from looplm.tasks import Task, is_task, open_task
 
-Source = str | os.PathLike[str]
-Sources = Source | Sequence[Source] | Mapping[str, float]  # a mapping gives each source's share of the rows
+type Source = str | os.PathLike[str]
+type Sources = Source | Sequence[Source] | Mapping[str, float]  # a mapping gives each source's share of the rows
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 _HUB_SETTINGS = ("name", "split", "revision", "data_dir", "data_files")

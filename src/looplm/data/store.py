@@ -45,7 +45,8 @@ class Store:
         self.folder, facts = cached(cache_root() / "data", place, state, lambda into: _write(source, encoder, into))
         self.facts = Facts(**facts)
         kinds = (encoder.dtype, encoder.dtype, np.bool_, np.int64)
-        self.text, self._tokens, self._learned, self.ends = map(mapped, map(self.folder.joinpath, _ARRAYS), kinds)
+        arrays = [mapped(self.folder / name, kind) for name, kind in zip(_ARRAYS, kinds, strict=True)]
+        self.text, self._tokens, self._learned, self.ends = arrays
         self.examples = len(self.ends) - 1
         if blank := self.facts.blank_documents:
             warnings.warn(f"{self.name}: texts that are empty are left out, {blank} in all", LooplmWarning, 2)

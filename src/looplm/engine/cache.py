@@ -4,8 +4,6 @@ A prompt token writes straight to its tracks. A generated token, which may be on
 until `commit` adds them to the tracks or `roll_back` frees them. Neither copies anything.
 """
 
-from __future__ import annotations
-
 from collections import Counter, deque
 from typing import TYPE_CHECKING
 
@@ -24,7 +22,7 @@ if TYPE_CHECKING:
 
 _SLAB_BYTES = 16 << 20
 _IDLE_BYTES = 1 << 30  # kept between requests, since fresh memory is slow to touch
-View = tuple[int, int, int, int, int]  # a row of `Views`
+type View = tuple[int, int, int, int, int]  # a row of `Views`
 
 
 class Pages:

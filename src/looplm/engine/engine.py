@@ -21,7 +21,7 @@ from looplm.plan.cache import cache_bytes
 from looplm.spec.axes import OVERWRITING_KV
 
 MAX_RUNNING = 64
-_Pass = tuple[int, float, int, bool, tuple[object, ...]]  # rows, `reading`, what `_read` returned, and three marks
+type _Pass = tuple[int, float, int, bool, tuple[object, ...]]  # rows, `reading`, what `_read` returned, and three marks
 
 
 class Engine:

@@ -53,7 +53,7 @@ class Program:
         per_row: Any = self.position, self.loop, MAX_LOOPS, self.ops.fed(self.cutoff[:, None])
         self.rows = Rows(cast(Ops, self.ops), cast(Memory, None), *per_row)
 
-    def record(self, function: Callable[[Any, Rows], Any]) -> "Program":
+    def record(self, function: Callable[[Any, Rows], Any]) -> Program:
         self.result = function(self.source, self.rows)
         self.output = self.ops.pin(self.result)
         self.is_identity = self.result is self.source

@@ -19,7 +19,7 @@ from looplm.model.stage import Stage
 from looplm.ops.backend import Array, Backend
 from looplm.spec.axes import SHARING_KV
 
-Row = tuple[Node, int]  # a node, and which of its loops
+type Row = tuple[Node, int]  # a node, and which of its loops
 
 
 class Prediction(NamedTuple):

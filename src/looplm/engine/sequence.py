@@ -1,7 +1,5 @@
 """A request, and the tokens of it that are on their way through the model."""
 
-from __future__ import annotations
-
 from collections import deque
 from dataclasses import dataclass, field
 from functools import cached_property

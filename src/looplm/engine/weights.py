@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 QUANTIZED_BITS = {"int8": 8, "int4": 4, "int8-calibrated": 8, "int4-calibrated": 4}
 
 
-def calibration_for(quantize: str | None, checkpoint: "Checkpoint | None") -> Path | None:
+def calibration_for(quantize: str | None, checkpoint: Checkpoint | None) -> Path | None:
     """Only a name that asks for it gets it, so running `tune` changes nobody's output."""
     if not quantize or not quantize.endswith("-calibrated"):
         return None

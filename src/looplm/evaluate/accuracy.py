@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,15 +14,13 @@ from looplm.solve.groups import UNFILTERED
 from looplm.solve.solver import SPARE_TOKENS, solve
 from looplm.solve.work import TEMPERATURE
 from looplm.tasks import Problem, Task, open_task
-
-if TYPE_CHECKING:
-    from looplm.llm import LLM
+lazy from looplm.llm import LLM
 
 DEFAULT_PROBLEMS = 1000
 _AT_ONCE = 2048  # samples
 _VERIFYING = ("best", "refine")
 
-_Answer = tuple[str, int, int]  # the text, the tokens generated for it, and their loops
+type _Answer = tuple[str, int, int]  # the text, the tokens generated for it, and their loops
 
 
 class Accuracy:
@@ -47,10 +45,10 @@ class Accuracy:
         self._limit, self._max_tokens, self._temperature = limit or DEFAULT_PROBLEMS, max_tokens, temperature
         self._problems: dict[int, list[Problem]] = {}
 
-    def measure(self, llm: "LLM", settings: Sequence[Setting], seed: int) -> list[Measurement]:
+    def measure(self, llm: LLM, settings: Sequence[Setting], seed: int) -> list[Measurement]:
         return [self._solve(llm, setting, seed) for setting in settings]  # each depth writes its own text
 
-    def _solve(self, llm: "LLM", setting: Setting, seed: int) -> Measurement:
+    def _solve(self, llm: LLM, setting: Setting, seed: int) -> Measurement:
         if not llm.tokenizer:
             raise LooplmError(f"a task needs a tokenizer, and {setting.model} has no tokenizer.json")
         if seed not in self._problems:
@@ -76,7 +74,7 @@ class Accuracy:
         return Measurement([score], facts, sum(loops) / sum(tokens), seconds, prompts[:8], right.astype(np.float32))
 
     def _with_strategy(
-        self, llm: "LLM", setting: Setting, problems: list[Problem], options: dict[str, Any]
+        self, llm: LLM, setting: Setting, problems: list[Problem], options: dict[str, Any]
     ) -> Iterator[_Answer]:
         options = options | {"task": self.task, "samples": setting.samples, "budget": self._budget}
         options |= {"verifier": self._verifier} if setting.strategy in _VERIFYING else {}
@@ -86,7 +84,7 @@ class Accuracy:
                 yield solution.text, solution.tokens, sum(step.loops for step in solution.steps)
 
 
-def _once(llm: "LLM", prompts: list[list[int]], options: dict[str, Any]) -> Iterator[_Answer]:
+def _once(llm: LLM, prompts: list[list[int]], options: dict[str, Any]) -> Iterator[_Answer]:
     for batch in in_batches(range(len(prompts)), 256, "solving"):
         for result in llm.complete([llm.prepare(prompts[index], sample=index, **options) for index in batch]):
             yield result.text, len(result.loops), sum(result.loops)

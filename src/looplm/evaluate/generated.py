@@ -2,17 +2,15 @@
 
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from looplm.evaluate.measurement import in_batches, mean_interval
 from looplm.evaluate.setting import Setting
 from looplm.solve.groups import UNFILTERED
-
-if TYPE_CHECKING:
-    from looplm.llm import LLM
-    from looplm.results import Result
+lazy from looplm.llm import LLM
+lazy from looplm.results import Result
 
 FEWEST_TOKENS = 64
 _TEXTS, _PROMPT_TOKENS = 8, 128
@@ -22,10 +20,10 @@ _TEXTS, _PROMPT_TOKENS = 8, 128
 class Generated:
     setting: Setting
     prompts: list[list[int]]
-    results: list["Result"]
+    results: list[Result]
 
     @classmethod
-    def sample(cls, llm: "LLM", setting: Setting, prompts: list[list[int]], tokens: int, seed: int) -> "Generated":
+    def sample(cls, llm: LLM, setting: Setting, prompts: list[list[int]], tokens: int, seed: int) -> Generated:
         """One text at a time, as in a chat. The estimate of KL needs draws from the model's own distribution."""
         room = max(1, min(_PROMPT_TOKENS, llm.spec.context - tokens))
         prompts = [prompt[-room:] for prompt in islice(cycle(prompts), _TEXTS)]
@@ -44,7 +42,7 @@ class Generated:
             "ms_per_token": float(np.median([1000 / result.tokens_per_second for result in self.results])),
         }
 
-    def against(self, exact: "LLM") -> dict[str, Any]:
+    def against(self, exact: LLM) -> dict[str, Any]:
         """How far each token's distribution was from the one that the exact model gives after the same text."""
         options = {"max_tokens": 0, "prompt_logprobs": 1, "loops": self.setting.loops}
         theirs = exact.complete(

@@ -7,17 +7,18 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from lm_eval import simple_evaluate
+lazy from lm_eval.tasks import TaskManager
 
 from looplm.errors import LooplmError
 from looplm.evaluate.measurement import Measurement, Score, Z, check_count, share_interval
 from looplm.evaluate.scorer import Scorer
 from looplm.evaluate.setting import Setting
 from looplm.tasks import TASKS
-
-if TYPE_CHECKING:
-    from looplm.evaluate.harness_model import HarnessModel
-    from looplm.llm import LLM
+lazy from looplm.evaluate.harness_model import HarnessModel
+lazy from looplm.llm import LLM
 
 _ACCURACIES = ("acc", "acc_norm", "exact_match")
 _HARNESS_SEED = 1234  # its default for few-shot examples, so that seed 0 gives the published prompts
@@ -43,7 +44,6 @@ class Harness:
             raise LooplmError(f"task {tasks!r:.60} needs the harness: pip install 'looplm[harness]'; {generated}")
         if include_path and not os.path.isdir(include_path):
             raise LooplmError(f"no such folder: {include_path}")
-        from lm_eval.tasks import TaskManager
 
         self._names = [name.strip() for name in tasks.split(",")]
         published = not all(map(os.path.isfile, self._names))  # listing them takes seconds
@@ -62,9 +62,7 @@ class Harness:
             "gen_kwargs": generation,
         }
 
-    def measure(self, llm: "LLM", settings: Sequence[Setting], seed: int) -> list[Measurement]:
-        from looplm.evaluate.harness_model import HarnessModel
-
+    def measure(self, llm: LLM, settings: Sequence[Setting], seed: int) -> list[Measurement]:
         threshold, measurements = settings[0].exit_threshold, []
         scorer = Scorer(llm, [setting.depth for setting in settings], exit_threshold=threshold, seed=seed)
         for setting in settings:
@@ -73,9 +71,7 @@ class Harness:
             measurements.append(self._evaluate(model, seed))
         return measurements
 
-    def _evaluate(self, model: "HarnessModel", seed: int) -> Measurement:
-        from lm_eval import simple_evaluate
-
+    def _evaluate(self, model: HarnessModel, seed: int) -> Measurement:
         seeds = dict.fromkeys(("numpy_random_seed", "torch_random_seed", "fewshot_random_seed"), _HARNESS_SEED + seed)
         try:
             with redirect_stdout(sys.stderr):

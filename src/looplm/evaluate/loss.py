@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,9 +24,7 @@ from looplm.evaluate.measurement import Measurement, Score, check_count, in_batc
 from looplm.evaluate.scorer import Scorer
 from looplm.evaluate.setting import Setting
 from looplm.tasks import Task
-
-if TYPE_CHECKING:
-    from looplm.llm import LLM
+lazy from looplm.llm import LLM
 
 DEFAULT_CONTEXT = 1024
 _BATCH_TOKENS = 1024
@@ -48,7 +46,7 @@ class Loss:
         self._sources, self._context, self._limit = sources, context, limit
         self._opened: dict[str, _Data] = {}
 
-    def data(self, setting: Setting) -> "_Data":
+    def data(self, setting: Setting) -> _Data:
         if setting.model not in self._opened:
             self._opened[setting.model] = _Data(self._sources, setting, self._context, self._limit)
         return self._opened[setting.model]
@@ -73,7 +71,7 @@ class Loss:
         place = f"{describe(device)}, with PyTorch's operations"
         return [data.measurement(tally, backend="pytorch", device=place) for tally in tallies]
 
-    def measure(self, llm: "LLM", settings: Sequence[Setting], seed: int) -> list[Measurement]:
+    def measure(self, llm: LLM, settings: Sequence[Setting], seed: int) -> list[Measurement]:
         """With the engine."""
         data, tallies = self.data(settings[0]), {setting.depth: _Tally() for setting in settings}
         scorer = Scorer(llm, list(tallies), exit_threshold=settings[0].exit_threshold, seed=seed)

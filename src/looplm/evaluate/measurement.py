@@ -3,20 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from rich.console import Console
 from rich.progress import track
 
 from looplm.errors import LooplmError
+lazy from looplm.evaluate.setting import Setting
+lazy from looplm.llm import LLM
 
-if TYPE_CHECKING:
-    from looplm.evaluate.setting import Setting
-    from looplm.llm import LLM
-
-Interval = tuple[float, float]
-Item = TypeVar("Item")
+type Interval = tuple[float, float]
 
 Z = 1.96
 _BATCHES, _T = 20, 2.093  # Student's t for one fewer degrees of freedom
@@ -39,7 +36,7 @@ class Measurement:
 
 
 class Benchmark(Protocol):
-    def measure(self, llm: "LLM", settings: Sequence["Setting"], seed: int) -> list[Measurement]:
+    def measure(self, llm: LLM, settings: Sequence[Setting], seed: int) -> list[Measurement]:
         """For settings that differ only in depth."""
 
 
@@ -64,7 +61,7 @@ def check_count(name: str, value: int | None, least: int = 1, most: int = 1 << 2
         raise LooplmError(f"{name} must be a whole number from {least} to {most}, not {value!r:.40}")
 
 
-def in_batches(items: Sequence[Item], size: int, doing: str) -> Iterator[Sequence[Item]]:
+def in_batches[Item](items: Sequence[Item], size: int, doing: str) -> Iterator[Sequence[Item]]:
     """With a progress bar, if stderr is a terminal."""
     console = Console(stderr=True)
     for start in track(

@@ -7,6 +7,8 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 from rich.text import Text
+lazy from matplotlib import rc_context
+lazy from matplotlib.figure import Figure
 
 from looplm.errors import LooplmError
 from looplm.evaluate.sweep import Report
@@ -111,8 +113,6 @@ def check_plot(path: Path) -> None:
 
 def plot(reports: Sequence[Report], path: Path) -> None:
     """A line joins the settings that differ only in the last axis swept."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
 
     *others, last = _varying(reports) or ["loops"]
     lines: dict[str, list[Report]] = {}

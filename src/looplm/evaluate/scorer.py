@@ -4,19 +4,17 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from looplm.engine.verdict import log_total
 from looplm.errors import LooplmError
+lazy from looplm.engine import sequence
+lazy from looplm.llm import LLM
 
-if TYPE_CHECKING:
-    from looplm.engine import sequence
-    from looplm.llm import LLM
-
-Prompt = tuple[list[int], int]  # tokens, and the first of them to score
-_Early = dict[tuple["sequence.Sequence", int, int], tuple[float, bool, int]]  # by (sequence, position, depth)
+type Prompt = tuple[list[int], int]  # tokens, and the first of them to score
+type _Early = dict[tuple["sequence.Sequence", int, int], tuple[float, bool, int]]  # by (sequence, position, depth)
 
 
 class Scores(NamedTuple):
@@ -28,7 +26,7 @@ class Scores(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, llm: "LLM", depths: Sequence[int], **options: Any) -> None:
+    def __init__(self, llm: LLM, depths: Sequence[int], **options: Any) -> None:
         """The same prompts will be asked for at each of `depths`. `options` are for `generate`."""
         self._llm, self._options = llm, options | {"max_tokens": 0, "prompt_logprobs": 1}
         spec, runner = llm.spec, llm.engine.runner
@@ -64,7 +62,7 @@ class Scorer:
             self.seconds[depth] += head + looping * loops[depth] / loops[deepest]
         return scores
 
-    def _run(self, sequences: list["sequence.Sequence"], depths: list[int], early: _Early) -> float:
+    def _run(self, sequences: list[sequence.Sequence], depths: list[int], early: _Early) -> float:
         """Fills `early` between the engine's steps, and returns the seconds that this took."""
         engine, seconds = self._llm.engine, 0.0
         for each in sequences:
@@ -90,7 +88,7 @@ class Scorer:
         return seconds
 
 
-def _scores(scored: "sequence.Sequence", depth: int, early: _Early) -> Scores:
+def _scores(scored: sequence.Sequence, depth: int, early: _Early) -> Scores:
     rows = []
     for position, token in enumerate(scored.scored, scored.request.first_read):
         logprobs = list((token.logprobs or {}).values())  # its own, then the likeliest token's

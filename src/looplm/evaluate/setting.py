@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from looplm.checkpoint.model import checked_dtype
 from looplm.checkpoint.reader import Checkpoint
@@ -14,9 +14,8 @@ from looplm.errors import LooplmError
 from looplm.solve.solver import checked_strategy
 from looplm.spec import ModelSpec
 from looplm.spec.axes import FREE_RULES, OVERWRITING_KV
-
-if TYPE_CHECKING:
-    from looplm.llm import LLM
+lazy from looplm.engine.weights import QUANTIZED_BITS
+lazy from looplm.llm import LLM
 
 MAX_SETTINGS = 1024
 
@@ -75,11 +74,11 @@ class Setting:
         return self.lossy or self.exit_threshold is not None or self.spec.kv.kind in OVERWRITING_KV
 
     @property
-    def exact(self) -> "Setting":
+    def exact(self) -> Setting:
         return Setting(self.model, self.dtype, initial_state=self.initial_state, loops=self.loops, device=self.device)
 
     @property
-    def weights(self) -> "Setting":
+    def weights(self) -> Setting:
         """What must be equal for settings to share a loaded model."""
         return replace(self, exit_threshold=None, loops=None, strategy=None, samples=None)
 
@@ -88,9 +87,7 @@ class Setting:
         """For `generate`."""
         return {"loops": self.loops, "exit_threshold": self.exit_threshold}
 
-    def open(self) -> "LLM":
-        from looplm.llm import LLM  # the kernels are slow to import, and exact loss does without them
-
+    def open(self) -> LLM:
         choices: dict[str, Any] = self._rules | {"initial_state": self.initial_state, "device": self.device or "auto"}
         llm = LLM(self.model, self.dtype, self.quantize, **choices)
         llm.generate([[0, 0]], max_tokens=3, ignore_eos=True)  # so that no timing includes compiling a kernel
@@ -98,11 +95,8 @@ class Setting:
 
     def describe(self) -> dict[str, Any]:
         """What runs, with every default filled in. Options that cannot run are refused here."""
-        if self.quantize:
-            from looplm.engine.weights import QUANTIZED_BITS  # with the kernels
-
-            if self.quantize not in QUANTIZED_BITS:
-                raise LooplmError(f"quantize must be none, {', '.join(QUANTIZED_BITS)}, not {self.quantize!r:.40}")
+        if self.quantize and self.quantize not in QUANTIZED_BITS:
+            raise LooplmError(f"quantize must be none, {', '.join(QUANTIZED_BITS)}, not {self.quantize!r:.40}")
         pick_device(self.device or "auto")
         checked_strategy(strategy=self.strategy, samples=self.samples)
         spec, dtype = self.spec, checked_dtype(self.dtype, self.checkpoint.dtype)

@@ -13,7 +13,7 @@ from looplm.evaluate.loss import Loss
 from looplm.evaluate.measurement import Benchmark, Measurement, check_count, mean_interval
 from looplm.evaluate.setting import Setting
 
-Report = dict[str, Any]
+type Report = dict[str, Any]
 
 
 def sweep(

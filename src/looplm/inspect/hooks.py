@@ -21,7 +21,7 @@ class Visit(NamedTuple):
     loop: int
 
 
-Address = tuple[int, int, int]
+type Address = tuple[int, int, int]
 
 
 def visits(model: Network, loops: int | None = None) -> list[Visit]:

@@ -1,7 +1,5 @@
 """The forward pass over whole sequences."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, cast

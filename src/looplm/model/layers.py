@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from looplm.model.rows import Rows
 
-Initializer = Callable[[Tensor], object]
+type Initializer = Callable[[Tensor], object]
 
 
 def normal(std: float) -> Initializer:

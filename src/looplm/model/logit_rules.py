@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-LogitRule = Callable[[Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
+type LogitRule = Callable[[Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from looplm.spec import StageSpec
 from looplm.spec.axes import OVERWRITING_KV, Attention, PlainKv
 from looplm.spec.cache import Store, stores
 
-Entries = dict[int, tuple[Tensor, Tensor]]  # block -> the keys and values that a later loop may read
-Attend = Callable[[Tensor, Tensor, Tensor, int, Tensor | None], Tensor]
+type Entries = dict[int, tuple[Tensor, Tensor]]  # block -> the keys and values that a later loop may read
+type Attend = Callable[[Tensor, Tensor, Tensor, int, Tensor | None], Tensor]
 
 _FORGET = -20.0  # a log decay that leaves less of a state than float32 resolves
 
@@ -51,7 +51,7 @@ class Layout:
 class BlockMemory:
     """One block's part of a visit. It holds no block or loop number, so one compiled graph serves them all."""
 
-    def __init__(self, visit: "PackedMemory", block: int, own: dict[bool, Store]) -> None:
+    def __init__(self, visit: PackedMemory, block: int, own: dict[bool, Store]) -> None:
         layout, mixer, store = visit.layout, visit.stage.mixers[block], own[False]
         self.active, self.document, self.kernel = visit.active, layout.document, visit.kernel
         self.head_dim, self.earlier, self.writes = mixer.head_dim, visit.earlier.get(block), store.writes(visit.loop)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from looplm.ops.interface import Ops
 
-State = dict[str, Tensor]  # what a row carries from loop to loop; "hidden" is the residual stream
+type State = dict[str, Tensor]  # what a row carries from loop to loop; "hidden" is the residual stream
 
 
 class Memory(Protocol):

@@ -1,7 +1,7 @@
 """What the engine needs of a device. Its `Array` is NumPy's on the CPU, and a tensor elsewhere."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from looplm.ops.paging import Views
 from looplm.ops.symbol import Symbol
 
-Array: TypeAlias = Any
+type Array = Any
 CANDIDATES = 7  # the sampler gives its choice, then its runners-up
 
 

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+lazy from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
 from looplm.ops.interface import Function
 
@@ -131,8 +132,6 @@ def delta_rule(qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor, c
     q, k, v = filtered.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [batch, head, position, channel]
     q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
     if uses_fla(strength.device, strength.dtype):
-        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
         q, k, v = (x.transpose(1, 2).to(strength.dtype) for x in (q, k, v))
         return chunk_gated_delta_rule(q, k, v, g=log_decay.float(), beta=strength)[0].flatten(-2).to(qkv.dtype)
     beta, g = (x.float().transpose(1, 2).unsqueeze(-1) for x in (strength, log_decay))

@@ -1,7 +1,5 @@
 """Stands in for a float32 activation while a model is recorded. Any use that cannot be recorded raises."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import partialmethod
 from typing import Any, Self

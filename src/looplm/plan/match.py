@@ -26,7 +26,7 @@ _MUON_FLOPS = 22  # for each weight and each row of its matrix's shorter side
 _GRADIENT_BYTES = 12  # adding to a float32 gradient reads two numbers and writes one
 _MOST_TRIES = 3
 
-Timer = Callable[[ModelSpec, int], float]  # (spec, micro-batch) -> seconds of one step
+type Timer = Callable[[ModelSpec, int], float]  # (spec, micro-batch) -> seconds of one step
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ class Count:
     others: int = 0  # gains, biases and small tables
     embedding: int = 0  # of tokens and of positions
 
-    def __add__(self, other: "Count") -> "Count":
-        return Count(*map(operator.add, vars(self).values(), vars(other).values()))
+    def __add__(self, other: Count) -> Count:
+        return Count(*map(operator.add, vars(self).values(), vars(other).values(), strict=True))
 
-    def __mul__(self, times: int) -> "Count":
+    def __mul__(self, times: int) -> Count:
         return Count(*(count * times for count in vars(self).values()))
 
     @property

@@ -1,5 +1,7 @@
 """The trainer's logs, with a plot of the reward in place of the loss."""
 
+lazy from matplotlib.figure import Figure
+
 from looplm.files import replacing
 from looplm.train.folder import REWARD_PLOT
 from looplm.train.logs import Logs
@@ -9,8 +11,6 @@ _PANELS = {"reward": "reward", "response_tokens": "tokens in a response", "usefu
 
 class RewardLogs(Logs):
     def plot(self) -> None:
-        from matplotlib.figure import Figure  # slow to import, and needs no display
-
         entries = list(self.entries())
         figure = Figure((4 * len(_PANELS), 3.2), layout="constrained")
         for axes, (key, title) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):

@@ -38,7 +38,7 @@ class Rollout:
     count: int = 1  # of the group's samples that are this very one
 
     @classmethod
-    def of(cls, transcript: Transcript) -> "Rollout":
+    def of(cls, transcript: Transcript) -> Rollout:
         """From a sample of a `Group`, with `logprobs`."""
         sequence, result = transcript.sequence, transcript.result
         chosen = [each[token] for token, each in zip(result.token_ids, result.logprobs or (), strict=True)]

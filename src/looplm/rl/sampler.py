@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
@@ -17,7 +17,6 @@ from looplm.rl.stage import Stage
 from looplm.solve.groups import UNFILTERED, Group, complete
 from looplm.train.ranks import Ranks
 
-T = TypeVar("T")
 _VALIDATION_PROBLEMS = 256
 
 
@@ -95,7 +94,7 @@ class Sampler:
 
         return fmean(self._shared(answer, stage.validation[:_VALIDATION_PROBLEMS]))
 
-    def _shared(self, work: Callable[[Sequence[Any]], list[T]], items: Sequence[Any]) -> list[T]:
+    def _shared[T](self, work: Callable[[Sequence[Any]], list[T]], items: Sequence[Any]) -> list[T]:
         """Each rank does a part. All get the whole, in order, or else the first complaint."""
         index, count = self.ranks.index, self.ranks.count
         if count == 1:

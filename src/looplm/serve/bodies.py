@@ -1,9 +1,8 @@
 """The bodies of requests. A field that is not listed here is refused, since it might be meant to change the answer."""
 
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, WrapValidator, model_validator, with_config
-from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from looplm.options import MAX_STOP_LENGTH, MAX_STOPS
 

@@ -11,7 +11,7 @@ from looplm.text import Piece, Tokenizer
 from looplm.text.calls import Call, CallParser
 from looplm.text.tools import Tool
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 
 class Choice:

@@ -10,7 +10,7 @@ from typing import Any
 
 from looplm.errors import LooplmError
 
-Function = Callable[[dict[str, Any], str], Any]
+type Function = Callable[[dict[str, Any], str], Any]
 
 
 def is_function(given: object) -> bool:

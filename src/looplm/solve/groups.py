@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from looplm.engine.sequence import Sequence
 from looplm.results import Transcript
-
-if TYPE_CHECKING:
-    from looplm.llm import LLM, Messages, Prompt
+lazy from looplm.llm import LLM, Messages, Prompt
 
 UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}  # whatever the checkpoint's defaults are
 _SAMPLES_AT_ONCE = 64
@@ -17,7 +15,7 @@ _SAMPLES_AT_ONCE = 64
 class Group:
     """The samples share a seed, and with it the initial states of all the prompt but its last token."""
 
-    def __init__(self, llm: "LLM", prompt: "Prompt | Messages", samples: Iterable[int], **options: Any) -> None:
+    def __init__(self, llm: LLM, prompt: Prompt | Messages, samples: Iterable[int], **options: Any) -> None:
         self.samples = [llm.prepare(prompt, sample=index, **options) for index in samples]
         self.leader: Transcript | None = None
         request = self.samples[0].sequence.request
@@ -29,7 +27,7 @@ class Group:
                 sample.sequence.leader = leader
 
 
-def complete(llm: "LLM", groups: Iterable[Group]) -> None:
+def complete(llm: LLM, groups: Iterable[Group]) -> None:
     """All in one batch. Requests start in order, so several prompts go first, while the prefix cache holds them."""
     order, samples, held = list[Transcript](), list[Transcript](), 0
     for group in groups:

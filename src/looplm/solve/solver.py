@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -14,16 +14,14 @@ from looplm.solve.verifiers import open_verifier
 from looplm.solve.work import Work
 from looplm.spec.model import describe
 from looplm.tasks import Problem, Task, open_task
-
-if TYPE_CHECKING:
-    from looplm.llm import LLM
+lazy from looplm.llm import LLM
 
 SPARE_TOKENS = 4  # past a task's longest answer, so that one which runs on is seen to be wrong
 _SET_HERE = ("sample", "cap_tokens", "logprobs", "prompt_logprobs", "score_from")
 
 
 def solve(
-    llm: "LLM",
+    llm: LLM,
     problems: str | Problem | Sequence[str | Problem],
     strategy: str = "vote",
     *,

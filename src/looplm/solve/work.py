@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Generator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal
 
 from looplm.errors import LooplmError
 from looplm.model.noise import position_key
@@ -16,20 +16,17 @@ from looplm.solve.answers import final_answer
 from looplm.solve.groups import Group
 from looplm.solve.trace import Solution, Step
 from looplm.tasks import Task
+lazy from looplm.llm import LLM
 
-if TYPE_CHECKING:
-    from looplm.llm import LLM
-
-T = TypeVar("T")
-Plan = Generator[list[Group], None, T]
-Job = tuple[Any, Step | None]  # a prompt, and the attempt that it is about
+type Plan[T] = Generator[list[Group], None, T]
+type Job = tuple[Any, Step | None]  # a prompt, and the attempt that it is about
 
 TEMPERATURE = 0.7  # where the checkpoint's own is 0, at which all samples would be the same
 
 
 @dataclass
 class Work:
-    llm: "LLM"
+    llm: LLM
     solution: Solution
     example: dict[str, Any]  # for a checker
     task: Task | None

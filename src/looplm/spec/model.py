@@ -105,7 +105,7 @@ class ModelSpec(Frozen):
         default = math.sqrt(2 / 5 / (1 if self.carry.kind == "adapter" else self.width))
         return 0.0 if self.carry.initial_state == "zeros" else self.carry.state_std or default
 
-    def with_options(self, initial_state: str | None = None, **choices: Any) -> "ModelSpec":
+    def with_options(self, initial_state: str | None = None, **choices: Any) -> ModelSpec:
         """A copy with the choices that are not None. A loop that starts from its input has no state to zero."""
         if initial_state not in (None, "random", "zeros"):
             raise LooplmError(f"initial_state must be 'random' or 'zeros', not {initial_state!r:.40}")

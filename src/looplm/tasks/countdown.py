@@ -60,7 +60,7 @@ class Countdown(Task):
                 pool.append(_evaluate(ast.parse(match[1], mode="eval").body, pool))
                 if match[2] and Fraction(match[2]) != pool[-1]:
                     return None
-        except (SyntaxError, ValueError, ZeroDivisionError):
+        except SyntaxError, ValueError, ZeroDivisionError:
             return None
         return pool[0] if len(pool) == 1 else None
 

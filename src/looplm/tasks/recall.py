@@ -28,7 +28,7 @@ class Recall(Task):
         asked, values = random.choice(alphabet), random.choices(digits, k=self.length)
         later = random.choices(alphabet.replace(asked, ""), k=distance - 1)
         keys = [*random.choices(alphabet, k=self.length - distance), asked, *later]
-        return Problem(f"recall {' '.join(map(str.__add__, keys, values))} {asked}=", values[-distance])
+        return Problem(f"recall {' '.join(map(str.__add__, keys, values, strict=True))} {asked}=", values[-distance])
 
     @property
     def answer_length(self) -> int:

@@ -39,7 +39,7 @@ class Grammars:
         finally:
             threading.stack_size(usual)
 
-    def constraint(self, grammar: str, prompt_ids: Sequence[int], may_think: bool) -> "Constraint":
+    def constraint(self, grammar: str, prompt_ids: Sequence[int], may_think: bool) -> Constraint:
         """With `may_think`, the model may open its reasoning itself, unless the prompt has opened or closed it."""
         if len(grammar) > MAX_GRAMMAR_CHARACTERS:
             raise LooplmError(TOO_LARGE)
@@ -51,7 +51,7 @@ class Grammars:
         reasoning = _Reasoning(self._until_end_of_reasoning, end, answer)
         return reasoning if tag == start else _Undecided(start, reasoning) if may_think else answer
 
-    def _compiled(self, grammar: str) -> "_Answer":
+    def _compiled(self, grammar: str) -> _Answer:
         answer = _Answer(llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS))
         answer.allowed()  # so that a bad grammar is refused now
         return answer
@@ -88,7 +88,7 @@ class _Answer:
     def allowed(self) -> np.ndarray:
         return self._mask
 
-    def after(self, token: int) -> "Constraint":
+    def after(self, token: int) -> Constraint:
         matcher = self.matcher.deep_copy()
         matcher.consume_token(token)
         return _Answer(matcher)
@@ -103,7 +103,7 @@ class _Reasoning:
     def allowed(self) -> np.ndarray:
         return self.mask
 
-    def after(self, token: int) -> "Constraint":
+    def after(self, token: int) -> Constraint:
         return self.answer if token == self.end else self
 
 
@@ -117,8 +117,8 @@ class _Undecided:
         mask[self.start] = True
         return mask
 
-    def after(self, token: int) -> "Constraint":
+    def after(self, token: int) -> Constraint:
         return self.reasoning if token == self.start else self.reasoning.answer.after(token)
 
 
-Constraint = _Answer | _Reasoning | _Undecided
+type Constraint = _Answer | _Reasoning | _Undecided

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any, NoReturn
 
 import jinja2
@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from looplm.errors import LooplmError
 
-Message = Mapping[str, Any]
+type Message = Mapping[str, Any]
 
 
 def checked_messages(messages: Sequence[Message]) -> list[Message]:
@@ -76,7 +76,8 @@ def _after_default_system(
     )
     if not found or not plain.startswith(before):
         return None
-    shared = len(commonprefix([plain[len(before) :][::-1], after[::-1]]))  # noqa: RUF071 (these are not paths)
+    from_the_end = zip(reversed(plain[len(before) :]), reversed(after), strict=False)
+    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], from_the_end))
     end, spacing = len(plain) - shared, after[: len(after) - shared]
     if end == len(before) or spacing.strip():
         return None

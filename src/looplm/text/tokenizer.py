@@ -35,13 +35,13 @@ class Tokenizer:
         self.think_end_id: int | None = backend.token_to_id(THINK_TAGS[1])
 
     @classmethod
-    def from_folder(cls, folder: Path) -> "Tokenizer | None":
+    def from_folder(cls, folder: Path) -> Tokenizer | None:
         """None when the folder has no tokenizer.json."""
         files = read_tokenizer_files(folder)
         return None if files is None else cls(files)
 
     @classmethod
-    def from_files(cls, files: Mapping[str, bytes]) -> "Tokenizer | None":
+    def from_files(cls, files: Mapping[str, bytes]) -> Tokenizer | None:
         """The same from the files' contents by name, such as a model's `companions`."""
         with TemporaryDirectory() as folder:
             for name in files.keys() & TOKENIZER_FILES:

@@ -12,7 +12,7 @@ from looplm.text.template import Message, checked_messages
 from looplm.text.tokenizer import Tokenizer
 
 Form = Literal["xml", "json"]
-Schema = dict[str, Any]
+type Schema = dict[str, Any]
 
 _MAX_BRANCHES = 256  # visited for one parameter; it also ends a circle of references
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
@@ -26,7 +26,7 @@ class Tool:
     strict: bool = False
 
     @classmethod
-    def declared(cls, tool: Mapping[str, Any]) -> "Tool":
+    def declared(cls, tool: Mapping[str, Any]) -> Tool:
         """From OpenAI's {"type": "function", "function": ...}."""
         function = tool["function"]
         parameters = function.get("parameters") or {"properties": {}, "additionalProperties": False}

@@ -26,8 +26,8 @@ class Score(NamedTuple):
     metrics: dict[str, Tensor]  # sums too, of one number or a list
 
 
-Objective = Callable[[Network, Any], Score]
-Metrics = dict[str, Any]
+type Objective = Callable[[Network, Any], Score]
+type Metrics = dict[str, Any]
 
 
 class Diverged(ArithmeticError):

@@ -9,11 +9,12 @@ from typing import Any
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
+lazy from matplotlib.figure import Figure
 
 from looplm.files import replacing
 from looplm.train.folder import LOG, PLOT, TENSORBOARD
 
-Entry = dict[str, Any]
+type Entry = dict[str, Any]
 
 
 class Logs:
@@ -55,8 +56,6 @@ class Logs:
             self._events.close()
 
     def plot(self) -> None:
-        from matplotlib.figure import Figure  # slow to import, and needs no display
-
         steps, losses, checks = [], [], []
         for entry in self.entries():
             steps.append(entry["step"])

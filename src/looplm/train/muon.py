@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy from torch.distributed.tensor import distribute_tensor
 
 from looplm.train.products import product
 from looplm.train.ranks import whole
@@ -58,7 +59,6 @@ class Muon(torch.optim.Optimizer):
         updates = orthogonalized(torch.stack(ahead).squeeze(0), self.dtype).float().view(-1, *matrices[0].shape)
         if not hasattr(first := matrices[0], "placements"):
             return list(updates)
-        from torch.distributed.tensor import distribute_tensor
 
         # Sharded: each rank keeps its own rows.
         return [distribute_tensor(each, first.device_mesh, first.placements, src_data_rank=None) for each in updates]

@@ -14,7 +14,7 @@ from looplm.train.learner import Score
 from looplm.train.methods import Method
 from looplm.train.unroll import Unrolled, Unrolling
 
-Numbered = tuple[int, Batch]  # with the index of its first row in the run
+type Numbered = tuple[int, Batch]  # with the index of its first row in the run
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,6 @@ from torch import Tensor
 from looplm.devices import CPU, free_memory, pick_device
 from looplm.errors import LooplmError
 
-T = TypeVar("T")
 _PATIENCE = timedelta(hours=6)  # the others wait while the first rank tokenises
 
 
@@ -32,7 +31,7 @@ class Ranks:
     def any(self, *flags: bool) -> list[bool]:
         return self.sum(torch.tensor(flags, dtype=torch.long)).bool().tolist()
 
-    def on_first(self, function: Callable[[], T]) -> T:
+    def on_first[T](self, function: Callable[[], T]) -> T:
         """Call `function` on the first rank. Every rank gets its result, or its complaint."""
         if self.count == 1:
             return function()

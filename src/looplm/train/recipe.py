@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -24,8 +24,6 @@ from looplm.train.settings import Optimising, RunSettings, StageSettings
 TRAINING_SIZE = 3  # of a preset that is named without one
 MAX_STAGES = 100
 _DESIGN_KEYS = ("size", "vocab_size")  # the settings that change a design
-F = TypeVar("F", bound=Frozen)
-S = TypeVar("S", bound=Optimising)
 
 
 @dataclass(frozen=True)
@@ -111,14 +109,14 @@ def _split(settings: dict[str, Any]) -> tuple[RunSettings, dict[str, Any]]:
     return checked(RunSettings, {key: value for key, value in settings.items() if key not in shared}), shared
 
 
-def checked(kind: type[F], fields: dict[str, Any], where: str = "") -> F:
+def checked[F: Frozen](kind: type[F], fields: dict[str, Any], where: str = "") -> F:
     try:
         return kind(**fields)
     except ValidationError as error:
         raise LooplmError(where + describe(error)) from None
 
 
-def sharing(stages: list[S], total: int) -> list[S]:
+def sharing[S: Optimising](stages: list[S], total: int) -> list[S]:
     """The stages, stretched to `total` steps in their own proportions. Each keeps at least one."""
     if total < len(stages):
         raise LooplmError(f"--steps {total} is too few for the recipe's {len(stages)} stages")

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
+lazy from torch.distributed.device_mesh import init_device_mesh
+lazy from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from looplm.model.stage import Stage
 from looplm.train.ranks import Ranks
@@ -15,9 +17,6 @@ class Shards:
     """Each block is a unit, and the root has the rest. Autograd sums a block's visits before it is reduced."""
 
     def __init__(self, root: nn.Module, ranks: Ranks, dtype: torch.dtype) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
-
         self.regather = False  # whether memory is too short to hold the looped blocks whole
         self._root: Any = root
         stages = [each for each in root.modules() if isinstance(each, Stage)]

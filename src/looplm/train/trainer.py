@@ -30,6 +30,7 @@ from looplm.train.schedule import Schedule
 from looplm.train.sitting import Sitting
 from looplm.train.start import ease_start
 from looplm.train.unroll import Unrolling
+lazy from looplm.llm import LLM
 
 VALIDATION_TOKENS = 8192
 
@@ -163,7 +164,8 @@ class Trainer(Sitting):
         return thriftier(self.schedules[index], self.ranks)
 
     def _summary(self) -> Summary:
-        seconds, last = 0.0, Entry()
+        seconds = 0.0
+        last: Entry = {}
         for last in self.logs.entries():
             seconds += last["seconds"]
         tokens = sum(each.steps * each.batch * each.context for each in self.schedules)
@@ -183,7 +185,6 @@ def _padded(split: Split, first: int, end: int, count: int) -> Batch:
 
 def _sample(out: str | os.PathLike[str], corpus: Corpus, context: int, seed: int) -> str | None:
     """The saved model's continuation of the start of a text, or its answer to a prompt."""
-    from looplm.llm import LLM
 
     batch = (corpus.validation or corpus.train).rows(0, 1)
     prompt = batch.ids[0, : int((batch.targets[0] != NO_LOSS).int().argmax()) + 1 if batch.targets[0, 0] < 0 else 8]

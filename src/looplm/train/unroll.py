@@ -56,7 +56,7 @@ class Unrolled(Run):
         positions: Tensor | None,
         real: Tensor | None,
         how: Unrolling,
-        watch: Callable[["Unrolled", State], None] = lambda *_: None,
+        watch: Callable[[Unrolled, State], None] = lambda *_: None,
     ) -> None:
         never = 0 if network.spec.halting.kind in FREE_RULES else None  # those rules are for inference alone
         super().__init__(network, ids, None, how.loops, never, network.training, positions)

@@ -10,7 +10,7 @@ from looplm.errors import LooplmError
 from looplm.spec import ModelSpec
 from looplm.spec.axes import LEARNED_RULES, Attention
 
-Option = Mapping[str, Any]
+type Option = Mapping[str, Any]
 
 MAX_OPTIONS = 256
 _NAMES = ("quantize", "cache_dtype", "exit_threshold", "halting", "kv")

@@ -16,7 +16,7 @@ class Piece(NamedTuple):
     padded: bool = False  # whether unused rows may follow
 
 
-Sources = dict[str, Sequence[Piece]]  # our parameter's name -> its pieces
+type Sources = dict[str, Sequence[Piece]]  # our parameter's name -> its pieces
 
 
 @dataclass

@@ -1,7 +1,5 @@
 """Attention over a paged cache."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -17,7 +17,7 @@ from looplm.ops.cpu.target import LANES
 BLOCK = 32  # keys
 TILE_QUERIES = (4, 2, 1)
 STATE_EXTRA = 16  # floats after a state's sum; a whole cache line keeps the next state aligned
-Cells = dict[tuple[int, int], ir.Value]  # (query, key) -> a vector of sums
+type Cells = dict[tuple[int, int], ir.Value]  # (query, key) -> a vector of sums
 _SUMS = 16 if LANES == 16 else 8  # vectors that can stay in registers
 
 
@@ -57,7 +57,8 @@ def _emit_tile(e: Emitter, head_dim: int, size: int, count: int, args: list[ir.V
 
     at_once = lanes // count  # keys, so that their scores fill one vector
     with e.repeat(b.sdiv(b.add(keys, I64(at_once - 1)), I64(at_once))) as index:
-        first, sums = b.mul(index, I64(at_once)), Cells()
+        first = b.mul(index, I64(at_once))
+        sums: Cells = {}
         for key in range(at_once):
             address = record(records, first, key)
             e.prefetch(record(upcoming, first, key), head_dim * size)

@@ -1,7 +1,5 @@
 """Kernels that send rows to experts and bring them back. A pair is one row's visit to one of its experts."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from looplm.ops.cpu.kernel import Floats, Longs

@@ -3,9 +3,10 @@
 import functools
 import hashlib
 import logging
+from annotationlib import Format, get_annotations
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numba
 from numba import types
@@ -14,9 +15,9 @@ from numba.core import event
 from looplm.ops.cpu.target import MACHINE
 
 # A kernel's annotations are its C signature: `int`, or one of these pointers.
-Floats: TypeAlias = Any
-Halves: TypeAlias = Any  # bfloat16 bit patterns
-Longs: TypeAlias = Any
+type Floats = Any
+type Halves = Any  # bfloat16 bit patterns
+type Longs = Any
 _C_TYPES = {
     "int": types.int64,
     "Floats": types.CPointer(types.float32),
@@ -53,6 +54,7 @@ def compiled(function: Callable[..., Any], *constants: int | str) -> Any:
     # files too is never stale, and processes that compile different variants never write the same file.
     digest = hashlib.sha256(_SOURCES + repr((constants, MACHINE)).encode()).hexdigest()[:12]
     kernel.__qualname__ = f"{function.__name__}_{digest}"
-    parameters = [_C_TYPES[kind] for name, kind in kernel.__annotations__.items() if name != "return"]
+    annotations = get_annotations(kernel, format=Format.STRING)
+    parameters = [_C_TYPES[kind] for name, kind in annotations.items() if name != "return"]
     with event.install_listener("numba:run_pass", _Announcer()):
         return numba.cfunc(types.void(*parameters), cache=True, **_OPTIONS)(kernel)

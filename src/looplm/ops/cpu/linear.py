@@ -1,7 +1,5 @@
 """Kernels for a linear layer: round each row of inputs to the weights' format, then multiply panel by panel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

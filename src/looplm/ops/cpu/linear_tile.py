@@ -19,7 +19,7 @@ from looplm.ops.cpu.target import HAS_BF16_DOT, LANES, PATH
 WORDS, FLOATS = vector(I32, LANES), vector(F32, LANES)
 VECTOR_BYTES = 4 * LANES
 PRODUCTS = {bits: products_for(PATH, bits, LANES) for bits in (8, 4)}
-Cells = dict[tuple[int, int], ir.Value]  # (row, half of the panel) -> a vector of sums
+type Cells = dict[tuple[int, int], ir.Value]  # (row, half of the panel) -> a vector of sums
 
 
 class Tile(NamedTuple):
@@ -35,7 +35,7 @@ class Tile(NamedTuple):
     pace: ir.Value
 
     @classmethod
-    def of(cls, b: ir.IRBuilder, arguments: ir.Value) -> "Tile":
+    def of(cls, b: ir.IRBuilder, arguments: ir.Value) -> Tile:
         return cls(*(b.extract_value(arguments, index) for index in range(len(cls._fields))))
 
 

@@ -6,8 +6,6 @@ levels are stored unsigned, and their group ends with a bfloat16 scale for each 
 They hold the weights as `rounding` has mixed them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

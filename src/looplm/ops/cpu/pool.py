@@ -6,8 +6,6 @@ memory, and takes from the others when that is empty. The leader waits for tasks
 system has put aside delays nothing unless it holds a task.
 """
 
-from __future__ import annotations
-
 import threading
 import weakref
 from typing import Any

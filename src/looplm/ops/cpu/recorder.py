@@ -1,7 +1,5 @@
 """Implements the operations by recording kernel calls on a tape."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -31,7 +29,7 @@ class Value(Symbol):
         return Each(self.storage, 0, 4 * self.start), self.storage.stride
 
 
-Operand = Value | Tensor | float
+type Operand = Value | Tensor | float
 
 
 def _constant(value: Tensor | float) -> np.ndarray:

@@ -7,8 +7,6 @@ Calibrated rounding is GPTQ within blocks of inputs: the weights not yet rounded
 their inputs move with its own.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Kernels that see one row each. They are plain loops, which LLVM turns into vector code."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Picks a row's token by the Gumbel-max rule, with its runners-up. Its time does not depend on the logits."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -21,7 +21,7 @@ class Storage:
     memory: np.ndarray | None = None
 
     @classmethod
-    def of(cls, size: int) -> "Storage":
+    def of(cls, size: int) -> Storage:
         # Whole vectors may be written past the end. The odd line keeps rows out of each other's cache sets.
         return cls(round_up(size, 128) + 64)
 
@@ -29,13 +29,13 @@ class Storage:
 class Each(NamedTuple):
     """An argument that moves on by `step` with each task."""
 
-    start: "Storage | np.ndarray | int"
+    start: Storage | np.ndarray | int
     step: int
     offset: int = 0
 
 
 TASK = Each(0, 1)
-Argument = Each | Storage | np.ndarray | int | float
+type Argument = Each | Storage | np.ndarray | int | float
 
 
 class Tape:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-Work = Callable[[], None]
+type Work = Callable[[], None]
 
 
 class Graphs:

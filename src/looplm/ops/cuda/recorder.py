@@ -3,8 +3,6 @@
 Loops, positions and cache addresses are data in fixed buffers, so one graph serves every loop and every mix of depths.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """The operations on the paged cache, in plain PyTorch."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Records a model as a list of calls on tensors. Whatever depends on parameters alone is worked out once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
