@@ -22,10 +22,10 @@ from looplm.evaluate import Loss, grid, sweep
 from looplm.export import export
 from looplm.plan.report import Job
 from looplm.spec import preset
-from looplm.step_timer import random_step
 from looplm.text.constraint import Grammars
 from looplm.text.grammar import answer_grammar
 from looplm.train.compiling import keep_freed_memory
+from looplm.train.step_timer import random_step
 
 PROMPT, SAMPLED = "It was late", {"temperature": 0.7, "seed": 0}
 FIRST_TOKEN = [PROMPT, "--max-tokens", 1]

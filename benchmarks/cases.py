@@ -26,9 +26,9 @@ from looplm import LLM, Result
 from looplm.checkpoint.reader import Checkpoint
 from looplm.engine.drafter_file import read_drafter
 from looplm.engine.speculation import Speculator
-from looplm.files import cache_root
-from looplm.machine import usable_cores
 from looplm.tune.drafter import fit_drafter
+from looplm.util.files import cache_root
+from looplm.util.machine import usable_cores
 
 LONG_CONTEXT = 4096
 SAMPLED = {"max_tokens": NEW_TOKENS, "temperature": 0.7, "top_k": 0, "top_p": 1, "ignore_eos": True}
@@ -43,7 +43,7 @@ def engine(model, **settings) -> LLM:
 def cold(llm: LLM, speculate: bool = True) -> LLM:
     """As it was just after loading, with no drafter."""
     llm.engine.speculator = Speculator(llm.engine.runner.cache_share) if speculate else None
-    llm.engine.reload(llm._network)
+    llm.engine.reload(llm._loaded.network)
     return llm
 
 

@@ -13,9 +13,9 @@ from benchmarks.random_models import decoding_after, near_a_billion, parameters,
 from benchmarks.traffic import bandwidth, bytes_per_token
 from benchmarks.turns import in_own_process, processor, table, with_spread
 from looplm import LLM, PRESETS, Model, ModelSpec
-from looplm.files import cache_root
-from looplm.machine import usable_cores
-from looplm.results import Stream
+from looplm.llm.results import Stream
+from looplm.util.files import cache_root
+from looplm.util.machine import usable_cores
 
 ROUNDS, TURN_TOKENS, SHORT_CONTEXT = 11, 4, 256
 LOOPIE_6B = ModelSpec(

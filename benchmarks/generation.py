@@ -19,8 +19,8 @@ from benchmarks.traffic import bandwidth, bytes_per_token
 from benchmarks.turns import in_own_process, peak_memory, processor
 from looplm import LLM
 from looplm.checkpoint.reader import Checkpoint
-from looplm.files import cache_root
-from looplm.machine import usable_cores
+from looplm.util.files import cache_root
+from looplm.util.machine import usable_cores
 
 PRECISIONS = {  # name -> bits, looplm's settings, llama.cpp's formats
     "int8": (8, {"quantize": "int8"}, ["Q8_0"]),

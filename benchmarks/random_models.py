@@ -5,7 +5,7 @@ from unittest.mock import patch
 import torch
 
 from looplm import LLM, Model, ModelSpec
-from looplm.results import Stream
+from looplm.llm.results import Stream
 from looplm.spec import preset
 
 

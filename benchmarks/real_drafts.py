@@ -11,10 +11,10 @@ import looplm
 from benchmarks.prompts import EDITS, FITTING
 from benchmarks.turns import table
 from looplm.engine import ridge
-from looplm.files import cache_root
 from looplm.inspect import hook
 from looplm.ops.backend import CANDIDATES
 from looplm.tune.drafter import SHORTLIST_WORDS, TOP
+from looplm.util.files import cache_root
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPERATURE, HELD_OUT_PROMPTS = 0.7, 6

@@ -16,9 +16,9 @@ from benchmarks.client import Server, events, serving
 from benchmarks.grow import SOURCES, grown
 from benchmarks.turns import in_own_process, processor, table, with_spread
 from looplm import LLM
-from looplm.files import cache_root
-from looplm.machine import usable_cores
 from looplm.text import Tokenizer
+from looplm.util.files import cache_root
+from looplm.util.machine import usable_cores
 
 CLIENTS, MEAN_DEPTH, HISTORY_TOKENS, PEER_STEPS = (1, 4, 8), 2.5, 2000, 10
 SAMPLING = {"temperature": 0.7, "max_tokens": 128, "ignore_eos": True}

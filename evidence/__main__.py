@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 
 from looplm.cli.output import note
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 RECIPES = Path(__file__).parent / "recipes"
 NAMES = sorted(path.stem for path in RECIPES.glob("*.toml"))
@@ -21,9 +21,9 @@ def run(name: str, out: Path, data: list[str], seeds: int | None, scale: float, 
 
     from evidence import report
     from evidence.study import Row, Study
-    from looplm.creating import require_unused
-    from looplm.files import replacing
-    from looplm.tables import print_all
+    from looplm.util.creating import require_unused
+    from looplm.util.files import replacing
+    from looplm.util.tables import print_all
 
     claim, study = importlib.import_module(f"evidence.claims.{name.replace('-', '_')}"), Study(recipe, out, data, scale)
     if not (mark := out / f".{name}").exists():

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from rich.console import Group
 
 from evidence.study import Row
-from looplm.files import replacing
-from looplm.tables import table
+from looplm.util.files import replacing
+from looplm.util.tables import table
 
 _LABELS = {"training_seconds": "CPU seconds of training", "microseconds": "CPU microseconds a token"}
 

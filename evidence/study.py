@@ -11,16 +11,16 @@ from typing import Any
 
 from looplm.checkpoint.model import build
 from looplm.cli.output import note
-from looplm.creating import creating
 from looplm.data import train_tokenizer
 from looplm.data.sources import Files, open_sources
-from looplm.errors import LooplmError
 from looplm.evaluate import Accuracy, Loss, grid, sweep
-from looplm.files import read_json, read_text, reading, replacing
 from looplm.plan import parameters
 from looplm.plan.text import design_file
 from looplm.spec import ModelSpec, design
 from looplm.train import train
+from looplm.util.creating import creating
+from looplm.util.errors import LooplmError
+from looplm.util.files import read_json, read_text, reading, replacing
 
 Row = dict[str, Any]
 Table = dict[str, Any]  # a design's fields, and the trainer's settings under "train"

@@ -6,8 +6,8 @@ from functools import partial
 from evidence.report import Panel
 from evidence.study import Row, Study, Table
 from looplm import convert
-from looplm.creating import creating
 from looplm.plan import kv_bytes_per_token
+from looplm.util.creating import creating
 
 PANELS = [Panel("text", "loss"), Panel("Sudoku", "accuracy")]
 

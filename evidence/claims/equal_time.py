@@ -9,8 +9,8 @@ from evidence.report import Panel
 from evidence.study import Row, Study, Table
 from looplm.plan.match import match
 from looplm.plan.report import Job
-from looplm.step_timer import default_dtype, random_step
 from looplm.train.compiling import keep_freed_memory
+from looplm.train.step_timer import default_dtype, random_step
 
 PANELS = [Panel("Held-out loss, after equal CPU time", "loss")]
 _ROUNDS = 30

@@ -3,10 +3,10 @@
 The imports are lazy, so that `looplm --help` does not wait for torch.
 """
 
-from looplm.errors import LooplmError, LooplmWarning
+from looplm.util.errors import LooplmError, LooplmWarning
 lazy from looplm.checkpoint.model import Model, build, load
 lazy from looplm.llm import LLM
-lazy from looplm.results import Result
+lazy from looplm.llm.results import Result
 lazy from looplm.spec import PRESETS, ModelSpec
 
 lazy from . import convert, data, evaluate, export, inspect, plan, rl, solve, spec, tasks, text, train, tune

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from support import edited, folder
 
 import looplm
-from looplm.files import cache_root
 from looplm.ops.cpu.packing import PackedMatrix
+from looplm.util.files import cache_root
 
 
 def output(model):

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import looplm
-from looplm import devices
 from looplm.data import Batch
 from looplm.model.network import Network
+from looplm.ops import devices
 from looplm.train import Learner, methods, train
 from looplm.train.muon import Muon
 from looplm.train.objective import NextToken

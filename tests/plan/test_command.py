@@ -117,8 +117,8 @@ def test_measuring_times_the_trainers_own_step(run, monkeypatch):
         return step(learner, *arguments)
 
     monkeypatch.setattr(Learner, "step", ticking)
-    monkeypatch.setattr("looplm.step_timer.perf_counter", lambda: clock[0])
-    monkeypatch.setattr("looplm.step_timer.keep_freed_memory", lambda: None)  # it would outlast this test
+    monkeypatch.setattr("looplm.train.step_timer.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("looplm.train.step_timer.keep_freed_memory", lambda: None)  # it would outlast this test
     found = run("vanilla", "--match", "--measure", "--context", 8, "--batch", 1, "--json")
     assert found["measured"]
     assert all(each["step_time"] == each["width"] / 128 for each in found["candidates"])

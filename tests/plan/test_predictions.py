@@ -23,7 +23,7 @@ from looplm.plan.parameters import body
 from looplm.plan.report import Job
 from looplm.spec import PRESETS, design
 from looplm.spec.untied import untied
-from looplm.step_timer import random_step
+from looplm.train.step_timer import random_step
 
 
 def stored(spec):

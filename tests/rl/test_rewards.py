@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from looplm.errors import LooplmError, LooplmWarning
 from looplm.rl.problems import open_problems
 from looplm.rl.recipe import RlStage
 from looplm.rl.rewards import open_reward
 from looplm.rl.sandbox import Sandbox
+from looplm.util.errors import LooplmError, LooplmWarning
 
 
 @pytest.fixture

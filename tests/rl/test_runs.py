@@ -11,10 +11,10 @@ import torch
 
 import looplm
 from looplm.cli import main
-from looplm.errors import LooplmError
 from looplm.rl import reinforce
 from looplm.rl.recipe import read_recipe
 from looplm.train import Learner, train
+from looplm.util.errors import LooplmError
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 

@@ -8,10 +8,10 @@ from schemathesis.checks import not_a_server_error
 from support import FIXTURES
 
 from looplm.checkpoint.translation import translate
-from looplm.errors import LooplmError
 from looplm.plan.cache import cache_bytes
 from looplm.serve.guard import MAX_BODY_BYTES
 from looplm.serve.settings import Settings
+from looplm.util.errors import LooplmError
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 GOOD = {

@@ -12,11 +12,11 @@ from support import folder
 
 import looplm
 from looplm.cli import main
-from looplm.errors import LooplmError
 from looplm.evaluate import Accuracy, grid, sweep
 from looplm.solve import solve
 from looplm.solve.answers import final_answer
 from looplm.tasks import Problem
+from looplm.util.errors import LooplmError
 
 OURO = str(folder("trained-ouro"))
 SHORT = {"max_tokens": 4, "seed": 0, "loops": 1, "temperature": 1}

@@ -6,8 +6,8 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from looplm.errors import LooplmError
 from looplm.text import TextStream, Tokenizer
+from looplm.util.errors import LooplmError
 
 CHAT = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"name": "a<b>&é", "description": "it's"}]

@@ -4,12 +4,12 @@ import jsonschema_rs
 import numpy as np
 import pytest
 
-from looplm.errors import LooplmError
 from looplm.text import TextStream
 from looplm.text.calls import Call, CallParser
 from looplm.text.constraint import Grammars
 from looplm.text.grammar import answer_grammar
 from looplm.text.tools import Tool
+from looplm.util.errors import LooplmError
 
 SCHEMA = {
     "type": "object",

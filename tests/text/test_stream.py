@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from looplm.errors import LooplmError
 from looplm.text import TextStream
+from looplm.util.errors import LooplmError
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)
 

@@ -7,8 +7,8 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from looplm.errors import LooplmError
 from looplm.text import TOKENIZER_FILES, Tokenizer
+from looplm.util.errors import LooplmError
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 CHAT = [{"role": "user", "content": "ab"}]

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from looplm.errors import LooplmError
 from looplm.text import TextStream, Tokenizer
 from looplm.text.calls import Call, CallParser
 from looplm.text.tools import Tool, as_plain_messages, call_form
+from looplm.util.errors import LooplmError
 
 PARAMETERS = {
     "type": "object",

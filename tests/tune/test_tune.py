@@ -13,7 +13,6 @@ import looplm
 from looplm import LooplmError
 from looplm.checkpoint.reader import Checkpoint
 from looplm.cli import app
-from looplm.files import cache_root
 from looplm.ops import reference
 from looplm.spec import design
 from looplm.tune import tune
@@ -21,6 +20,7 @@ from looplm.tune.calibration import calibrate
 from looplm.tune.options import as_flags, usual_options
 from looplm.tune.predictions import divergences, log_probabilities
 from looplm.tune.texts import given_texts
+from looplm.util.files import cache_root
 
 OURO, NANBEIGE = folder("trained-ouro"), folder("trained-nanbeige")
 QUICK = {"tokens": 512, "threads": 1, "device": "cpu"}
@@ -133,7 +133,9 @@ def test_huginns_adapter_stays_precise():
     calibrate(checkpoint := Checkpoint(folder("huginn")), [[1, 2]], True, 100, 1)
     llm = looplm.LLM(checkpoint.folder, quantize="int4-calibrated")
     bits = {
-        name: part.weight.bits for name, part in llm._network.named_modules() if part.__class__.__name__ == "Linear"
+        name: part.weight.bits
+        for name, part in llm._loaded.network.named_modules()
+        if part.__class__.__name__ == "Linear"
     }
     assert bits.pop("stages.1.carry.adapter") == 32 and set(bits.values()) == {4}
 

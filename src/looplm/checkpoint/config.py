@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 _REQUIRED: Any = object()
 

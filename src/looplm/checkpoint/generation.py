@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from looplm.checkpoint.config import GENERATION_KEYS
-from looplm.errors import LooplmError, LooplmWarning
-from looplm.files import read_json
+from looplm.util.errors import LooplmError, LooplmWarning
+from looplm.util.files import read_json
 
 GENERATION_CONFIG = "generation_config.json"
 _NOT_APPLIED = {"no_repeat_ngram_size": 0, "num_beams": 1, "typical_p": 1}

@@ -9,7 +9,7 @@ from typing import Any
 lazy from huggingface_hub import hf_hub_download, snapshot_download
 lazy from huggingface_hub.utils import tqdm
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 DEMO = Path(__file__).parent.parent / "demo"
 _QUIET_SECONDS = 3

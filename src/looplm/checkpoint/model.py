@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_map_only
 
 from looplm.checkpoint import native
 from looplm.checkpoint.reader import COMPANION_FILES, Checkpoint
-from looplm.devices import describe, explaining_memory, place_model
-from looplm.errors import LooplmError
-from looplm.machine import require_memory
 from looplm.model.forward import Output
 from looplm.model.network import Network
+from looplm.ops.devices import describe, explaining_memory, place_model
 from looplm.spec import ModelSpec, design
+from looplm.util.errors import LooplmError
+from looplm.util.machine import require_memory
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "bf16": torch.bfloat16, "fp32": torch.float32}
 

@@ -8,9 +8,9 @@ from safetensors import SafetensorError
 
 from looplm.checkpoint.tensors import INDEX, WEIGHTS, is_file_name, write_tensors
 from looplm.checkpoint.translation import CONFIG, FORMAT_VERSION, MODEL_TYPE
-from looplm.errors import LooplmError
-from looplm.files import read_json, replacing
 from looplm.model.network import Network
+from looplm.util.errors import LooplmError
+from looplm.util.files import read_json, replacing
 
 _SPARE_WEIGHTS = "model-b.safetensors"
 

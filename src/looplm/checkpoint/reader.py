@@ -14,10 +14,10 @@ from looplm.checkpoint.generation import GENERATION_CONFIG, generation_config
 from looplm.checkpoint.locate import locate
 from looplm.checkpoint.tensors import INDEX, WEIGHTS, list_tensors
 from looplm.checkpoint.translation import CONFIG, MODEL_TYPE, translate
-from looplm.errors import LooplmError
-from looplm.files import read_json, reading
 from looplm.model.network import Network
 from looplm.text import TOKENIZER_FILES
+from looplm.util.errors import LooplmError
+from looplm.util.files import read_json, reading
 
 COMPANION_FILES = (*TOKENIZER_FILES, GENERATION_CONFIG)
 

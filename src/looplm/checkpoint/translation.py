@@ -9,9 +9,9 @@ from looplm.checkpoint.config import Config
 from looplm.checkpoint.families import huginn, llama, nanbeige, ouro, qwen3_moe
 from looplm.checkpoint.families.common import Translation
 from looplm.checkpoint.locate import locate
-from looplm.errors import LooplmError
-from looplm.files import read_json
 from looplm.spec import ModelSpec
+from looplm.util.errors import LooplmError
+from looplm.util.files import read_json
 
 CONFIG, MODEL_TYPE, FORMAT_VERSION = "config.json", "looplm", 1
 FAMILIES = {

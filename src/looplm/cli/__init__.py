@@ -20,7 +20,7 @@ from looplm.cli.serve import serve
 from looplm.cli.solve import solve
 from looplm.cli.train import train
 from looplm.cli.tune import tune
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (generate, chat, serve, solve, train, rl, convert, export, plan, inspect, tune):

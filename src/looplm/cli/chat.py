@@ -8,7 +8,7 @@ from typer import Option
 
 from looplm.cli.output import introduce, note, show, write
 from looplm.cli.settings import JsonOption, Loading, ModelArgument, Sampling, text_input, with_settings
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 
 @with_settings

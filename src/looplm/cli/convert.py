@@ -9,11 +9,11 @@ from typer import Option
 
 from looplm.cli.output import note
 from looplm.cli.settings import ModelArgument
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 lazy from looplm import convert as methods
 lazy from looplm.checkpoint.translation import read_spec
-lazy from looplm.creating import creating
 lazy from looplm.plan import block_applications, parameters
+lazy from looplm.util.creating import creating
 
 Method = Literal["upcycle", "retrofit", "tie", "unroll"]
 _METHODS = (

@@ -11,10 +11,10 @@ from typer import Argument, Option
 from looplm.cli.output import introduce, note
 from looplm.cli.settings import DeviceOption, ModelArgument, read_prompt
 lazy from looplm.checkpoint.model import load
-lazy from looplm.creating import creating, require_unused
-lazy from looplm.devices import describe, explaining_memory
 lazy from looplm.inspect import page, terminal, trace
-lazy from looplm.tables import print_all
+lazy from looplm.ops.devices import describe, explaining_memory
+lazy from looplm.util.creating import creating, require_unused
+lazy from looplm.util.tables import print_all
 
 
 def inspect(

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import TextIO
 
 lazy from looplm.llm import LLM
-lazy from looplm.results import Result, Stream
+lazy from looplm.llm.results import Result, Stream
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -9,17 +9,17 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from looplm.cli.output import note
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 lazy from looplm.checkpoint.translation import read_spec
-lazy from looplm.creating import creating, require_unused
-lazy from looplm.machine import available_memory, parse_bytes
 lazy from looplm.plan import text
 lazy from looplm.plan.match import match
 lazy from looplm.plan.report import DEFAULT_CONTEXT, Job, report
 lazy from looplm.plan.text import report_tables
 lazy from looplm.spec import PRESETS, ModelSpec, design
-lazy from looplm.step_timer import default_dtype, step_seconds
-lazy from looplm.tables import print_all
+lazy from looplm.train.step_timer import default_dtype, step_seconds
+lazy from looplm.util.creating import creating, require_unused
+lazy from looplm.util.machine import available_memory, parse_bytes
+lazy from looplm.util.tables import print_all
 
 Source = Annotated[str, Argument(metavar="MODEL_OR_DESIGN", help="A MODEL, a design's name, or a TOML design.")]
 Whole = int | None

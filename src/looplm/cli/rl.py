@@ -10,8 +10,8 @@ from typer import Option
 from looplm.cli.output import write
 from looplm.cli.settings import ModelArgument
 from looplm.cli.train import Name, Number, Switch, Whole
-lazy from looplm.machine import parse_bytes
 lazy from looplm.rl import reinforce
+lazy from looplm.util.machine import parse_bytes
 
 
 def rl(

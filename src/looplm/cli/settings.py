@@ -9,9 +9,9 @@ from typing import Annotated, Any, TextIO
 
 from typer import Argument, Option
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 lazy from looplm.llm import LLM
-lazy from looplm.machine import parse_bytes
+lazy from looplm.util.machine import parse_bytes
 
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder, a Hugging Face id, or demo.")]
 DeviceOption = Annotated[str, Option(help="cpu, cuda, cuda:N, mps, or auto for a GPU if there is one.")]

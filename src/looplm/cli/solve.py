@@ -11,11 +11,11 @@ from typer import Argument, Option
 from looplm.cli.output import introduce, note, write
 from looplm.cli.settings import Loading, ModelArgument, Sampling, read_prompt, with_settings
 from looplm.cli.train import Name, Switch, Whole
-from looplm.errors import LooplmError
-lazy from looplm.files import check_new, replacing
+from looplm.util.errors import LooplmError
 lazy from looplm.solve.solver import checked_strategy
 lazy from looplm.solve.solver import solve as solve_problems
 lazy from looplm.tasks import Problem
+lazy from looplm.util.files import check_new, replacing
 
 _STOPS = {"budget": "the budget ran out", "rounds": "the rounds ran out", "context": "a prompt was over the context"}
 

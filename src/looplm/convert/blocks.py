@@ -10,9 +10,9 @@ from torch import Tensor
 from looplm.checkpoint.families.common import block_names
 from looplm.checkpoint.model import checked_dtype
 from looplm.checkpoint.weights import ModelLike, Weights
-from looplm.errors import LooplmError
 from looplm.spec import ModelSpec
 from looplm.spec.untied import is_plain
+from looplm.util.errors import LooplmError
 
 type Precision = torch.dtype | str | None
 

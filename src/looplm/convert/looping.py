@@ -8,7 +8,7 @@ from torch import Tensor
 from looplm.checkpoint.model import Model
 from looplm.checkpoint.weights import ModelLike
 from looplm.convert.blocks import Precision, block_reader, check_counts, rearranged, unlooped
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 
 def upcycle(

@@ -8,8 +8,8 @@ from torch import Tensor
 from looplm.checkpoint.model import Model
 from looplm.checkpoint.weights import ModelLike
 from looplm.convert.blocks import Precision, block_reader, check_counts, rearranged, unlooped
-from looplm.errors import LooplmError
 from looplm.spec import ModelSpec, axes
+from looplm.util.errors import LooplmError
 
 _POWER_STEPS = 4
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from looplm.checkpoint.model import Model, checked_dtype
 from looplm.checkpoint.weights import ModelLike, Weights
 from looplm.convert.blocks import Precision, block_reader, rearranged
-from looplm.errors import LooplmError
 from looplm.model.network import Network
 from looplm.spec import ModelSpec, axes
 from looplm.spec.untied import untied, visits_in_order
+from looplm.util.errors import LooplmError
 
 
 def unroll(model: ModelLike, loops: int | None = None, *, dtype: Precision = None) -> Model:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 VERSION = 1  # part of every key, so a cache of another layout is never read
 _MANIFEST = "manifest.json"

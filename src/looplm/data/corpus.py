@@ -11,8 +11,8 @@ from looplm.data.rows import ExampleRows, Rows, TaskRows, TextRows, task_lengths
 from looplm.data.sources import Sources, open_sources
 from looplm.data.split import Split
 from looplm.data.store import Store
-from looplm.errors import LooplmError, LooplmWarning
 from looplm.tasks import Task
+from looplm.util.errors import LooplmError, LooplmWarning
 
 Overlong = Literal["refuse", "truncate", "drop"]
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from looplm.data.records import REASONING, Chat, Completion, is_response
-from looplm.errors import LooplmError
 from looplm.text import TOKENIZER_FILES, Tokenizer
 from looplm.text.template import checked_messages, render_chat
+from looplm.util.errors import LooplmError
 
 NO_LOSS = -100
 

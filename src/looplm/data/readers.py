@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import IO, Any, NamedTuple
 
 from looplm.data.records import EXPECTED_FIELDS, PIECE_CHARACTERS, Record, check_text, interpret, layout, pieces
-from looplm.errors import LooplmError
-from looplm.files import reading
+from looplm.util.errors import LooplmError
+from looplm.util.files import reading
 
 MAX_RECORD_CHARACTERS = 1 << 24
 _SPACE = re.compile(r"[ \t\n\r\ufeff]*")  # files that were joined may have a BOM inside

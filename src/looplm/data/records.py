@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 MAX_MESSAGES = 1024
 PIECE_CHARACTERS = 1 << 15

@@ -12,8 +12,8 @@ from looplm.data.cache import cached, digest, mapped
 from looplm.data.encoder import NO_LOSS, Encoder, Run
 from looplm.data.shuffle import keyed, permuted
 from looplm.data.store import Store
-from looplm.errors import LooplmError
 from looplm.tasks import Part, Task
+from looplm.util.errors import LooplmError
 
 _PACKED_TOGETHER = 4096  # examples; more would pack no better
 _TASK_VALIDATION_TOKENS = 16384

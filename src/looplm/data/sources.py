@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from looplm.data.readers import READERS, RECORDS, Schema, extension, optional, read_file
-from looplm.errors import LooplmError, LooplmWarning
 from looplm.tasks import Task, is_task, open_task
+from looplm.util.errors import LooplmError, LooplmWarning
 
 type Source = str | os.PathLike[str]
 type Sources = Source | Sequence[Source] | Mapping[str, float]  # a mapping gives each source's share of the rows

@@ -17,8 +17,8 @@ from looplm.data.cache import cached, digest, mapped
 from looplm.data.encoder import Encoder, Run
 from looplm.data.records import Chat, Completion, Record, Text, texts_of
 from looplm.data.sources import Files
-from looplm.errors import LooplmError, LooplmWarning
-from looplm.files import cache_root, reading
+from looplm.util.errors import LooplmError, LooplmWarning
+from looplm.util.files import cache_root, reading
 
 _BATCH_CHARACTERS = 1 << 20
 _ARRAYS = ("text", "tokens", "learned", "ends")

@@ -8,8 +8,8 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from looplm.data.records import texts_of
 from looplm.data.sources import Files, Sources, open_sources
-from looplm.errors import LooplmError
 from looplm.tasks import Task
+from looplm.util.errors import LooplmError
 
 _END_OF_TEXT, _END_OF_TURN = "<|endoftext|>", "<|im_end|>"
 _SPECIAL_TOKENS = [_END_OF_TEXT, "<|im_start|>", _END_OF_TURN, "<think>", "</think>"]

@@ -7,9 +7,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from looplm.engine.stored import stored_file, storing
-from looplm.errors import LooplmError
-from looplm.files import reading
 from looplm.ops.cpu.rounding import moments_shape
+from looplm.util.errors import LooplmError
+from looplm.util.files import reading
 
 _VERSION = "1"
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from looplm.engine.ridge import StateMap
 from looplm.engine.stored import stored_file, storing
-from looplm.errors import LooplmError, LooplmWarning
-from looplm.files import reading
 from looplm.spec import ModelSpec
+from looplm.util.errors import LooplmError, LooplmWarning
+from looplm.util.files import reading
 
 _VERSION = "1"
 

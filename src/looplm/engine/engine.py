@@ -4,7 +4,6 @@ from collections import deque
 from itertools import chain, islice, takewhile
 from time import perf_counter
 
-from looplm.devices import explaining_memory
 from looplm.engine.cache import Cache, SequenceCache
 from looplm.engine.fitting import Fitter, can_fit
 from looplm.engine.prefixes import Prefixes
@@ -13,12 +12,13 @@ from looplm.engine.runner import Row, Runner
 from looplm.engine.sequence import Node, Request, Sequence
 from looplm.engine.speculation import MAX_ROWS, Speculator, guess_limit
 from looplm.engine.verdict import conclude
-from looplm.errors import LooplmError
-from looplm.machine import in_words
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
+from looplm.ops.devices import explaining_memory
 from looplm.plan.cache import cache_bytes
 from looplm.spec.axes import OVERWRITING_KV
+from looplm.util.errors import LooplmError
+from looplm.util.machine import in_words
 
 MAX_RUNNING = 64
 type _Pass = tuple[int, float, int, bool, tuple[object, ...]]  # rows, `reading`, what `_read` returned, and three marks

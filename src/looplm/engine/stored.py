@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from looplm.files import cache_root, replacing
+from looplm.util.files import cache_root, replacing
 
 
 def stored_file(name: str, source: object, state: object) -> Path:

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from looplm.devices import free_memory
 from looplm.engine.calibration_file import calibration_file, read_moments
 from looplm.engine.stored import stored_file, storing
-from looplm.errors import LooplmError, LooplmWarning
-from looplm.machine import in_words
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
 from looplm.ops.cpu.backend import CpuBackend
 from looplm.ops.cpu.memory import allocate, round_up
 from looplm.ops.cpu.packing import LAYOUT, PackedMatrix
 from looplm.ops.cpu.pool import Pool
+from looplm.ops.devices import free_memory
+from looplm.util.errors import LooplmError, LooplmWarning
+from looplm.util.machine import in_words
 
 if TYPE_CHECKING:
     from looplm.checkpoint.reader import Checkpoint

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from looplm.errors import LooplmError
 from looplm.evaluate.measurement import Measurement, Score, check_count, in_batches, share_interval
 from looplm.evaluate.setting import Setting
 from looplm.solve.functions import is_function, open_function
@@ -14,6 +13,7 @@ from looplm.solve.groups import UNFILTERED
 from looplm.solve.solver import SPARE_TOKENS, solve
 from looplm.solve.work import TEMPERATURE
 from looplm.tasks import Problem, Task, open_task
+from looplm.util.errors import LooplmError
 lazy from looplm.llm import LLM
 
 DEFAULT_PROBLEMS = 1000

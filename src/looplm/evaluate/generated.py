@@ -10,7 +10,7 @@ from looplm.evaluate.measurement import in_batches, mean_interval
 from looplm.evaluate.setting import Setting
 from looplm.solve.groups import UNFILTERED
 lazy from looplm.llm import LLM
-lazy from looplm.results import Result
+lazy from looplm.llm.results import Result
 
 FEWEST_TOKENS = 64
 _TEXTS, _PROMPT_TOKENS = 8, 128

@@ -10,10 +10,10 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from looplm.errors import LooplmError
 from looplm.evaluate.measurement import check_count, in_batches
 from looplm.evaluate.scorer import Scorer
 from looplm.llm import LLM
+from looplm.util.errors import LooplmError
 
 _REQUESTS_AT_ONCE = 256
 # What a task may set, and otherwise gets. As with the harness's own back end, a penalty is the checkpoint's.

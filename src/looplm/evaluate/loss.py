@@ -16,14 +16,14 @@ from looplm.data import NO_LOSS, Sources
 from looplm.data.corpus import tokenised
 from looplm.data.encoder import Encoder, Run
 from looplm.data.store import Store
-from looplm.devices import describe, explaining_memory
-from looplm.errors import LooplmError
 from looplm.evaluate.accuracy import DEFAULT_PROBLEMS
 from looplm.evaluate.depths import score_depths
 from looplm.evaluate.measurement import Measurement, Score, check_count, in_batches, mean_interval
 from looplm.evaluate.scorer import Scorer
 from looplm.evaluate.setting import Setting
+from looplm.ops.devices import describe, explaining_memory
 from looplm.tasks import Task
+from looplm.util.errors import LooplmError
 lazy from looplm.llm import LLM
 
 DEFAULT_CONTEXT = 1024

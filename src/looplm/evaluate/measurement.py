@@ -9,7 +9,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 lazy from looplm.evaluate.setting import Setting
 lazy from looplm.llm import LLM
 

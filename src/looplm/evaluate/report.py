@@ -10,9 +10,9 @@ from rich.text import Text
 lazy from matplotlib import rc_context
 lazy from matplotlib.figure import Figure
 
-from looplm.errors import LooplmError
 from looplm.evaluate.sweep import Report
-from looplm.files import check_new, replacing
+from looplm.util.errors import LooplmError
+from looplm.util.files import check_new, replacing
 
 _AXES = ("model", "dtype", "quantize", "kv", "halting", "exit_threshold", "strategy", "loops", "samples")
 _PLOT_FORMATS = (".png", ".svg", ".pdf")

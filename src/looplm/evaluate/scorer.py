@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from looplm.engine.verdict import log_total
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 lazy from looplm.engine import sequence
 lazy from looplm.llm import LLM
 

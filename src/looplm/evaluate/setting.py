@@ -9,11 +9,11 @@ from typing import Any
 
 from looplm.checkpoint.model import checked_dtype
 from looplm.checkpoint.reader import Checkpoint
-from looplm.devices import pick_device
-from looplm.errors import LooplmError
+from looplm.ops.devices import pick_device
 from looplm.solve.solver import checked_strategy
 from looplm.spec import ModelSpec
 from looplm.spec.axes import FREE_RULES, OVERWRITING_KV
+from looplm.util.errors import LooplmError
 lazy from looplm.engine.weights import QUANTIZED_BITS
 lazy from looplm.llm import LLM
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from looplm.errors import LooplmError, LooplmWarning
 from looplm.evaluate.accuracy import Accuracy
 from looplm.evaluate.generated import FEWEST_TOKENS, Generated
 from looplm.evaluate.loss import Loss
 from looplm.evaluate.measurement import Benchmark, Measurement, check_count, mean_interval
 from looplm.evaluate.setting import Setting
+from looplm.util.errors import LooplmError, LooplmWarning
 
 type Report = dict[str, Any]
 

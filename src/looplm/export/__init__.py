@@ -9,11 +9,11 @@ import torch
 from looplm.checkpoint.model import DTYPES
 from looplm.checkpoint.weights import ModelLike, Weights
 from looplm.convert.unrolling import obstacle, unrolled
-from looplm.creating import creating
-from looplm.errors import LooplmError
 from looplm.export import gguf_file, hf_config, hf_folder
 from looplm.spec import ModelSpec
 from looplm.spec.untied import untied
+from looplm.util.creating import creating
+from looplm.util.errors import LooplmError
 
 _DTYPES = DTYPES | {"float16": torch.float16, "fp16": torch.float16}
 _REFUSALS = {"hf": hf_config.refusal, "gguf": gguf_file.refusal}

@@ -10,9 +10,9 @@ import gguf
 from gguf import TokenType
 
 from looplm.checkpoint.generation import GENERATION_CONFIG, default_options
-from looplm.errors import LooplmError, LooplmWarning
 from looplm.text.tags import MODEL_TAGS
 from looplm.text.tokenizer import Tokenizer
+from looplm.util.errors import LooplmError, LooplmWarning
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 # (the splits before byte-level BPE, whether a whole word in the vocabulary skips the merges) -> llama.cpp's name

@@ -6,8 +6,8 @@ from typing import Any
 
 from looplm.checkpoint.families.common import Translation
 from looplm.checkpoint.translation import translate
-from looplm.errors import LooplmError
 from looplm.spec import ModelSpec, axes
+from looplm.util.errors import LooplmError
 
 _ARCHITECTURES = {
     "huginn_raven": "RavenForCausalLM",

@@ -14,8 +14,8 @@ from looplm.checkpoint.generation import GENERATION_CONFIG
 from looplm.checkpoint.tensors import INDEX, WEIGHTS, write_tensors
 from looplm.checkpoint.translation import CONFIG
 from looplm.checkpoint.weights import Weights
-from looplm.errors import LooplmError, LooplmWarning
 from looplm.export.hf_config import published
+from looplm.util.errors import LooplmError, LooplmWarning
 
 SHARD_BYTES = 2 << 30  # about the most that is in memory at once
 

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 
 from torch import Tensor
 
-from looplm.errors import LooplmWarning
 from looplm.model.forward import Output, Run
 from looplm.model.network import Network
 from looplm.spec.axes import Experts
+from looplm.util.errors import LooplmWarning
 
 
 class Depths:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from looplm.errors import LooplmError
 from looplm.model.network import Network
 from looplm.spec.axes import MAX_LOOPS
 from looplm.spec.cache import stage_loops
+from looplm.util.errors import LooplmError
 
 
 class Visit(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 from rich.console import Group
 
 from looplm.inspect.trace import Trace
-from looplm.tables import table
+from looplm.util.tables import table
 
 _MOST_TOKENS, _MOST_LOOPS, _MOST_COLUMNS = 16, 16, 4
 _COLUMNS = {

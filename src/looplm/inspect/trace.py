@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from looplm.checkpoint.model import Model
-from looplm.errors import LooplmError
 from looplm.inspect.depths import Depths
-from looplm.machine import require_memory
 from looplm.text import Tokenizer
+from looplm.util.errors import LooplmError
+from looplm.util.machine import require_memory
 
 MAX_TOKENS, MAX_CELLS = 2048, 1 << 16  # a cell is one token at one loop
 _MAX_CHARACTERS = 64 * MAX_TOKENS

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from looplm.errors import LooplmError
 from looplm.model.forward import Output, Run
 from looplm.model.layers import Linear, Norm, Part, fan_in
 from looplm.model.logit_rules import LOGIT_RULES
@@ -14,6 +13,7 @@ from looplm.model.noise import position_key, state_noise
 from looplm.model.rows import Rows
 from looplm.model.stage import Stage
 from looplm.spec import ModelSpec
+from looplm.util.errors import LooplmError
 
 
 class Network(Part):

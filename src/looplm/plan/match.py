@@ -10,13 +10,13 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from looplm.errors import LooplmError
 from looplm.plan.flops import training_flops, visited
 from looplm.plan.parameters import body, parameters
 from looplm.plan.report import Job
 from looplm.plan.training import activation_bytes, training_bytes
 from looplm.spec import ModelSpec, axes
 from looplm.spec.untied import is_plain
+from looplm.util.errors import LooplmError
 
 LOOPS = 2
 MAX_BATCH = 1 << 16

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
-from looplm.errors import LooplmError
 from looplm.plan.cache import cache_bytes, kv_bytes_per_token
 from looplm.plan.flops import block_applications, decoding_flops, training_flops
 from looplm.plan.parameters import parameters, weight_bytes
@@ -14,6 +13,7 @@ from looplm.spec import ModelSpec
 from looplm.spec.axes import Frozen, Loops, Size
 from looplm.spec.model import describe
 from looplm.spec.untied import untied
+from looplm.util.errors import LooplmError
 
 DEFAULT_CONTEXT = 4096
 _BITS = {"float32": 32, "fp32": 32, "bfloat16": 16, "bf16": 16, "int8": 8, "int4": 4}

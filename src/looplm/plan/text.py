@@ -9,7 +9,7 @@ from rich.console import Group
 
 from looplm.plan.match import Candidate, Match
 from looplm.spec import ModelSpec
-from looplm.tables import table
+from looplm.util.tables import table
 
 
 def report_tables(name: str, plan: dict[str, Any]) -> list[Group | str]:

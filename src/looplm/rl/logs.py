@@ -2,9 +2,9 @@
 
 lazy from matplotlib.figure import Figure
 
-from looplm.files import replacing
 from looplm.train.folder import REWARD_PLOT
 from looplm.train.logs import Logs
+from looplm.util.files import replacing
 
 _PANELS = {"reward": "reward", "response_tokens": "tokens in a response", "useful": "share of groups that disagree"}
 

@@ -9,8 +9,8 @@ from looplm.data.cache import digest
 from looplm.data.readers import READERS, Schema, extension
 from looplm.data.shuffle import permuted
 from looplm.data.sources import Files, HubData, open_sources
-from looplm.errors import LooplmError
 from looplm.tasks import TASKS, Part, Problem, Task, is_task, open_task
+from looplm.util.errors import LooplmError
 
 PROMPTS = ("prompt", "question", "problem", "instruction", "messages", "text")  # a row's first of these is asked
 _TASK_SAMPLE = 256

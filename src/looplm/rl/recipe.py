@@ -6,9 +6,9 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, PositiveInt
 
-from looplm.errors import LooplmError
 from looplm.train.recipe import MAX_STAGES, checked, read_toml, sharing, suggesting
 from looplm.train.settings import Optimising, RunSettings, Steps
+from looplm.util.errors import LooplmError
 
 _Clip = Annotated[float, Field(gt=0, lt=1)]
 _NOT_HERE = ("tokenizer", "compile")  # the model has the one, and rollouts have no fixed shape for the other

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from looplm.llm.results import Transcript
 from looplm.model.forward import Visit
 from looplm.model.network import Network
 from looplm.model.noise import position_key, state_noise
 from looplm.model.packed_memory import Entries, Layout, PackedMemory
 from looplm.model.rows import State
 from looplm.model.stage import Stage
-from looplm.results import Transcript
 from looplm.train.attention import WIDENED_CONTEXT, widened_attention
 from looplm.train.unroll import Unrolled, Unrolling
 

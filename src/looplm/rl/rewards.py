@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from looplm.errors import LooplmError, LooplmWarning
-from looplm.machine import usable_cores
 from looplm.rl.problems import Example, Generated, Problems
 from looplm.rl.recipe import RlStage
 from looplm.rl.sandbox import Sandbox
 from looplm.solve.functions import Function, as_score, blaming, is_function, open_function
 from looplm.tasks import Problem
+from looplm.util.errors import LooplmError, LooplmWarning
+from looplm.util.machine import usable_cores
 
 ANSWERS = ("answer", "final_answer", "ground_truth", "solution", "completion", "response", "output")
 TESTS = ("tests", "test", "test_list")

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from looplm.errors import LooplmError
 from looplm.llm import LLM
 from looplm.model.noise import position_key
 from looplm.rl.problems import Example
@@ -16,6 +15,7 @@ from looplm.rl.replay import Rollout
 from looplm.rl.stage import Stage
 from looplm.solve.groups import UNFILTERED, Group, complete
 from looplm.train.ranks import Ranks
+from looplm.util.errors import LooplmError
 
 _VALIDATION_PROBLEMS = 256
 

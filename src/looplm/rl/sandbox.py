@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 _INSTALL = "install bubblewrap (apt install bubblewrap, or dnf install bubblewrap), which needs Linux"
 _SCRATCH_BYTES = 16 << 20

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from looplm.errors import LooplmError
 from looplm.rl.problems import Example, Generated, Problems, open_problems
 from looplm.rl.recipe import RlRun, RlStage
 from looplm.rl.rewards import Reward, open_reward
@@ -14,6 +13,7 @@ from looplm.train.fitting import fitted
 from looplm.train.ranks import Ranks
 from looplm.train.schedule import Schedule, filled, scheduled
 from looplm.train.settings import Optimising, StageSettings
+from looplm.util.errors import LooplmError
 
 _MAX_TOKENS = 512
 _NOT_THE_RESULT = {"name", "micro_batch", "recompute", "regather", "task", "validation", "reward"}

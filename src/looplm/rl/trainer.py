@@ -17,7 +17,6 @@ from torch import Tensor
 from looplm.checkpoint.generation import GENERATION_CONFIG
 from looplm.checkpoint.model import load
 from looplm.checkpoint.reader import Checkpoint
-from looplm.errors import LooplmError
 from looplm.llm import LLM
 from looplm.model.network import Network
 from looplm.rl.gspo import Gspo
@@ -38,8 +37,9 @@ from looplm.train.prepare import TRAINED_CONTEXT, flat, refuse_another, weights_
 from looplm.train.progress import Display
 from looplm.train.ranks import Ranks, joined
 from looplm.train.schedule import trained_spec
-from looplm.train.sitting import Sitting
+from looplm.train.session import Sitting
 from looplm.train.unroll import Unrolling
+from looplm.util.errors import LooplmError
 
 _LORA_RATE = 10  # times the default, as in fine-tuning
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, WrapValidator, model_validator, with_config
 
-from looplm.options import MAX_STOP_LENGTH, MAX_STOPS
+from looplm.llm.options import MAX_STOP_LENGTH, MAX_STOPS
 
 MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS = 128, 10_000, 512, 20
 _MAX_FIELDS = 200

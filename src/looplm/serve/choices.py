@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from looplm.results import Chunk, Transcript
+from looplm.llm.results import Chunk, Transcript
 from looplm.text import Piece, Tokenizer
 from looplm.text.calls import Call, CallParser
 from looplm.text.tools import Tool

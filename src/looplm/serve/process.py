@@ -7,10 +7,10 @@ from types import FrameType
 
 import uvicorn
 
-from looplm.errors import LooplmError
 from looplm.llm import LLM
 from looplm.serve.app import create_app
 from looplm.serve.settings import Settings
+from looplm.util.errors import LooplmError
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they never write to a closing one
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from ipaddress import ip_address
 from typing import Any
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 API_KEY_VARIABLE = "LOOPLM_API_KEY"
 

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-from looplm.errors import LooplmError
-from looplm.intake import MAX_CHARACTERS_PER_TOKEN
 from looplm.llm import LLM
-from looplm.results import Transcript
+from looplm.llm.requests import MAX_CHARACTERS_PER_TOKEN
+from looplm.llm.results import Transcript
 from looplm.serve.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody, OneTool, Sampling, SchemaFormat, SomeTools
 from looplm.serve.choices import ChatChoice, Choice, TextChoice
 from looplm.serve.errors import ApiError
@@ -16,6 +15,7 @@ from looplm.spec.axes import MAX_LOOPS
 from looplm.text.constraint import Grammars
 from looplm.text.grammar import answer_grammar
 from looplm.text.tools import Schema, Tool, as_plain_messages, call_form
+from looplm.util.errors import LooplmError
 
 COMPLETION_TOKENS = 16  # OpenAI's default
 MAX_ECHOED_LOGPROBS = 4_000_000  # each takes some 150 bytes until the answer is sent

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from looplm.engine.engine import Engine
 from looplm.engine.sequence import Sequence
-from looplm.results import Chunk, Transcript
+from looplm.llm.results import Chunk, Transcript
 from looplm.serve.errors import ApiError
 from looplm.serve.metrics import Metrics
 from looplm.text.constraint import UNENFORCEABLE

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 type Function = Callable[[dict[str, Any], str], Any]
 

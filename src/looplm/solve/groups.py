@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from looplm.engine.sequence import Sequence
-from looplm.results import Transcript
+from looplm.llm.results import Transcript
 lazy from looplm.llm import LLM, Messages, Prompt
 
 UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}  # whatever the checkpoint's defaults are

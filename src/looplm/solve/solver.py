@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from looplm.errors import LooplmError
 from looplm.solve.groups import complete
 from looplm.solve.strategies import Strategy
 from looplm.solve.trace import Solution
@@ -14,6 +13,7 @@ from looplm.solve.verifiers import open_verifier
 from looplm.solve.work import Work
 from looplm.spec.model import describe
 from looplm.tasks import Problem, Task, open_task
+from looplm.util.errors import LooplmError
 lazy from looplm.llm import LLM
 
 SPARE_TOKENS = 4  # past a task's longest answer, so that one which runs on is seen to be wrong

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from looplm.errors import LooplmError
 from looplm.solve.functions import Function, as_score, blaming, is_function, open_function
 from looplm.solve.trace import Step
 from looplm.solve.work import Plan, Work
 from looplm.tasks import Problem, Task
+from looplm.util.errors import LooplmError
 
 _SHOWN = "Problem:\n{}\n\nProposed solution:\n{}\n\n"
 _CRITIQUE = "Check each step of the proposed solution, and name every mistake that you find.\n"

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal
 
-from looplm.errors import LooplmError
 from looplm.model.noise import position_key
 from looplm.solve.answers import final_answer
 from looplm.solve.groups import Group
 from looplm.solve.trace import Solution, Step
 from looplm.tasks import Task
+from looplm.util.errors import LooplmError
 lazy from looplm.llm import LLM
 
 type Plan[T] = Generator[list[Group], None, T]

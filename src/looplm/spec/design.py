@@ -4,9 +4,9 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from looplm.errors import LooplmError
 from looplm.spec.model import ModelSpec
 from looplm.spec.presets import DEFAULT_SIZE, preset
+from looplm.util.errors import LooplmError
 
 MAX_FILE_BYTES = 1 << 20
 _RECIPE_TABLES = ("train", "stages")  # a recipe is a design with these added

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, ValidationError, model_validator
 
-from looplm.errors import LooplmError, LooplmWarning
 from looplm.spec import axes
 from looplm.spec.axes import MAX_BLOCKS, MAX_LOOPS, Attention, Experts, Frozen, Loops, RandomStateCarry, Size
+from looplm.util.errors import LooplmError, LooplmWarning
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from looplm.errors import LooplmError
 from looplm.spec.model import ModelSpec
+from looplm.util.errors import LooplmError
 
 PRESETS = (
     "vanilla",

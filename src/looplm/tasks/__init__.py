@@ -2,13 +2,13 @@
 
 from pydantic import ValidationError
 
-from looplm.errors import LooplmError
 from looplm.tasks.countdown import Countdown
 from looplm.tasks.counting import Addition, Parity
 from looplm.tasks.recall import Recall
 from looplm.tasks.strings import CommonSubsequence, EditDistance
 from looplm.tasks.sudoku import Sudoku
 from looplm.tasks.task import Part, Problem, Task
+from looplm.util.errors import LooplmError
 
 __all__ = ["TASKS", "Part", "Problem", "Task", "is_task", "open_task"]
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 Part = Literal["train", "validation", "test"]
 

@@ -9,8 +9,8 @@ from functools import cached_property
 import llguidance
 import numpy as np
 
-from looplm.errors import LooplmError
 from looplm.text.tokenizer import Tokenizer
+from looplm.util.errors import LooplmError
 
 UNENFORCEABLE = "the schema cannot be enforced"
 MAX_GRAMMAR_CHARACTERS = 1 << 19

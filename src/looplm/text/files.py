@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import AddedToken
 
-from looplm.errors import LooplmError
-from looplm.files import read_json, read_text, reading
+from looplm.util.errors import LooplmError
+from looplm.util.files import read_json, read_text, reading
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from looplm.errors import LooplmError
 from looplm.text.constraint import MAX_GRAMMAR_CHARACTERS, TOO_LARGE
 from looplm.text.tools import Form, Schema, Tool, admits, listed_values
+from looplm.util.errors import LooplmError
 
 # Enough to indent, but bounded: with unlimited white space a weak model never reaches the next value.
 _JSON_SPACE = r" |\n[ \t]{0,24}"

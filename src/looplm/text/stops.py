@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 
 class StopFilter:

@@ -13,7 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 type Message = Mapping[str, Any]
 

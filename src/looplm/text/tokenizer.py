@@ -9,12 +9,12 @@ from typing import Any
 
 import tokenizers
 
-from looplm.errors import LooplmError
 from looplm.text.escape import Escaper, encoded
 from looplm.text.files import TOKENIZER_FILES, TokenizerFiles, read_tokenizer_files
 from looplm.text.tags import MODEL_TAGS, THINK_TAGS
 from looplm.text.template import Message, checked_messages, render_chat
 from looplm.text.token_bytes import token_bytes
+from looplm.util.errors import LooplmError
 
 
 class Tokenizer:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import unquote
 
-from looplm.errors import LooplmError
 from looplm.text.template import Message, checked_messages
 from looplm.text.tokenizer import Tokenizer
+from looplm.util.errors import LooplmError
 
 Form = Literal["xml", "json"]
 type Schema = dict[str, Any]

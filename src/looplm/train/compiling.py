@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from looplm.errors import LooplmError
 from looplm.model.block import Block
 from looplm.model.mixers import Attention
 from looplm.model.mlp import Dense
@@ -21,6 +20,7 @@ from looplm.model.rope import rotation
 from looplm.model.rows import Rows
 from looplm.model.stage import Stage
 from looplm.spec.axes import Rope
+from looplm.util.errors import LooplmError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _USUAL_MALLOC = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20, _M_MMAP_MAX: 65536}  # where its own settle

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from looplm.devices import can_compile
-from looplm.errors import LooplmError
-from looplm.machine import in_words
+from looplm.ops.devices import can_compile
 from looplm.plan import training_bytes, training_flops
 from looplm.spec import ModelSpec
 from looplm.train.compiling import gains_from_bfloat16
 from looplm.train.ranks import Ranks
 from looplm.train.schedule import Schedule
 from looplm.train.settings import RunSettings, StageSettings
+from looplm.util.errors import LooplmError
+from looplm.util.machine import in_words
 
 _MICRO_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}  # more run no faster
 _FLOPS_WORTH_COMPILING = {"cpu": 2e13, "cuda": 2e15}  # compiling takes half a minute, which a run this long repays

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from looplm.checkpoint.model import Model
 from looplm.checkpoint.reader import COMPANION_FILES
-from looplm.errors import LooplmError
-from looplm.files import read_json, replacing
 from looplm.train.ranks import Ranks
+from looplm.util.errors import LooplmError
+from looplm.util.files import read_json, replacing
 
 FORMAT_VERSION = 1
 LOG, PLOTS, TENSORBOARD = "log.jsonl", ("loss.png", "reward.png"), "tensorboard"

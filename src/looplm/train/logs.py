@@ -11,8 +11,8 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 lazy from matplotlib.figure import Figure
 
-from looplm.files import replacing
 from looplm.train.folder import LOG, PLOT, TENSORBOARD
+from looplm.util.files import replacing
 
 type Entry = dict[str, Any]
 

@@ -13,7 +13,6 @@ from looplm.checkpoint.generation import GENERATION_CONFIG
 from looplm.checkpoint.model import Model, build, load
 from looplm.checkpoint.reader import Checkpoint
 from looplm.data import MIN_VOCAB, Corpus, longest_example, open_data, train_tokenizer, vocabulary_size
-from looplm.errors import LooplmError, LooplmWarning
 from looplm.model.network import Network
 from looplm.spec import ModelSpec
 from looplm.train import lora
@@ -23,6 +22,7 @@ from looplm.train.ranks import Ranks
 from looplm.train.recipe import Recipe
 from looplm.train.schedule import CONTEXT, Schedule, filled, scheduled, trained_spec
 from looplm.train.settings import StageSettings
+from looplm.util.errors import LooplmError, LooplmWarning
 
 VOCAB = 4096  # the least that a new tokenizer aims for
 TRAINED_CONTEXT = "trained_context"  # in the generation config

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from looplm.devices import CPU, free_memory, pick_device
-from looplm.errors import LooplmError
+from looplm.ops.devices import CPU, free_memory, pick_device
+from looplm.util.errors import LooplmError
 
 _PATIENCE = timedelta(hours=6)  # the others wait while the first rank tokenises
 

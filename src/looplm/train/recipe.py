@@ -13,13 +13,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from looplm.errors import LooplmError
-from looplm.files import reading
 from looplm.spec import PRESETS, ModelSpec, design
 from looplm.spec.axes import Frozen
 from looplm.spec.design import MAX_FILE_BYTES
 from looplm.spec.model import describe
 from looplm.train.settings import Optimising, RunSettings, StageSettings
+from looplm.util.errors import LooplmError
+from looplm.util.files import reading
 
 TRAINING_SIZE = 3  # of a preset that is named without one
 MAX_STAGES = 100

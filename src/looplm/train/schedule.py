@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from looplm.errors import LooplmError, LooplmWarning
 from looplm.model.network import Network
 from looplm.spec import ModelSpec
 from looplm.spec.axes import MAX_LOOPS
 from looplm.train.methods import Method, own_method
 from looplm.train.settings import StageSettings
+from looplm.util.errors import LooplmError, LooplmWarning
 
 STEP_TOKENS, CONTEXT = 4096, 256
 _SIGMA = 0.5  # of the logarithm of a log-normal-Poisson depth's rate

@@ -13,9 +13,8 @@ import torch
 
 from looplm.checkpoint.model import Model
 from looplm.data import NO_LOSS, Batch, Corpus, Split
-from looplm.devices import describe, explaining_memory
-from looplm.errors import LooplmError, LooplmWarning
 from looplm.ops import reference
+from looplm.ops.devices import describe, explaining_memory
 from looplm.train.compiling import compile_blocks
 from looplm.train.fitting import compute_dtype, micro_rows, should_compile, thriftier
 from looplm.train.folder import RunFolder
@@ -27,9 +26,10 @@ from looplm.train.progress import Display
 from looplm.train.ranks import Ranks, joined
 from looplm.train.recipe import Recipe, read_recipe
 from looplm.train.schedule import Schedule
-from looplm.train.sitting import Sitting
+from looplm.train.session import Sitting
 from looplm.train.start import ease_start
 from looplm.train.unroll import Unrolling
+from looplm.util.errors import LooplmError, LooplmWarning
 lazy from looplm.llm import LLM
 
 VALIDATION_TOKENS = 8192

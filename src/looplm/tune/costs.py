@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from looplm.errors import LooplmError, LooplmWarning
 from looplm.evaluate.generated import Generated
 from looplm.evaluate.setting import Setting
 from looplm.llm import LLM
@@ -19,6 +18,7 @@ from looplm.solve.groups import UNFILTERED
 from looplm.tune.options import Option, as_flags
 from looplm.tune.predictions import divergences, log_probabilities
 from looplm.tune.texts import HELD_OUT, Texts
+from looplm.util.errors import LooplmError, LooplmWarning
 
 _TIMED = 2  # texts, written one at a time as in a chat; the others share their passes
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from looplm.engine.drafter_file import Fitted, write_drafter
 from looplm.engine.fitting import Fitter, can_fit, helpful_maps
-from looplm.errors import LooplmError
 from looplm.llm import LLM
+from looplm.util.errors import LooplmError
 
 TOP = (1, 3, 7)
 SHORTLIST_WORDS = 16_384

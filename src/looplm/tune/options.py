@@ -6,9 +6,9 @@ from typing import Any
 
 from looplm.checkpoint.reader import Checkpoint
 from looplm.engine.weights import QUANTIZED_BITS
-from looplm.errors import LooplmError
 from looplm.spec import ModelSpec
 from looplm.spec.axes import LEARNED_RULES, Attention
+from looplm.util.errors import LooplmError
 
 type Option = Mapping[str, Any]
 

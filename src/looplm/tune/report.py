@@ -6,11 +6,11 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from looplm.machine import in_words
 from looplm.tune.costs import Cost
 from looplm.tune.drafter import TOP, DrafterReport
 from looplm.tune.options import as_flags
 from looplm.tune.tuning import Tuning
+from looplm.util.machine import in_words
 
 
 def parts(tuning: Tuning) -> Iterator[Text | Table]:

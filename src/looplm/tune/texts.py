@@ -10,10 +10,10 @@ from looplm.data import Sources
 from looplm.data.corpus import tokenised
 from looplm.data.encoder import Encoder, Run
 from looplm.data.store import Store
-from looplm.errors import LooplmError
 from looplm.spec import ModelSpec
 from looplm.tasks import Task
 from looplm.text import Tokenizer
+from looplm.util.errors import LooplmError
 
 HELD_OUT = 8  # texts
 _FEWEST_TOKENS, _ROW_TOKENS, _LONGEST_ROW = 1024, 256, 1024

@@ -11,7 +11,6 @@ import torch
 from looplm.checkpoint.model import checked_dtype
 from looplm.checkpoint.reader import Checkpoint
 from looplm.data import Sources
-from looplm.errors import LooplmError
 from looplm.evaluate.generated import FEWEST_TOKENS
 from looplm.evaluate.measurement import check_count
 from looplm.llm import LLM
@@ -22,6 +21,7 @@ from looplm.tune.costs import Comparison, Cost
 from looplm.tune.drafter import DrafterReport, fit_drafter
 from looplm.tune.options import MAX_OPTIONS, Option, check, usual_options
 from looplm.tune.texts import given_texts, own_texts
+from looplm.util.errors import LooplmError
 
 CALIBRATION_TOKENS = 4096  # many times a block's size
 

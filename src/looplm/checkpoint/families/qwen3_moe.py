@@ -5,8 +5,8 @@ from collections.abc import Collection
 from looplm.checkpoint.config import Config
 from looplm.checkpoint.families import llama
 from looplm.checkpoint.families.common import Translation
-from looplm.errors import LooplmError
 from looplm.spec import ModelSpec
+from looplm.util.errors import LooplmError
 
 MAX_EXPERTS = 4096
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from looplm.errors import LooplmError, LooplmWarning
-from looplm.machine import available_memory, in_words, parse_bytes
+from looplm.util.errors import LooplmError, LooplmWarning
+from looplm.util.machine import available_memory, in_words, parse_bytes
 lazy from looplm.ops.backend import Backend
 lazy from looplm.ops.cpu.backend import CpuBackend
 lazy from looplm.ops.cuda.backend import TritonBackend

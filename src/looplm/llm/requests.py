@@ -9,16 +9,16 @@ from typing import Any
 from looplm.checkpoint.generation import GENERATION_CONFIG, default_options
 from looplm.engine.engine import Engine
 from looplm.engine.sequence import Request, Sequence, Steering
-from looplm.errors import LooplmError
-from looplm.options import Options
-from looplm.results import Transcript
+from looplm.llm.options import Options
+from looplm.llm.results import Transcript
 from looplm.text import TextStream, Tokenizer
+from looplm.util.errors import LooplmError
 
 DEFAULT_TOKENS, DEFAULT_CHAT_TOKENS = 256, 4096
 MAX_CHARACTERS_PER_TOKEN = 64  # over a whole prompt; longer text is refused without being tokenised
 
 
-class Intake:
+class RequestBuilder:
     """It changes nothing in the engine, so any thread may use it."""
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer | None, generation_config: dict[str, Any]) -> None:

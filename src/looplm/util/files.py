@@ -10,7 +10,7 @@ from typing import Any
 
 import platformdirs
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 
 @contextmanager

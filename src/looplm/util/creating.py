@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 
 def require_unused(out: Path, folder: bool) -> None:

@@ -7,9 +7,7 @@ import torch
 
 from looplm.checkpoint.model import build
 from looplm.data import Batch
-from looplm.devices import pick_device
-from looplm.errors import LooplmError
-from looplm.machine import in_words
+from looplm.ops.devices import pick_device
 from looplm.plan import training_bytes
 from looplm.plan.report import Job
 from looplm.spec import ModelSpec
@@ -21,6 +19,8 @@ from looplm.train.objective import NextToken
 from looplm.train.ranks import Ranks
 from looplm.train.settings import RunSettings
 from looplm.train.unroll import Unrolling
+from looplm.util.errors import LooplmError
+from looplm.util.machine import in_words
 
 _TIMED_STEPS = 3
 

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from looplm.checkpoint.model import Model
-from looplm.devices import explaining_memory
-from looplm.errors import LooplmError
+from looplm.ops.devices import explaining_memory
 from looplm.train import lora
 from looplm.train.compiling import explaining_failure, keep_freed_memory
 from looplm.train.folder import RunFolder
@@ -23,6 +22,7 @@ from looplm.train.logs import Entry, Logs
 from looplm.train.progress import Display
 from looplm.train.ranks import Ranks
 from looplm.train.settings import RunSettings
+from looplm.util.errors import LooplmError
 
 SECONDS_BETWEEN_SAVES = 300
 

@@ -1,6 +1,6 @@
 import pytest
 
-from looplm import machine
+from looplm.util import machine
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, ValidationError, model_validator
 
 from looplm.engine.sequence import Constraint
-from looplm.errors import LooplmError
 from looplm.spec.model import describe
+from looplm.util.errors import LooplmError
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 1024, 1000
 

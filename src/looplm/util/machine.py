@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 from pydantic import ByteSize, TypeAdapter
 
-from looplm.errors import LooplmError
+from looplm.util.errors import LooplmError
 
 _CGROUPS = (  # versions 2 and 1: the folder, its limit, and the statistic of memory that cannot be reclaimed
     (Path("/sys/fs/cgroup"), "memory.max", "anon"),

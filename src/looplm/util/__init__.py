@@ -1,0 +1,1 @@
+"""Plumbing that every package may use: errors, files, the machine and tables. Nothing here imports torch."""
