@@ -43,7 +43,12 @@ class Prefixes:
 
     def _key(self, request: Request) -> Hashable:
         """All that changes the cache, besides the tokens. New weights clear it."""
-        return request.loops, request.cutoff, (request.seed, request.sample) if self.spec.state_std else None
+        return (
+            request.cache_salt,
+            request.loops,
+            request.cutoff,
+            (request.seed, request.sample) if self.spec.state_std else None,
+        )
 
     def _match(self, prefix: Prefix, key: Hashable, tokens: np.ndarray) -> int:
         length = _common(prefix.tokens, tokens) if prefix.key == key else 0

@@ -47,6 +47,7 @@ class Request:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
     prompt_logprobs: int | None = None  # the same for prompt tokens, from position `score_from` on
     score_from: int = 1
+    cache_salt: str = ""  # only requests with the same salt share prefixes
 
     @property
     def needs_logits(self) -> bool:
