@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from looplm.model.rows import Rows
-from looplm.spec.axes import Llama3Scaling, Rope, Yarn
+from looplm.spec.axes import LinearScaling, Llama3Scaling, Rope, Yarn
 
 
 @functools.cache
@@ -15,6 +15,8 @@ def frequencies(rope: Rope, size: int) -> Tensor:
     """Radians per position for each pair of `size` channels."""
     pairs, scaling = torch.arange(size // 2, dtype=torch.float32, device="cpu"), rope.scaling
     plain = 1 / rope.theta ** (2 * pairs / size)
+    if isinstance(scaling, LinearScaling):
+        return plain / scaling.factor
     if isinstance(scaling, Yarn):
         low, high = (
             size * math.log(scaling.original_context / (2 * math.pi * turns)) / (2 * math.log(rope.theta))

@@ -43,12 +43,22 @@ class Attention(Frozen):
     qk_bias: bool = False
     output_gate: bool = False
 
+    @property
+    def recurrent(self) -> bool:
+        """Whether it keeps one state for all tokens so far."""
+        return False
+
 
 class DeltaNet(Frozen):
     kind: Literal["deltanet"] = "deltanet"
     heads: Size
     head_dim: Annotated[int, Field(gt=0, le=1024)]
     taps: Annotated[int, Field(gt=0, le=16)] = 4
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether it keeps one state for all tokens so far."""
+        return True
 
 
 Mixer = Annotated[Attention | DeltaNet, _BY_KIND]
@@ -103,11 +113,16 @@ class Llama3Scaling(Frozen):
     high_freq_factor: PositiveFloat
 
 
+class LinearScaling(Frozen):
+    kind: Literal["linear"] = "linear"
+    factor: PositiveFloat
+
+
 class Rope(Frozen):
     kind: Literal["rope"] = "rope"
     theta: Annotated[float, Field(gt=1)] = 10000
     adjacent: bool = False  # pair channel 2i with 2i + 1, not i with i + head_dim / 2
-    scaling: Annotated[Yarn | Llama3Scaling, _BY_KIND] | None = None
+    scaling: Annotated[Yarn | Llama3Scaling | LinearScaling, _BY_KIND] | None = None
 
 
 class OtherPositions(Frozen):
@@ -120,11 +135,30 @@ Positions = Annotated[Rope | OtherPositions, _BY_KIND, _OR_NAME]
 # Carry between loops
 
 
-class PlainCarry(Frozen):
+class _Carry(Frozen):
+    kind: str
+
+    @property
+    def from_previous_position(self) -> bool:
+        """Whether a loop continues the token before."""
+        return self.kind == "shift"
+
+    @property
+    def starts_from_noise(self) -> bool:
+        """Whether the first state is noise."""
+        return self.kind in ("adapter", "decay")
+
+    @property
+    def ends_in_norm(self) -> bool:
+        """Whether each loop ends in a norm."""
+        return self.kind == "norm"
+
+
+class PlainCarry(_Carry):
     kind: Literal["none", "norm", "input", "shift", "gated"] = "none"
 
 
-class RandomStateCarry(Frozen):
+class RandomStateCarry(_Carry):
     """The loop refines a state that starts as noise, and sees its input afresh each time."""
 
     kind: Literal["adapter", "decay"]
@@ -189,6 +223,26 @@ class Halting(Frozen):
     def reads_logits(self) -> bool:
         return self.kind in LOGIT_RULES
 
+    @property
+    def can_exit(self) -> bool:
+        """Whether a token can leave early."""
+        return self.kind != "fixed"
+
+    @property
+    def learned(self) -> bool:
+        """Whether the rule is trained with the model."""
+        return self.can_exit and self.kind in LEARNED_RULES
+
+    @property
+    def training_free(self) -> bool:
+        """Whether the rule is for inference alone."""
+        return self.kind in FREE_RULES
+
+    @property
+    def predicts_at_every_loop(self) -> bool:
+        """Whether every loop was trained to predict."""
+        return self.kind in ("gate", "ponder")
+
 
 HaltingChoice = Annotated[Halting, _OR_NAME]
 
@@ -196,16 +250,40 @@ HaltingChoice = Annotated[Halting, _OR_NAME]
 # Which keys and values a loop reads
 
 
-class PlainKv(Frozen):
+class _Kv(Frozen):
+    kind: str
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether later loops overwrite a slot."""
+        return self.kind in OVERWRITING_KV
+
+    @property
+    def one_token_at_a_time(self) -> bool:
+        """Whether a token must finish before the next starts."""
+        return self.kind == "modulo"
+
+    @property
+    def shared(self) -> bool:
+        """Whether all loops read the first loop's entries."""
+        return self.kind in SHARING_KV
+
+    @property
+    def merges_generated(self) -> bool:
+        """Whether a generated token keeps one slot, and a prompt token one for each loop."""
+        return self.kind == "last-loop"
+
+
+class PlainKv(_Kv):
     kind: Literal["per-loop", "active", "shared", "last-loop"] = "per-loop"
 
 
-class SharedWindowKv(Frozen):
+class SharedWindowKv(_Kv):
     kind: Literal["shared-window"] = "shared-window"
     window: Size = 64  # counts the current token
 
 
-class ModuloKv(Frozen):
+class ModuloKv(_Kv):
     kind: Literal["modulo"] = "modulo"
     slots: Loops
 

@@ -98,6 +98,11 @@ class ModelSpec(Frozen):
         return tuple(stage for stage in stages if stage.mixers)
 
     @property
+    def ends_in_norm(self) -> bool:
+        """Whether the norm that ends each loop is the final norm too."""
+        return self.carry.ends_in_norm and not self.shape.coda
+
+    @property
     def state_std(self) -> float | None:
         """The scale of the noise that the loop starts from: 0 for zeros, None where it starts from its input."""
         if not isinstance(self.carry, RandomStateCarry):
