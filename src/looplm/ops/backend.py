@@ -64,7 +64,13 @@ class Backend(Protocol):
     def packed(self, weight: Tensor, bits: int) -> Any:
         """Such a matrix, filled."""
 
+    def warm_up(self) -> None:
+        """Create the graphs and workspaces of every sealed recorder, so that the memory still free is the cache's."""
+
     def allocate(self, size: int) -> Slab: ...
+
+    def release_memory(self) -> None:
+        """Hand the memory of dropped slabs back to the system. It may wait for the device."""
 
     def move(self, target: int, source: int, size: int) -> None: ...
 

@@ -45,9 +45,10 @@ def describe(device: torch.device) -> str:
 
 
 def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":  # PyTorch keeps what it has freed
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + idle
+    if device.type == "cuda":
+        # PyTorch keeps what it has freed. Of that, the graphs' workspaces only look idle, and they stay.
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
     return available_memory()  # Apple's GPU shares it
 
 

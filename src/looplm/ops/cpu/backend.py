@@ -23,7 +23,7 @@ class CpuBackend:
 
     def __init__(self, threads: int) -> None:
         self.pool = Pool(threads)
-        self.kernels = f"{PATH} kernels and {threads} thread{'s' * (threads > 1)}"
+        self.kernels = f"{PATH} kernels and {threads} {'threads' if threads > 1 else 'thread'}"
 
     def recorder(self, max_rows: int) -> Recorder:
         return Recorder(Tape(self.pool, max_rows))
@@ -37,9 +37,15 @@ class CpuBackend:
         matrix.fill(weight, self.pool)
         return matrix
 
+    def warm_up(self) -> None:
+        """A tape got its kernels and its few megabytes when it was sealed."""
+
     def allocate(self, size: int) -> Slab:
         memory = allocate(size)
         return Slab(memory.ctypes.data, memory)
+
+    def release_memory(self) -> None:
+        """A slab is unmapped as soon as it is dropped."""
 
     def move(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)

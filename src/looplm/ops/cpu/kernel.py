@@ -30,7 +30,8 @@ _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 _FOLDER = Path(__file__).parent
-_SOURCES = b"".join(path.read_bytes() for path in sorted([*_FOLDER.glob("*.py"), *_FOLDER.parent.glob("*.py")]))
+_CONSTANTS = [_FOLDER.parent / f"{name}.py" for name in ("backend", "paging", "records", "symbol")]
+_SOURCES = b"".join(path.read_bytes() for path in [*sorted(_FOLDER.glob("*.py")), *_CONSTANTS])
 
 
 @functools.cache

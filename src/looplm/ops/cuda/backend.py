@@ -1,7 +1,7 @@
 """The engine's `Backend` on the Triton kernels. On the CPU, Triton's interpreter runs them and nothing is captured."""
 
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 import torch
@@ -24,10 +24,18 @@ class TritonBackend(TensorBackend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(torch.empty(0, device=device).device)  # with its index, whichever thread uses it
         self._slabs = WeakValueDictionary[int, Tensor]()
+        self._recorders = WeakSet[TritonRecorder]()
         self.graphs = Graphs(self.device) if device.type == "cuda" else None
 
     def recorder(self, max_rows: int) -> TritonRecorder:
-        return TritonRecorder(self, max_rows)
+        recorder = TritonRecorder(self, max_rows)
+        self._recorders.add(recorder)
+        return recorder
+
+    def warm_up(self) -> None:
+        if self.graphs:
+            for recorder in list(self._recorders):
+                recorder.capture_all()
 
     def matrix(self, shape: tuple[int, ...], bits: int) -> TiledMatrix:
         return TiledMatrix(shape, bits, self.device)

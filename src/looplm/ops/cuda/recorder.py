@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from looplm.ops.cuda.backend import TritonBackend
 
 BUCKETS = (1, 4, 8, 16, 32, 64, 128)
-_CAPTURED_AHEAD = 64  # rows; a pass with more has no guesses
 
 
 def bucket(rows: int, max_rows: int) -> int:
@@ -41,10 +40,12 @@ class TritonRecorder(TensorRecorder):
         self._views: dict[Views, DeviceViews] = {}
         self._tiles: dict[DeviceViews, list[long_prompts.Tile]] = {}  # of the run in progress
         self._has_gaps = False
+        self.is_sealed = False
 
     def seal(self) -> None:
         """Put all that the host feeds in one buffer, so that a run needs one transfer."""
         super().seal()
+        self.is_sealed = True
         ends = np.cumsum([0, *(-(-array.nbytes // 16) * 16 for array, _ in self.feeds.values())]).tolist()
         self._fed = torch.zeros(ends[-1], dtype=torch.uint8, device=self.backend.device)
         self._starts = ends[:-1]
@@ -52,13 +53,21 @@ class TritonRecorder(TensorRecorder):
             kind = torch.float32 if array.dtype == np.float32 else torch.int64
             symbol.storage.buffer = self._fed[start : start + array.nbytes].view(kind).view(array.shape)
 
+    def capture_all(self) -> None:
+        """Every graph that a run can need. The largest comes first, so that the others fit in its memory."""
+        if not self.is_sealed or not self.steps:
+            return
+        for rows in range(self.max_rows, 0, -1):
+            self._graph(rows, has_gaps=False)
+            if any(views.sees_all for views in self._views.values()):
+                self._graph(rows, has_gaps=True)
+
     def run(self, rows: int) -> None:
         """The rows that pad a bucket are fed zeros, with which they read and write no cache."""
         if not self.steps:
             return
         if self.backend.graphs and not self.graphs:  # now, or speculation would take a capture for a pass's cost
-            for few in range(1, 1 + min(_CAPTURED_AHEAD, self.max_rows)):
-                self._graph(few, False)
+            self.capture_all()
         tiles = {views: views.refresh(rows, self.backend) for views in self._views.values()}
         graph = self._graph(rows, any(tiles.values()))
         if self.feeds:

@@ -14,7 +14,9 @@ _NO_WINDOW = 1 << 30
 
 class DeviceViews:
     def __init__(self, views: Views, window: int) -> None:
-        self._views, self._window = views, window
+        self._views = views
+        self._window = window
+        self.sees_all = window >= _NO_WINDOW
         self.rows = np.zeros((len(views.rows), WORDS.value), np.int64)
         self._entries: Tensor | None = None
 
@@ -27,7 +29,7 @@ class DeviceViews:
         rows[:, : paging.VIEW_WORDS], rows[:, paging.VIEW_WORDS :] = views.rows[:count], 0
         starts = views.team_starts[: views.teams[0] + 1]
         in_prompt, position = rows[:, paging.SETTLED] > rows[:, paging.POSITION], rows[:, paging.POSITION]
-        far = in_prompt & (position >= backend.prompts_differ_from) & (self._window >= _NO_WINDOW)
+        far = in_prompt & (position >= backend.prompts_differ_from) & self.sees_all
         rows[: len(starts) - 1, TEAM_FIRST.value] = starts[:-1]
         rows[: len(starts) - 1, TEAM_SIZE.value] = np.diff(starts) * ~np.logical_and.reduceat(far, starts[:-1])
         tables, parts, size = views.rows[:count, paging.TABLE], [views.tails], len(views.tails)

@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -16,6 +15,7 @@ from looplm.ops.backend import Slab
 from looplm.ops.tensor.recorder import TensorRecorder
 
 FLOATS = {32: torch.float32, 16: torch.bfloat16}
+_FIRST_ADDRESS = 64  # 0 stands for no slot
 
 
 @dataclass
@@ -33,8 +33,11 @@ class Matrix:
         self.values = weight.detach().to(self.device, FLOATS[self.bits], copy=True)
 
 
+@dataclass
 class _Lease:
     """A part of the arena, which is free again when this is gone."""
+
+    end: int
 
 
 class TensorBackend:
@@ -45,9 +48,9 @@ class TensorBackend:
     prompts_differ_from = 1 << 40
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.arena = device, torch.empty(0, dtype=torch.uint8, device=device)
-        self._end = 64  # 0 stands for no slot
-        self._free: dict[int, list[int]] = defaultdict(list)  # by size
+        self.device = device
+        self.arena = torch.empty(0, dtype=torch.uint8, device=device)
+        self._leases = weakref.WeakValueDictionary[int, _Lease]()  # by address
 
     def recorder(self, max_rows: int) -> TensorRecorder:
         return TensorRecorder(self, max_rows)
@@ -60,16 +63,34 @@ class TensorBackend:
         matrix.fill(weight)
         return matrix
 
+    def warm_up(self) -> None:
+        """PyTorch's operations keep nothing between passes."""
+
     def allocate(self, size: int) -> Slab:
-        if not self._free[size]:
-            self._free[size].append(self._end)
-            self._end += size
-            if self._end > len(self.arena):
-                smaller, self.arena = self.arena, self.arena.new_empty(self._end // 32 * 40 + 64)
-                self.arena[: len(smaller)] = smaller
-        slab = Slab(self._free[size].pop(), _Lease())
-        weakref.finalize(slab.memory, self._free[size].append, slab.address)
-        return slab
+        """In the lowest gap that is large enough, so that the arena's end can be given back."""
+        address = _FIRST_ADDRESS
+        for start, lease in sorted(self._leases.items()):
+            if address + size <= start:
+                break
+            address = lease.end
+        end = address + size
+        if end > len(self.arena):
+            self._resize(end + end // 4)
+        lease = self._leases[address] = _Lease(end)
+        return Slab(address, lease)
+
+    def release_memory(self) -> None:
+        end = max((lease.end for lease in self._leases.values()), default=0)
+        if end < len(self.arena) // 2:  # shrinking copies what is left
+            self._resize(end)
+        if self.device.type != "cpu":  # PyTorch keeps what it has freed
+            torch.get_device_module(self.device).empty_cache()
+
+    def _resize(self, size: int) -> None:
+        arena = self.arena.new_empty(size + -size % 64)  # whole numbers of any type
+        kept = min(size, len(self.arena))
+        arena[:kept] = self.arena[:kept]
+        self.arena = arena
 
     def at(self, address: int, size: int) -> Tensor:
         return self.arena[address : address + size]
