@@ -27,7 +27,7 @@ from looplm.util.errors import LooplmError
 SECONDS_BETWEEN_SAVES = 300
 
 
-class Sitting(ABC):
+class Session(ABC):
     run: RunSettings
     folder: RunFolder
     ranks: Ranks
@@ -48,14 +48,14 @@ class Sitting(ABC):
     def _check(self, index: int) -> None:
         """Raise `Diverged` if the last update, in this stage, has ruined the model."""
 
-    def _thriftier(self, index: int) -> str:
+    def _memory_advice(self, index: int) -> str:
         """What to try when a step of this stage does not fit on the GPU."""
         return "try a smaller --micro-batch, or --recompute"
 
     def _state(self) -> dict[str, Tensor]:
         return self.learner.state()
 
-    def _sit(self) -> None:
+    def _run(self) -> None:
         with self.folder.claimed():
             if done := self.ranks.on_first(self.folder.saved_step):
                 self.folder.restore(done, self._state())
@@ -85,7 +85,7 @@ class Sitting(ABC):
         with _interruption() as interrupted:
             for step, index, *rest in self._remaining(done):
                 try:
-                    with explaining_memory(self._thriftier(index)):
+                    with explaining_memory(self._memory_advice(index)):
                         entry = self._step(step, index, *rest)
                     self._log(self.logs.write, entry)
                     self.display.show(entry, self.steps)
@@ -111,6 +111,14 @@ class Sitting(ABC):
         if values:
             plain.assign(values.__getitem__)
         self.folder.save(step, self.record, plain if values else None, self._state())
+
+
+class Sitting(Session):
+    def _sit(self) -> None:
+        self._run()
+
+    def _memory_advice(self, index: int) -> str:
+        return self._thriftier(index)  # type: ignore[attr-defined]
 
 
 @contextmanager
