@@ -31,6 +31,7 @@ def card(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(devices, "can_compile", lambda _: True)
+    monkeypatch.setattr(devices, "card_fault", lambda *_: None)
     monkeypatch.setattr(devices, "available_memory", lambda: 10e9)
     monkeypatch.setattr(devices, "free_memory", lambda device: 3e9 if device.type == "cuda" else 10e9)
     monkeypatch.setattr(devices, "_backend", lambda device, _: device.type)
@@ -54,6 +55,34 @@ def test_an_old_card_trains_but_does_not_generate(card, monkeypatch):
         assert devices.open_backend("auto", 1, False) == "cpu"
     with pytest.raises(looplm.LooplmError, match="from Ampere on"):
         devices.open_backend("cuda:0", 1, False)
+
+
+def failing(monkeypatch, title):
+    def fault(_, checks):
+        return "its check failed" if any(title in check.title for check in checks) else None
+
+    monkeypatch.setattr(devices, "card_fault", fault)
+
+
+def test_a_card_that_pytorch_cannot_run_is_passed_over_in_one_line_or_refused(card, monkeypatch):
+    failing(monkeypatch, "PyTorch's operations")
+    for choose in (
+        lambda name: devices.pick_device(name).type,
+        lambda name: devices.place_model(name, 1, {}).type,
+        lambda name: devices.open_backend(name, 1, False),
+    ):
+        with pytest.warns(looplm.LooplmWarning, match="running on the CPU, since its check failed") as said:
+            assert choose("auto") == "cpu"
+        assert len(said) == 1
+        with pytest.raises(looplm.LooplmError, match="its check failed; use device cpu"):
+            choose("cuda")
+
+
+def test_a_wrong_kernel_costs_the_card_only_where_it_would_run(card, monkeypatch):
+    failing(monkeypatch, "4-bit linear")
+    assert devices.pick_device("auto").type == devices.open_backend("auto", 1, True, bits=8) == "cuda"
+    with pytest.warns(looplm.LooplmWarning, match="running on the CPU"):
+        assert devices.open_backend("auto", 1, True, bits=4) == "cpu"
 
 
 def test_on_a_mac_the_engine_takes_mps_only_when_asked(card, monkeypatch):

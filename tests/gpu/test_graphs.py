@@ -2,11 +2,15 @@
 
 import gc
 from contextlib import nullcontext
+from itertools import product
+from unittest.mock import Mock
 
 import pytest
 import torch
+from support import backend
 
 from looplm.ops.cuda.graphs import Graphs
+from looplm.ops.paging import Views
 
 
 class Graph:
@@ -49,6 +53,20 @@ def test_a_gap_runs_between_its_graphs_and_never_inside_one(graphs):
     assert log == ["before", "gap", "after"]  # the warm-up alone has run
     replay()
     assert log == ["before", "gap", "after"] * 2
+
+
+@pytest.mark.triton
+def test_warming_up_leaves_no_graph_for_a_pass_to_capture():
+    device = backend("triton")
+    device.graphs = Mock()  # whose graphs do nothing
+    ops = device.recorder(160)
+    unsealed = device.recorder(160)
+    q, k, v = (ops.new(16) for _ in range(3))
+    ops.pin(ops.attend(q, k, v, 16, 1 << 40, Views(160), 0, 4))
+    ops.seal()
+    device.warm_up()
+    assert set(ops.graphs) == set(product((1, 4, 8, 16, 32, 64, 128, 160), (False, True)))
+    assert not unsealed.graphs
 
 
 def test_a_failed_capture_is_closed(graphs):

@@ -1,8 +1,12 @@
-"""Which device to use, and whether its memory is enough."""
+"""Which device to use: one that is there, that passes its checks, and whose memory is enough.
+
+Under `auto`, a GPU that falls short is passed over for the CPU, with a warning. One that was asked for is refused.
+"""
 
 import os
 import re
 import shutil
+import sys
 import sysconfig
 import warnings
 from collections.abc import Iterator
@@ -12,32 +16,52 @@ from pathlib import Path
 
 import torch
 
+from looplm.ops.backend import Backend
+from looplm.ops.checks.cards import PYTORCH, card_fault, triton_checks
 from looplm.util.errors import LooplmError, LooplmWarning
 from looplm.util.machine import available_memory, in_words, parse_bytes
-lazy from looplm.ops.backend import Backend
 lazy from looplm.ops.cpu.backend import CpuBackend
 lazy from looplm.ops.cuda.backend import TritonBackend
 lazy from looplm.ops.tensor.backend import TensorBackend
 
 CPU = torch.device("cpu")
 _OLDEST_CARD = (8, 0)  # Ampere, the first with bfloat16
+_SMALLER_WEIGHTS = {"dtype bfloat16": 16, "quantize int8": 8, "quantize int4": 4}
 
 
-def pick_device(device: str | torch.device) -> torch.device:
-    """For PyTorch's own operations, which any card runs."""
-    counts = {"cuda": torch.cuda.device_count() * torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": 1}
+def named_device(device: str | torch.device) -> torch.device:
+    """The device that a name stands for, unchecked."""
+    counts = {
+        "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
+        "mps": int(torch.mps.is_available()),
+        "cpu": 1,
+    }
     if _is_auto(device):
         return torch.device(next(kind for kind, count in counts.items() if count))
     kind, _, index = str(device).lower().partition(":")
     if kind not in counts or not re.fullmatch(r"[0-9]{0,9}", index):
         raise LooplmError(f"device must be auto, cpu, cuda, cuda:N or mps, not {device!s:.40}")
-    if int(index or 0) >= (count := int(counts[kind])):
-        raise LooplmError(f"device {device} is not there: PyTorch {torch.__version__} finds {count} of its kind")
+    if int(index or 0) >= counts[kind]:
+        raise LooplmError(f"device {device} is not there: PyTorch {torch.__version__} finds {counts[kind]} of its kind")
     return torch.device(kind, int(index)) if index and kind == "cuda" else torch.device(kind)
+
+
+def pick_device(device: str | torch.device) -> torch.device:
+    """For PyTorch's own operations."""
+    chosen = named_device(device)
+    fault = None if chosen == CPU else card_fault(chosen, [PYTORCH])
+    return _cpu_instead(device, fault) if fault else chosen
 
 
 def _is_auto(device: object) -> bool:
     return str(device).lower() == "auto"
+
+
+def _cpu_instead(device: str | torch.device, cause: str, advice: str = "use device cpu") -> torch.device:
+    if not _is_auto(device):
+        raise LooplmError(f"{cause}; {advice}")
+    warnings.warn(f"running on the CPU, since {cause}", LooplmWarning, stacklevel=4)
+    return CPU
 
 
 def describe(device: torch.device) -> str:
@@ -54,22 +78,22 @@ def free_memory(device: torch.device) -> int:
 
 def place_model(device: str | torch.device, size: int, smaller: dict[str, int]) -> torch.device:
     """Where a model of `size` bytes goes. `smaller` is its size under each option that shrinks it, mildest first."""
-    chosen = pick_device(device)
-    if size <= (free := free_memory(chosen)):
+    return _with_room(device, pick_device(device), size, smaller)
+
+
+def _with_room(device: str | torch.device, chosen: torch.device, size: int, smaller: dict[str, int]) -> torch.device:
+    free = free_memory(chosen)
+    if size <= free:
         return chosen
-    where = f" on {chosen}" * (chosen.type == "cuda")
+    where = f" on {chosen}" if chosen.type == "cuda" else ""
     shortage = f"the model needs {in_words(size)} of memory{where}, and {in_words(free)} is free"
-    shortage += next((f"; with {option} it needs {in_words(n)}" for option, n in smaller.items() if n <= free), "")
+    for option, needed in smaller.items():
+        if needed <= free:
+            shortage += f"; with {option} it needs {in_words(needed)}"
+            break
     if size > available_memory() or chosen.type != "cuda":
         raise LooplmError(shortage)
-    if not _is_auto(device):
-        raise LooplmError(f"{shortage}; it fits on device cpu")
-    return _cpu_instead(shortage)
-
-
-def _cpu_instead(cause: str) -> torch.device:
-    warnings.warn(f"running on the CPU, since {cause}", LooplmWarning, 4)
-    return CPU
+    return _cpu_instead(device, shortage, "it fits on device cpu")
 
 
 @contextmanager
@@ -81,7 +105,8 @@ def explaining_memory(advice: str) -> Iterator[None]:
         if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):  # as MPS says it
             raise
         sizes = ""
-        if asked := re.search(r"Tried to allocate ([\d.]+ [KMG]iB).*? of which ([\d.]+ [KMG]iB) is free", str(error)):
+        asked = re.search(r"Tried to allocate ([\d.]+ [KMG]iB).*? of which ([\d.]+ [KMG]iB) is free", str(error))
+        if asked:
             more, free = (torch.cuda.memory_allocated() + parse_bytes(size) for size in asked.groups())
             sizes = f": this needs at least {in_words(more)}, and can have {in_words(free)}"
         raise LooplmError(f"the GPU is out of memory{sizes}; {advice}") from error
@@ -89,37 +114,53 @@ def explaining_memory(advice: str) -> Iterator[None]:
 
 def can_compile(device: torch.device) -> bool:
     """Whether torch.compile has its tools. On a card so must Triton, which builds its launcher from C."""
-    names = [os.environ.get("CXX", "g++")] if device.type == "cpu" else [os.environ.get("CC", "gcc"), "clang"]
-    tools = any(map(shutil.which, names)) and Path(sysconfig.get_path("include"), "Python.h").exists()
-    return tools and (device.type == "cpu" or (device.type == "cuda" and find_spec("triton") is not None))
-
-
-def _runs_our_kernels(card: torch.device) -> bool:
-    is_nvidia = torch.version.cuda is not None
-    return is_nvidia and torch.cuda.get_device_capability(card) >= _OLDEST_CARD and can_compile(card)
+    if device.type == "cpu":
+        usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+        compilers = [os.environ.get("CXX", usual)]
+    elif device.type == "cuda" and find_spec("triton"):
+        compilers = [os.environ.get("CC", "gcc"), "clang"]
+    else:
+        return False
+    return any(map(shutil.which, compilers)) and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
 def open_backend(
     device: str | torch.device | Backend, threads: int, quantized: bool, numbers: int = 0, bits: int = 32
 ) -> Backend:
     """For the engine, with `numbers` weights of `bits` each."""
-    if hasattr(device, "recorder"):
-        return device  # type: ignore[return-value]
-    chosen = pick_device(device)
-    if chosen.type == "mps" and _is_auto(device):  # the CPU's kernels speculate and quantise, and MPS does neither
-        chosen = CPU
-    elif chosen.type == "mps" and quantized:
-        raise LooplmError("quantised weights need device cpu or cuda")
-    elif chosen.type == "cuda" and not _runs_our_kernels(chosen):
-        lack = "generating on a card needs an NVIDIA one from Ampere on, Triton, a C compiler and Python's headers"
-        if not _is_auto(device):
-            raise LooplmError(f"{lack}; use device cpu")
-        chosen = _cpu_instead(lack)
-    elif chosen.type == "cuda":
-        sizes = {each: int(numbers * (each + 0.5 * (each <= 8)) / 8) for each in (32, 16, 8, 4)}  # with their scales
-        options = {16: "dtype bfloat16", 8: "quantize int8", 4: "quantize int4"}
-        chosen = place_model(device, sizes[bits], {name: sizes[each] for each, name in options.items()})
+    if not isinstance(device, str | torch.device) and hasattr(device, "recorder"):
+        return device
+    chosen = named_device(device)
+    if chosen.type == "cuda":
+        chosen = _card_for_engine(device, chosen, numbers, bits)
+    elif chosen.type == "mps":
+        if _is_auto(device):  # the CPU's kernels speculate and quantise, and MPS does neither
+            chosen = CPU
+        elif quantized:
+            raise LooplmError("quantised weights need device cpu or cuda")
+        else:
+            chosen = pick_device(device)
     return _backend(chosen, threads)
+
+
+def _card_for_engine(device: str | torch.device, card: torch.device, numbers: int, bits: int) -> torch.device:
+    """`card`, or else the CPU, whose kernels keep rows apart and speculate where PyTorch's operations would not."""
+    fault = card_fault(card, [PYTORCH]) or _lack(card) or card_fault(card, triton_checks(bits))
+    if fault:
+        return _cpu_instead(device, fault)
+
+    def size(bits: int) -> int:
+        scale_bits = 0.5 if bits <= 8 else 0
+        return int(numbers * (bits + scale_bits) / 8)
+
+    return _with_room(device, card, size(bits), {option: size(each) for option, each in _SMALLER_WEIGHTS.items()})
+
+
+def _lack(card: torch.device) -> str | None:
+    is_nvidia = torch.version.cuda is not None
+    if is_nvidia and torch.cuda.get_device_capability(card) >= _OLDEST_CARD and can_compile(card):
+        return None
+    return "generating on a card needs an NVIDIA one from Ampere on, Triton, a C compiler and Python's headers"
 
 
 def _backend(device: torch.device, threads: int) -> Backend:
@@ -128,5 +169,4 @@ def _backend(device: torch.device, threads: int) -> Backend:
         return CpuBackend(threads)
     if device.type == "mps":
         return TensorBackend(device)
-
     return TritonBackend(device)

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 lazy from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
+from looplm.ops.checks.cards import FLA, GROUPED_PRODUCTS, trusted
 from looplm.ops.interface import Function
+lazy from looplm.ops.cuda.compile_cache import guard_compile_cache
 
 _FUNCTIONS = {
     "exp": torch.exp,
@@ -102,26 +104,37 @@ def experts(x: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, top_k: int
     ranked, order = chosen.flatten().sort(stable=True)
     ends = torch.searchsorted(ranked, torch.arange(len(down), device=x.device), right=True, out_int32=True)
     rows = order // top_k
-    outputs = _grouped(swiglu(_grouped(x.flatten(0, -2)[rows], gate_up, ends)), down, ends)
+    on_gpu = x.is_cuda or x.is_mps
+    products = separate_products if on_gpu and not trusted(GROUPED_PRODUCTS, x.device) else grouped_products
+    hidden = swiglu(products(x.flatten(0, -2)[rows], gate_up, ends))
+    outputs = products(hidden, down, ends)
     weighted = (outputs * weights.flatten()[order, None]).to(x.dtype)
     return torch.zeros_like(x).flatten(0, -2).index_add(0, rows, weighted).view_as(x)
 
 
-def _grouped(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Expert e takes the rows up to ends[e]. PyTorch needs widths of whole 16-byte words."""
+def grouped_products(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Expert e takes the rows up to ends[e]."""
     outputs, inputs = weights.shape[1:]
-    if any(padding := (0, -inputs % 8, 0, -outputs % 8)):
-        x, weights = F.pad(x, padding[:2]), F.pad(weights, padding)
+    if inputs % 8 or outputs % 8:  # PyTorch needs widths of whole 16-byte words
+        x = F.pad(x, (0, -inputs % 8))
+        weights = F.pad(weights, (0, -inputs % 8, 0, -outputs % 8))
     return F.grouped_mm(x.to(weights.dtype), weights.mT, offs=ends)[:, :outputs]
+
+
+def separate_products(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """The same, one expert at a time."""
+    parts = x.tensor_split(ends[:-1].tolist())
+    return torch.cat([linear(rows, weight) for rows, weight in zip(parts, weights, strict=True)])
 
 
 def uses_fla(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether DeltaNet runs on flash-linear-attention, which is an extra."""
-    return device.type == "cuda" and dtype == torch.bfloat16 and find_spec("fla") is not None
+    available = device.type == "cuda" and dtype == torch.bfloat16 and find_spec("fla") is not None
+    return available and trusted(FLA, device)
 
 
 def delta_rule(qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor, chunk: int = 64) -> Tensor:
-    """Gated DeltaNet from a zero state, a chunk of positions at a time.
+    """Gated DeltaNet from a zero state.
 
     `qkv` is [batch, position, 3 * heads * head_dim], `taps` is its causal filter [tap, channel], oldest tap first, and
     `strength` and `log_decay` are [batch, position, heads].
@@ -132,13 +145,26 @@ def delta_rule(qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor, c
     q, k, v = filtered.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [batch, head, position, channel]
     q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
     if uses_fla(strength.device, strength.dtype):
-        q, k, v = (x.transpose(1, 2).to(strength.dtype) for x in (q, k, v))
-        return chunk_gated_delta_rule(q, k, v, g=log_decay.float(), beta=strength)[0].flatten(-2).to(qkv.dtype)
+        outputs = fla_delta_rule(q, k, v, strength, log_decay)
+    else:
+        outputs = chunked_delta_rule(q, k, v, strength, log_decay, chunk)
+    return outputs.flatten(-2).to(qkv.dtype)
+
+
+def fla_delta_rule(q: Tensor, k: Tensor, v: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
+    """As `chunked_delta_rule`."""
+    guard_compile_cache()
+    q, k, v = (x.transpose(1, 2).to(strength.dtype) for x in (q, k, v))
+    return chunk_gated_delta_rule(q, k, v, g=log_decay.float(), beta=strength)[0]
+
+
+def chunked_delta_rule(q: Tensor, k: Tensor, v: Tensor, strength: Tensor, log_decay: Tensor, chunk: int = 64) -> Tensor:
+    """From [batch, head, position, channel] to [batch, position, head, channel], a chunk of positions at a time."""
     beta, g = (x.float().transpose(1, 2).unsqueeze(-1) for x in (strength, log_decay))
-    state, outputs = q.new_zeros(*q.shape[:2], q.shape[-1], v.shape[-1]), []
-    for qs, ks, vs, betas, gs in zip(
-        *(x.split(chunk, 2) for x in (q * q.shape[-1] ** -0.5, k, v, beta, g)), strict=True
-    ):
+    state = q.new_zeros(*q.shape[:2], q.shape[-1], v.shape[-1])
+    outputs = []
+    chunks = [x.split(chunk, 2) for x in (q * q.shape[-1] ** -0.5, k, v, beta, g)]
+    for qs, ks, vs, betas, gs in zip(*chunks, strict=True):
         decay = gs.cumsum(2)
         later = torch.ones(qs.shape[2], qs.shape[2], dtype=torch.bool, device=q.device).triu(1)
         between = (decay - decay.mT).masked_fill(later, -torch.inf).exp()
@@ -147,7 +173,7 @@ def delta_rule(qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor, c
         updates = torch.linalg.solve_triangular(overlap, errors, upper=False, unitriangular=True)
         outputs.append(decay.exp() * qs @ state + (qs @ ks.mT * between) @ updates)
         state = decay[:, :, -1:].exp() * state + ((decay[:, :, -1:] - decay).exp() * ks).mT @ updates
-    return torch.cat(outputs, 2).transpose(1, 2).flatten(-2).to(qkv.dtype)
+    return torch.cat(outputs, 2).transpose(1, 2)
 
 
 def quantize(weight: Tensor, bits: int, group: int) -> Tensor:

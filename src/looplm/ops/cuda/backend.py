@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from looplm.ops.backend import Slab
+from looplm.ops.cuda.compile_cache import guard_compile_cache
 from looplm.ops.cuda.graphs import Graphs, Work
 from looplm.ops.cuda.linear import TiledMatrix
 from looplm.ops.cuda.recorder import TritonRecorder
@@ -23,6 +24,7 @@ class TritonBackend(TensorBackend):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(torch.empty(0, device=device).device)  # with its index, whichever thread uses it
+        guard_compile_cache()
         self._slabs = WeakValueDictionary[int, Tensor]()
         self._recorders = WeakSet[TritonRecorder]()
         self.graphs = Graphs(self.device) if device.type == "cuda" else None
