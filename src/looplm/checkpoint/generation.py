@@ -1,34 +1,83 @@
-"""A checkpoint's default settings for generating."""
+"""A model's generation config: how it samples by default, and at which tokens it stops."""
 
+import re
 import warnings
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-from looplm.checkpoint.config import GENERATION_KEYS
+from looplm.text import Tokenizer
 from looplm.util.errors import LooplmError, LooplmWarning
-from looplm.util.files import read_json
+from looplm.util.jsons import parse_json
 
 GENERATION_CONFIG = "generation_config.json"
+CHAT_SAMPLING = "chat_sampling"  # our own key: the family's published settings, kept so that they survive a save
+
+_FILTERS = ("top_k", "top_p", "min_p")
+_SAMPLING_KEYS = {"do_sample", "temperature", *_FILTERS}
+_GENERATION_KEYS = _SAMPLING_KEYS | {"eos_token_id", "repetition_penalty"}
 _NOT_APPLIED = {"no_repeat_ngram_size": 0, "num_beams": 1, "typical_p": 1}
+_MARKER = re.compile(r"<.+>|\[.+\]|\s*\n\s*")  # such as <|end|>, [EOS] or a line's end
 
 
-def generation_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """The generation config, or without one those keys of the model's config. Stop tokens come from both."""
-    path = folder / GENERATION_CONFIG
-    settings = read_json(path) if path.exists() else {key: config[key] for key in GENERATION_KEYS & set(config)}
-    stops: list[Any] = []
-    for ids in (settings.get("eos_token_id"), config.get("eos_token_id")):
-        stops += ids if isinstance(ids, list) else [] if ids is None else [ids]
-    if not all(isinstance(token, int) for token in stops):
-        raise LooplmError(f"{folder}: eos_token_id must be a token id or a list of them")
-    return {key: value for key, value in settings.items() if value is not None} | {"eos_token_id": sorted(set(stops))}
+def gather_settings(own: dict[str, Any] | None, config: dict[str, Any], published: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's `own` generation config, or without one those keys of its config. Stop tokens come from both."""
+    if own is None:
+        own = {key: value for key, value in config.items() if key in _GENERATION_KEYS}
+    settings = {key: value for key, value in own.items() if value is not None}
+    settings["eos_token_id"] = sorted({*_listed_stops(own), *_listed_stops(config)})
+    if published and not settings.keys() & _SAMPLING_KEYS:
+        settings.setdefault(CHAT_SAMPLING, published)
+    return settings
 
 
-def default_options(settings: dict[str, Any]) -> dict[str, Any]:
+def generation_settings(companions: Mapping[str, bytes]) -> dict[str, Any]:
+    """The generation config among a model's companions."""
+    try:
+        settings = parse_json(companions.get(GENERATION_CONFIG, b"{}"))
+    except ValueError as error:
+        raise LooplmError(f"cannot read {GENERATION_CONFIG}: {error}") from error
+    if not isinstance(settings, dict):
+        raise LooplmError(f"cannot read {GENERATION_CONFIG}: it is not a JSON object")
+    return settings
+
+
+def default_options(settings: dict[str, Any], chat: bool = False) -> dict[str, Any]:
     """A generation config, in the names that `LLM.generate` takes."""
     for key, neutral in _NOT_APPLIED.items():
         if settings.get(key, neutral) != neutral:
-            warnings.warn(f"{GENERATION_CONFIG} sets {key}, which looplm does not apply", LooplmWarning, stacklevel=3)
+            warnings.warn(f"{GENERATION_CONFIG} sets {key}, which looplm does not apply", LooplmWarning, stacklevel=1)
+    published = settings.get(CHAT_SAMPLING)
+    if chat and isinstance(published, dict) and not settings.keys() & _SAMPLING_KEYS:
+        settings = settings | published
+    options = {key: settings[key] for key in (*_FILTERS, "repetition_penalty") if key in settings}
     samples = settings.get("do_sample", "temperature" in settings)
-    options = {key: settings[key] for key in ("top_k", "top_p", "min_p", "repetition_penalty") if key in settings}
-    return options | {"temperature": settings.get("temperature", 1.0) if samples else 0.0}
+    options["temperature"] = settings.get("temperature", 1.0) if samples else 0.0
+    return options
+
+
+def stop_ids(tokenizer: Tokenizer | None, settings: dict[str, Any]) -> frozenset[int]:
+    """The tokens that end an answer: the configs', the tokenizer's end of text, and the template's end of turn.
+
+    A config often keeps the id of the model or the class that it was copied from. To this tokenizer that is a piece of
+    an ordinary word, and it is dropped, unless the tokenizer has no end of text to put in its place.
+    """
+    listed = _listed_stops(settings)
+    if tokenizer is None:
+        return frozenset(listed)
+    if tokenizer.eos_ids:
+        listed = [token for token in listed if _can_end_text(tokenizer, token)]
+    return tokenizer.eos_ids.union(listed, getattr(tokenizer, "end_of_turn_ids", ()))
+
+
+def _listed_stops(settings: dict[str, Any]) -> list[int]:
+    given = settings.get("eos_token_id")
+    tokens = given if isinstance(given, list) else [given]
+    tokens = [token for token in tokens if token is not None]
+    if not all(type(token) in (int, float) and token % 1 == 0 for token in tokens):
+        raise LooplmError(f"eos_token_id must be a token id or a list of them, not {given!r:.60}")
+    return [int(token) for token in tokens if 0 <= token < 1 << 32]  # some configs write -1 for none
+
+
+def _can_end_text(tokenizer: Tokenizer, token: int) -> bool:
+    is_added = token in tokenizer.files.backend.get_added_tokens_decoder()
+    return is_added or _MARKER.fullmatch(tokenizer.decode([token])) is not None

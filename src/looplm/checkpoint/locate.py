@@ -2,17 +2,25 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-lazy from huggingface_hub import hf_hub_download, snapshot_download
+lazy from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+lazy from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 lazy from huggingface_hub.utils import tqdm
 
 from looplm.util.errors import LooplmError
 
 DEMO = Path(__file__).parent.parent / "demo"
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _QUIET_SECONDS = 3
+_HUB_ANSWERS = {
+    401: "Hugging Face has no such model, or refuses access to it (401); if it is private, run `hf auth login`",
+    403: "Hugging Face refuses access to it (403); accept its terms there, and run `hf auth login`",
+    404: "Hugging Face has no such model, or the model has no config.json (404)",
+}
 
 
 def locate(model: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
@@ -26,13 +34,50 @@ def locate(model: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
         return path
     if os.path.exists(path):
         raise LooplmError(f"{path} is a file; give the checkpoint's folder")
-    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
-        raise LooplmError(f"no such folder: {path} (a model is a folder, a Hugging Face id like owner/name, or 'demo')")
+    similar = _similar_checkpoint(path)
+    hint = f"; did you mean {similar}?" if similar else ""
+    if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
+        usage = " (a model is a folder, a Hugging Face id like owner/name, or 'demo')"
+        raise LooplmError(f"no such folder: {path}{hint or usage}")
+    # A slip in a path must not fetch a stranger's model of that name.
+    if similar and not _is_cached(model):
+        raise LooplmError(f"no such folder: {path}{hint} To use the Hugging Face id, first run `hf download {model}`")
     try:
         return _download(model, list(patterns))
     except Exception as error:  # the client passes on its HTTP library's errors as well as its own
-        cause = " ".join(str(error).split())[:300]
-        raise LooplmError(f"{model} is not a folder, and Hugging Face did not give it: {cause}") from error
+        raise LooplmError(f"{model} is not a folder, and {_explain(error)}") from error
+
+
+def _similar_checkpoint(path: Path) -> str | None:
+    """A checkpoint beside the missing folder, with nearly its name."""
+    if not os.path.isdir(path.parent):
+        return None
+    names = [config.parent.name for config in path.parent.glob("*/config.json")]
+    return next((str(path.parent / name) for name in get_close_matches(path.name, names, n=1)), None)
+
+
+def _is_cached(model: str) -> bool:
+    try:
+        return isinstance(try_to_load_from_cache(model, "config.json"), str)
+    except OSError, ValueError:  # an unreadable cache, or no valid id
+        return False
+
+
+def _explain(error: BaseException) -> str:
+    """The client reports most of the hub's answers as a lost connection, with the answer as the cause."""
+    for cause in _causes(error):
+        if isinstance(cause, OfflineModeIsEnabled):
+            return "is not in the Hugging Face cache, while HF_HUB_OFFLINE is set"
+        if isinstance(cause, HfHubHTTPError):
+            status = cause.response.status_code
+            return _HUB_ANSWERS.get(status, f"Hugging Face answered with status {status}; try again later")
+    return f"Hugging Face did not give it: {' '.join(str(error).split()):.300}"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
 
 
 def _download(model: str, patterns: list[str]) -> Path:
@@ -47,4 +92,4 @@ def _download(model: str, patterns: list[str]) -> Path:
 
     if len(patterns) == 1:
         return Path(hf_hub_download(model, patterns[0])).parent
-    return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=OnlyIfSlow))
+    return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=OnlyIfSlow))

@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from looplm.checkpoint import native
-from looplm.checkpoint.reader import COMPANION_FILES, Checkpoint
+from looplm.checkpoint.memory import require_unaltered
+from looplm.checkpoint.opening import read_source
+from looplm.checkpoint.source import ModelSource
 from looplm.model.forward import Output
 from looplm.model.network import Network
 from looplm.ops.devices import describe, explaining_memory, place_model
@@ -36,8 +38,9 @@ class Model(Network):
         return Output(*_moved([getattr(output, field.name) for field in fields(output)], input_ids.device))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a folder that `load` and `LLM` open. It replaces an earlier save, but never another checkpoint."""
-        native.save(self, {name: self.companions.get(name) for name in COMPANION_FILES}, Path(folder).expanduser())
+        """Write a folder that `load` and `LLM` open. It replaces an earlier save, but nothing else."""
+        require_unaltered(self)
+        native.save(self, self.companions, Path(os.path.expanduser(folder)))
 
 
 def _moved(values: Any, device: torch.device) -> Any:
@@ -48,7 +51,8 @@ def checked_dtype(dtype: torch.dtype | str | None, stored: torch.dtype) -> torch
     """None is the checkpoint's own precision. float16 is widened, since bfloat16 would lose digits."""
     if dtype is None:
         return torch.bfloat16 if stored == torch.bfloat16 else torch.float32
-    if (found := DTYPES.get(str(dtype).removeprefix("torch.").lower())) is None:
+    found = DTYPES.get(str(dtype).removeprefix("torch.").lower())
+    if found is None:
         raise LooplmError(f"dtype must be float32 or bfloat16, not {dtype!s:.40}")
     return found
 
@@ -63,15 +67,18 @@ def load(
     kv: str | dict[str, Any] | None = None,
 ) -> Model:
     """A folder, a Hugging Face id or "demo", as a `torch.nn.Module` in eval mode."""
-    checkpoint = Checkpoint(model, initial_state=initial_state, halting=halting, kv=kv)
-    precision = checked_dtype(dtype, checkpoint.dtype)
-    loaded = Model(checkpoint.spec, checkpoint.companions())
-    numbers = sum(parameter.numel() for parameter in loaded.parameters())
-    chosen = place_model(device, numbers * precision.itemsize, {"dtype bfloat16": 2 * numbers})
-    with explaining_memory("use device cpu"):
-        loaded.assign(lambda name: checkpoint.read(name).to(chosen, precision, copy=True))
-    logging.getLogger("looplm").info("Loaded on %s, for PyTorch's operations.", describe(chosen))
-    return loaded.eval()
+
+    def load_from(source: ModelSource) -> Model:
+        precision = checked_dtype(dtype, source.dtype)
+        loaded = Model(source.spec, dict(source.companions))
+        numbers = sum(parameter.numel() for parameter in loaded.parameters())
+        chosen = place_model(device, numbers * precision.itemsize, {"dtype bfloat16": 2 * numbers})
+        with explaining_memory("use device cpu"):
+            loaded.assign(lambda name: source.read(name).to(chosen, precision, copy=True))
+        logging.getLogger("looplm").info("Loaded on %s, for PyTorch's operations.", describe(chosen))
+        return loaded.eval()
+
+    return read_source(model, load_from, initial_state=initial_state, halting=halting, kv=kv)
 
 
 def build(source: str | Path | ModelSpec, seed: int = 0, **changes: Any) -> Model:
@@ -79,11 +86,20 @@ def build(source: str | Path | ModelSpec, seed: int = 0, **changes: Any) -> Mode
     if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 1 << 64:
         raise LooplmError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r:.40}")
     model = Model(design(source, **changes))
-    require_room(model, torch.float32)
+    _require_room(model, torch.float32)
     model.initialize(seed)
     return model.eval()
 
 
-def require_room(model: Model, dtype: torch.dtype) -> None:
+def materialize(source: ModelSource) -> Model:
+    """The source as a model on the CPU, in the source's `dtype`."""
+    model = Model(source.spec, dict(source.companions))
+    _require_room(model, source.dtype)
+    with source.shown("converting") as shown:
+        model.assign(lambda name: shown.read(name).to(source.dtype, copy=True))
+    return model.eval()
+
+
+def _require_room(model: Model, dtype: torch.dtype) -> None:
     size = sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize
     require_memory(size, f"the model in {str(dtype).removeprefix('torch.')}")

@@ -13,7 +13,7 @@ from looplm.util.errors import LooplmError
 lazy from looplm import convert as methods
 lazy from looplm.checkpoint.translation import read_spec
 lazy from looplm.plan import block_applications, parameters
-lazy from looplm.util.creating import creating
+lazy from looplm.util.atomic import creating
 
 Method = Literal["upcycle", "retrofit", "tie", "unroll"]
 _METHODS = (

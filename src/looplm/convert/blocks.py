@@ -9,7 +9,8 @@ from torch import Tensor
 
 from looplm.checkpoint.families.common import block_names
 from looplm.checkpoint.model import checked_dtype
-from looplm.checkpoint.weights import ModelLike, Weights
+from looplm.checkpoint.opening import ModelLike, open_source
+from looplm.checkpoint.source import ModelSource
 from looplm.spec import ModelSpec
 from looplm.spec.untied import is_plain
 from looplm.util.errors import LooplmError
@@ -17,9 +18,9 @@ from looplm.util.errors import LooplmError
 type Precision = torch.dtype | str | None
 
 
-def unlooped(model: ModelLike, dtype: Precision) -> Weights:
+def unlooped(model: ModelLike, dtype: Precision) -> ModelSource:
     """A plain stack of like blocks, to be stored in `dtype`."""
-    source = Weights.of(model)
+    source = open_source(model)
     if not is_plain(source.spec):
         raise LooplmError("this model is looped already; converting starts from a plain one, such as Llama or Qwen3")
     if len(set(source.spec.mixers)) > 1:
@@ -27,18 +28,18 @@ def unlooped(model: ModelLike, dtype: Precision) -> Weights:
     return replace(source, dtype=checked_dtype(dtype, source.dtype))
 
 
-def block_reader(source: Weights) -> Callable[[int, str], Tensor]:
+def block_reader(source: ModelSource) -> Callable[[int, str], Tensor]:
     """Reads by a block's place among the stored blocks, and the parameter's name within it."""
     names = block_names(source.spec)
     return lambda index, part: source.read(f"{names[index]}.{part}")
 
 
 def rearranged(
-    source: Weights,
+    source: ModelSource,
     spec: ModelSpec,
     in_block: Callable[[int, str], Tensor],
     outside: Callable[[str], Tensor] | None = None,
-) -> Weights:
+) -> ModelSource:
     """`in_block` gives the blocks' parameters, as `block_reader` does. The rest are by default the source's."""
     places = {name: index for index, name in enumerate(block_names(spec))}
 
@@ -47,7 +48,7 @@ def rearranged(
             return in_block(places[found[1]], found[2])
         return (outside or source.read)(name)
 
-    return replace(source, spec=spec, read=read)
+    return replace(source, spec=spec, read=read, origin=None)
 
 
 def check_counts(**counts: tuple[int | None, int]) -> None:

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from looplm.checkpoint.model import Model
-from looplm.checkpoint.weights import ModelLike
+from looplm.checkpoint.model import Model, materialize
+from looplm.checkpoint.opening import ModelLike
 from looplm.convert.blocks import Precision, block_reader, check_counts, rearranged, unlooped
 from looplm.util.errors import LooplmError
 
@@ -25,7 +25,7 @@ def upcycle(
     def outside(name: str) -> Tensor:
         return source.read("norm.weight" if name.endswith("carry.norm.weight") else name)
 
-    return rearranged(source, spec, block_reader(source), outside).model()
+    return materialize(rearranged(source, spec, block_reader(source), outside))
 
 
 def retrofit(
@@ -61,4 +61,4 @@ def retrofit(
             return torch.cat([torch.zeros(width, width), torch.eye(width)], 1)
         return source.read(name)
 
-    return rearranged(source, spec, lambda index, part: read(kept[index], part), outside).model()
+    return materialize(rearranged(source, spec, lambda index, part: read(kept[index], part), outside))

@@ -5,8 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from looplm.checkpoint.model import Model
-from looplm.checkpoint.weights import ModelLike
+from looplm.checkpoint.model import Model, materialize
+from looplm.checkpoint.opening import ModelLike
 from looplm.convert.blocks import Precision, block_reader, check_counts, rearranged, unlooped
 from looplm.spec import ModelSpec, axes
 from looplm.util.errors import LooplmError
@@ -54,7 +54,7 @@ def tie(
         mean, originals = tied(index, part)
         return torch.stack(originals) if "norm" in part and isinstance(lora, axes.Lora) else mean
 
-    return rearranged(source, spec, in_block).model()
+    return materialize(rearranged(source, spec, in_block))
 
 
 def _tied_spec(spec: ModelSpec, loops: int, prelude: int | None, coda: int | None, rank: int) -> ModelSpec:

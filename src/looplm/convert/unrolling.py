@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from looplm.checkpoint.model import Model, checked_dtype
-from looplm.checkpoint.weights import ModelLike, Weights
+from looplm.checkpoint.model import Model, checked_dtype, materialize
+from looplm.checkpoint.opening import ModelLike, open_source
+from looplm.checkpoint.source import ModelSource
 from looplm.convert.blocks import Precision, block_reader, rearranged
 from looplm.model.network import Network
 from looplm.spec import ModelSpec, axes
@@ -16,11 +17,11 @@ from looplm.util.errors import LooplmError
 
 def unroll(model: ModelLike, loops: int | None = None, *, dtype: Precision = None) -> Model:
     """A plain model with the same output, and as many blocks as this one has visits."""
-    source = Weights.of(model)
-    return unrolled(replace(source, dtype=checked_dtype(dtype, source.dtype)), loops).model()
+    source = open_source(model)
+    return materialize(unrolled(replace(source, dtype=checked_dtype(dtype, source.dtype)), loops))
 
 
-def unrolled(source: Weights, loops: int | None = None) -> Weights:
+def unrolled(source: ModelSource, loops: int | None = None) -> ModelSource:
     spec, read, knowing = source.spec, block_reader(source), source.spec.conditioning
     if reason := obstacle(spec):
         raise LooplmError(f"this model cannot be unrolled: a plain stack has no place for its {reason}")

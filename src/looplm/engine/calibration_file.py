@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -22,15 +22,16 @@ def write_calibration(path: Path, moments: dict[str, Tensor]) -> None:
     try:
         with storing(path) as partial:
             save_file(moments, partial, {"version": _VERSION})
-    except OSError as error:
-        raise LooplmError(f"cannot write the calibration to {path.parent}: {error.strerror}") from error
+    except (OSError, SafetensorError) as error:
+        raise LooplmError(f"cannot write the calibration to {path.parent}: {error}") from error
 
 
 def read_moments(path: Path, name: str, inputs: int) -> Tensor | None:
     """None for a matrix whose inputs were not watched."""
     try:
-        with reading(path), safe_open(path, "pt") as file:
-            if (version := file.metadata()["version"]) != _VERSION:
+        with reading(path), safe_open(path, "pt", backend="pread") as file:
+            version = file.metadata()["version"]
+            if version != _VERSION:
                 raise ValueError(f"it has format {version}, and this release reads {_VERSION}")
             moments = file.get_tensor(name) if name in set(file.keys()) else None
             if moments is not None and (moments.shape != moments_shape(inputs) or not moments.isfinite().all()):

@@ -1,16 +1,21 @@
-"""Gives a network its weights in the form that the kernels read, and keeps quantised copies on disk."""
+"""Gives a network its weights, in the form that the kernels read.
+
+Each matrix is packed, and perhaps quantised, by the backend. On a CPU they all lie in one block of memory, of which a
+quantised copy is kept in the cache. The other parameters stay tensors. None refers to the checkpoint's files.
+"""
 
 import math
+import tempfile
 import warnings
 from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from looplm.engine.calibration_file import calibration_file, read_moments
+from looplm.engine.calibration_file import read_moments
 from looplm.engine.stored import stored_file, storing
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
@@ -20,58 +25,56 @@ from looplm.ops.cpu.packing import LAYOUT, PackedMatrix
 from looplm.ops.cpu.pool import Pool
 from looplm.ops.devices import free_memory
 from looplm.util.errors import LooplmError, LooplmWarning
+from looplm.util.files import cache_root
 from looplm.util.machine import in_words
 
-if TYPE_CHECKING:
-    from looplm.checkpoint.reader import Checkpoint
-
 QUANTIZED_BITS = {"int8": 8, "int4": 4, "int8-calibrated": 8, "int4-calibrated": 4}
+LARGE_TABLE_BYTES = 128 << 20
+
+type Read = Callable[[str], Tensor]  # a parameter by its name
 
 
-def calibration_for(quantize: str | None, checkpoint: Checkpoint | None) -> Path | None:
-    """Only a name that asks for it gets it, so running `tune` changes nobody's output."""
-    if not quantize or not quantize.endswith("-calibrated"):
-        return None
-    if not checkpoint:
-        raise LooplmError(f"quantize {quantize} needs a model that has been saved, and then tuned with `looplm tune`")
-    if not (path := calibration_file(checkpoint.folder, checkpoint.fingerprint())).is_file():
-        raise LooplmError(f"quantize {quantize} needs a calibration of these very weights; run `looplm tune` on them")
-    return path
-
-
-def cache_file(folder: Path, fingerprint: str, bits: int, precise_bits: int, calibration: Path | None = None) -> Path:
-    name = f"int{bits}{'-calibrated' if calibration else ''}.weights"
-    state = fingerprint, LAYOUT, calibration and (calibration.stat().st_mtime_ns, calibration.stat().st_ino)
-    return stored_file(name, (str(folder.resolve()), precise_bits), state)
+def cache_file(
+    network: Network, folder: Path, fingerprint: str, bits: int, precise_bits: int, calibration: Path | None
+) -> Path:
+    """Where the quantised copy is kept. Options that leave the same matrices share it."""
+    name = f"int{bits}-calibrated.weights" if calibration else f"int{bits}.weights"
+    calibrated_by = (calibration.stat().st_mtime_ns, calibration.stat().st_ino) if calibration else None
+    matrices = [(name, part.precise) for name, part, attribute in network.places() if attribute in part.matrices]
+    return stored_file(name, (str(folder.resolve()), precise_bits), (LAYOUT, fingerprint, calibrated_by), matrices)
 
 
 def install(
     network: Network,
-    read: Callable[[str], Tensor],
+    read: Read,
     bits: int,
     precise_bits: int,
     backend: Backend,
-    cache: Path | None,
+    copy: Path | None,
     calibration: Path | None = None,
 ) -> int:
-    """Pack each matrix to `bits`, or to `precise_bits` if it must stay precise. Returns the bytes that they take."""
+    """Pack each matrix to `bits`, or to `precise_bits` if it must stay precise. Returns the bytes that they take.
+
+    `read` must give tensors that nothing else will change. `copy` is the `cache_file`, if one is to be used.
+    """
     matrices = {}
+    tensors = []
     for name, part, attribute in network.places():
         shape = tuple(getattr(part, attribute).shape)
         delattr(part, attribute)
         if attribute in part.matrices:
             matrices[name] = backend.matrix(shape, precise_bits if part.precise else bits)
-        # The rest stay as they are stored. Of an embedding, only the rows in use are then ever brought into memory.
-        setattr(part, attribute, matrices[name] if attribute in part.matrices else read(name))
-
+            setattr(part, attribute, matrices[name])
+        else:
+            tensors.append((name, part, attribute))
     size = sum(matrix.size for matrix in matrices.values())
-    if size > (free := free_memory(backend.device)):
-        numbers = sum(math.prod(matrix.shape) for matrix in matrices.values())
-        sizes = {name: int(numbers * (fewer + 0.5) / 8) for name, fewer in QUANTIZED_BITS.items() if fewer < bits}
-        advice = next((f"; with quantize {name} it needs {in_words(n)}" for name, n in sizes.items() if n < free), "")
-        raise LooplmError(f"the model needs {in_words(size)} of memory, and {in_words(free)} is free{advice}")
+    _require_room(size, sum(math.prod(matrix.shape) for matrix in matrices.values()), bits, backend)
+
+    on_cpu = isinstance(backend, CpuBackend)
+    for name, part, attribute in tensors:
+        setattr(part, attribute, _paged_if_large(read(name)) if on_cpu else read(name))
     if isinstance(backend, CpuBackend):
-        _fill_arena(matrices, read, backend.pool, cache, calibration)
+        _fill_arena(matrices, read, backend.pool, copy, calibration)
     elif calibration:
         raise LooplmError("calibrated weights need device cpu")
     else:  # a GPU quantises faster than a disk reads
@@ -80,54 +83,84 @@ def install(
     return size
 
 
-def refill(network: Network, read: Callable[[str], Tensor], backend: Backend) -> None:
+def refill(network: Network, read: Read, backend: Backend) -> None:
     """Give an installed network new values. Its matrices stay where they are."""
     blank = Network(network.spec)  # which still knows the names
     installed = dict(zip(blank.modules(), network.modules(), strict=True))
     pool = [backend.pool] if isinstance(backend, CpuBackend) else []
     for name, part, attribute in blank.places():
+        value = read(name).detach()
+        shape = getattr(part, attribute).shape
+        if value.shape != shape:
+            raise LooplmError(f"the new {name} has shape {list(value.shape)}, not {list(shape)}")
         if attribute in part.matrices:
-            getattr(installed[part], attribute).fill(read(name).detach(), *pool)
+            getattr(installed[part], attribute).fill(value, *pool)
         else:
-            setattr(installed[part], attribute, read(name).detach().to("cpu", copy=True))
+            setattr(installed[part], attribute, value.to("cpu", copy=True))
+
+
+def _require_room(size: int, numbers: int, bits: int, backend: Backend) -> None:
+    free = free_memory(backend.device)
+    if size <= free:
+        return
+    message = f"the model needs {in_words(size)} of memory, and {in_words(free)} is free"
+    for name, fewer_bits in QUANTIZED_BITS.items():
+        smaller = int(numbers * (fewer_bits + 0.5) / 8)  # the scales add half a bit
+        if fewer_bits < bits and smaller < free:
+            raise LooplmError(f"{message}; with quantize {name} it needs {in_words(smaller)}")
+    raise LooplmError(message)
+
+
+def _paged_if_large(table: Tensor) -> Tensor:
+    """Few rows of a large embedding are ever used. Mapped from a nameless file of our own, only those take memory."""
+    if table.nbytes < LARGE_TABLE_BYTES:
+        return table
+    try:
+        cache_root().mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.TemporaryFile(dir=cache_root()) as file:
+            file.write(table.contiguous().view(torch.uint8).numpy().data)
+            file.flush()
+            mapped = np.memmap(file, np.uint8, "r+")
+    except OSError:
+        return table
+    return torch.from_numpy(mapped).view(table.dtype).view(table.shape)
 
 
 def _fill_arena(
-    matrices: dict[str, PackedMatrix],
-    read: Callable[[str], Tensor],
-    pool: Pool,
-    cache: Path | None,
-    calibration: Path | None,
+    matrices: dict[str, PackedMatrix], read: Read, pool: Pool, copy: Path | None, calibration: Path | None
 ) -> None:
     # One block of memory in the order of use, so that prefetching runs on from one matrix into the next.
     starts = list(accumulate((round_up(matrix.size, 64) for matrix in matrices.values()), initial=0))
     arena = allocate(starts[-1])
     for (name, matrix), start in zip(matrices.items(), starts, strict=False):
-        matrix.name, matrix.data = name, arena[start : start + matrix.size]
-    if not (cache and _restore(cache, arena)):
-        # Largest first: its source is in memory while little else is.
-        for name in sorted(matrices, key=lambda name: -matrices[name].size):
-            moments = read_moments(calibration, name, matrices[name].shape[-1]) if calibration else None
-            matrices[name].fill(read(name), pool, moments)
-        if cache:
-            _store(cache, arena)
+        matrix.name = name
+        matrix.data = arena[start : start + matrix.size]
+    if copy and _restore(copy, arena):
+        return
+    # Largest first: its source is in memory while little else is.
+    for name in sorted(matrices, key=lambda name: -matrices[name].size):
+        moments = read_moments(calibration, name, matrices[name].shape[-1]) if calibration else None
+        matrices[name].fill(read(name), pool, moments)
+    if copy:
+        _store(copy, arena)
 
 
-def _restore(cache: Path, arena: np.ndarray) -> bool:
+def _restore(copy: Path, arena: np.ndarray) -> bool:
     try:
-        with cache.open("rb") as file:
+        with copy.open("rb") as file:
             return file.readinto(arena.data) == len(arena) and file.read() == _checksum(arena)
     except OSError:
         return False
 
 
-def _store(cache: Path, arena: np.ndarray) -> None:
+def _store(copy: Path, arena: np.ndarray) -> None:
     try:
-        with storing(cache) as partial, partial.open("wb") as file:
+        with storing(copy) as partial, partial.open("wb") as file:
             file.write(arena.data)
             file.write(_checksum(arena))
     except OSError as error:
-        warnings.warn(f"the quantised weights were not cached in {cache.parent}: {error.strerror}", LooplmWarning, 5)
+        message = f"the quantised weights were not cached in {copy.parent}: {error.strerror}"
+        warnings.warn(message, LooplmWarning, stacklevel=1)
 
 
 def _checksum(arena: np.ndarray) -> bytes:

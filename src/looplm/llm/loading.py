@@ -1,30 +1,30 @@
 """Puts a model's weights on a device, in the form that the engine's kernels read."""
 
-import json
 import os
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from looplm.checkpoint.generation import GENERATION_CONFIG, generation_config
-from looplm.checkpoint.model import Model, checked_dtype
-from looplm.checkpoint.reader import Checkpoint, check_fits
+from looplm.checkpoint.model import checked_dtype
+from looplm.checkpoint.opening import ModelLike, read_source
+from looplm.checkpoint.source import ModelSource
 from looplm.engine import weights
+from looplm.engine.calibration_file import calibration_file
 from looplm.engine.drafter_file import drafter_file
 from looplm.engine.weights import QUANTIZED_BITS
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
 from looplm.ops.cpu.backend import CpuBackend
 from looplm.ops.devices import explaining_memory, open_backend
-from looplm.text import Tokenizer
+from looplm.util.atomic import FilesChangedError
 from looplm.util.errors import LooplmError
 
 
 class LoadedModel:
     def __init__(
         self,
-        model: str | os.PathLike[str] | Model,
+        model: ModelLike,
         choices: dict[str, Any],
         *,
         dtype: torch.dtype | str | None,
@@ -39,56 +39,75 @@ class LoadedModel:
             raise LooplmError(f"quantize must be one of {', '.join(QUANTIZED_BITS)}, not {quantize!r:.40}")
         if cache_dtype not in (None, "int8"):
             raise LooplmError(f"cache_dtype must be int8, not {cache_dtype!r:.40}")
-        source = _InMemory(model, **choices) if isinstance(model, Model) else Checkpoint(model, **choices)
-        self.spec = source.spec
-        if isinstance(source, _InMemory):
-            self.tokenizer = Tokenizer.from_files(source.companions)
-            self.generation_config = source.settings
-        else:
-            self.tokenizer = Tokenizer.from_folder(source.folder)
-            self.generation_config = generation_config(source.folder, source.config)
 
-        self._checkpoint = checkpoint = source if isinstance(source, Checkpoint) else None
-        precise_bits = 8 * checked_dtype(dtype, source.dtype).itemsize
-        self.bits = bits = QUANTIZED_BITS[quantize] if quantize else precise_bits
-        self.cache_number_bytes = 1 if cache_dtype else 2 if quantize and dtype is None else precise_bits // 8
-        calibration = weights.calibration_for(quantize, checkpoint)
-        stored = self.drafter_file = None
-        if checkpoint:
-            state = checkpoint.fingerprint() + repr(self.spec)
-            self.drafter_file = drafter_file(checkpoint.folder, state)
-            if quantize and store_quantized:
-                stored = weights.cache_file(checkpoint.folder, state, bits, precise_bits, calibration)
+        def load_from(as_stored: ModelSource) -> None:
+            source = as_stored.with_options(**choices)
+            self.spec = source.spec
+            self.tokenizer = source.tokenizer
+            self.generation_config = source.generation_config
+            self.drafter_file = _drafter_file(source, has_options=source.spec != as_stored.spec)
+            self._stored = source if source.origin else None  # a model in memory must not be kept alive
 
-        self.network = network = Network(self.spec).eval()
-        device = "cpu" if (cache_dtype or calibration) and device == "auto" else device
-        numbers = sum(parameter.numel() for parameter in network.parameters())
-        self.backend = backend = open_backend(device, threads, bool(quantize), numbers, bits)
-        if cache_dtype and not isinstance(backend, CpuBackend):
-            raise LooplmError("an int8 cache needs device cpu")
+            precise_bits = 8 * checked_dtype(dtype, source.dtype).itemsize
+            self.bits = QUANTIZED_BITS[quantize] if quantize else precise_bits
+            if cache_dtype:
+                self.cache_number_bytes = 1
+            elif quantize and dtype is None:
+                self.cache_number_bytes = 2
+            else:
+                self.cache_number_bytes = precise_bits // 8
+
+            self.network = Network(self.spec).eval()
+            calibration = _calibration_for(quantize, source)
+            needs_cpu = bool(cache_dtype or calibration)
+            chosen = "cpu" if needs_cpu and str(device).lower() == "auto" else device
+            numbers = sum(parameter.numel() for parameter in self.network.parameters())
+            self.backend = open_backend(chosen, threads, bool(quantize), numbers, self.bits)
+            if cache_dtype and not isinstance(self.backend, CpuBackend):
+                raise LooplmError("an int8 cache needs device cpu")
+            self._install(source, precise_bits, calibration, keep_copy=bool(quantize) and store_quantized)
+
+        read_source(model, load_from)
+
+    def _install(self, source: ModelSource, precise_bits: int, calibration: Path | None, keep_copy: bool) -> None:
+        copy = None
+        if keep_copy and source.origin:
+            copy = weights.cache_file(
+                self.network, source.folder, source.fingerprint, self.bits, precise_bits, calibration
+            )
         with explaining_memory("try quantize int4, or device cpu"):
-            self.weight_bytes = weights.install(network, source.read, bits, precise_bits, backend, stored, calibration)
+            self.weight_bytes = weights.install(
+                self.network, source.read, self.bits, precise_bits, self.backend, copy, calibration
+            )
 
     def head_rows(self, tokens: torch.Tensor) -> torch.Tensor | None:
-        """The head's rows for these tokens, unrounded. None where the weights have no file to read them from."""
-        if not self._checkpoint:
+        """The head's rows for these tokens, unrounded. None where no file holds these weights."""
+        if not self._stored:
             return None
-        return self._checkpoint.read("embedding" if self.spec.tied_head else "head.weight")[tokens]
+        try:
+            return self._stored.read("embedding" if self.spec.tied_head else "head.weight")[tokens]
+        except FilesChangedError:
+            return None
 
-    def refill(self, read: Callable[[str], torch.Tensor]) -> None:
+    def refill(self, read: weights.Read) -> None:
         """Take new weights in place. If this fails, the network may hold a mix, and must not be run."""
-        self._checkpoint = self.drafter_file = None  # these weights are no longer those
+        # These belong to the old weights.
+        self._stored = None
+        self.drafter_file = None
         weights.refill(self.network, read, self.backend)
 
 
-class _InMemory:
-    """A model from `load` or `build`, read like a checkpoint."""
+def _drafter_file(source: ModelSource, has_options: bool) -> Path | None:
+    return drafter_file(*source.origin, source.spec if has_options else None) if source.origin else None
 
-    def __init__(self, model: Model, **options: Any) -> None:
-        self._parameters, self.companions = dict(model.named_parameters()), model.companions
-        self.spec, self.dtype = model.spec.with_options(**options), model.embedding.dtype
-        check_fits(Network(self.spec), {name: value.shape for name, value in self._parameters.items()})
-        self.settings = json.loads(model.companions.get(GENERATION_CONFIG, "{}"))
 
-    def read(self, name: str) -> torch.Tensor:
-        return self._parameters[name].detach().to("cpu", copy=True)  # training on must not change this LLM
+def _calibration_for(quantize: str | None, source: ModelSource) -> Path | None:
+    """Only a name that asks for it gets it, so running `tune` changes nobody's output."""
+    if not quantize or not quantize.endswith("-calibrated"):
+        return None
+    if not source.origin:
+        raise LooplmError(f"quantize {quantize} needs a model that has been saved, and then tuned with `looplm tune`")
+    path = calibration_file(source.folder, source.fingerprint)
+    if not os.path.isfile(path):
+        raise LooplmError(f"quantize {quantize} needs a calibration of these very weights; run `looplm tune` on them")
+    return path

@@ -1,8 +1,7 @@
-"""Reading JSON and writing files, such that a fault names its file and a crash leaves no half of one."""
+"""Reading files, such that a fault names its file."""
 
-import json
 import os
-import uuid
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +9,9 @@ from typing import Any
 
 import platformdirs
 
+from looplm.util.atomic import replacing as replacing
 from looplm.util.errors import LooplmError
+from looplm.util.jsons import parse_json
 
 
 @contextmanager
@@ -34,10 +35,15 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path):
-        value = json.loads(path.read_bytes())
+        value = parse_json(path.read_bytes())
         if not isinstance(value, dict):
             raise ValueError("it is not a JSON object")
         return value
+
+
+def is_file_name(name: object) -> bool:
+    """Whether it names a file in the same folder, on every system."""
+    return isinstance(name, str) and name not in ("", ".", "..") and not re.search(r"[/\\:\0]", name)
 
 
 def check_new(path: Path) -> None:
@@ -48,19 +54,6 @@ def check_new(path: Path) -> None:
         raise LooplmError(f"cannot write {path}: {path.parent} is not a folder that can be written to")
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary file to write, which becomes `path` once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def cache_root() -> Path:
     """Where things that can be made again are kept."""
-    return Path(os.environ.get("LOOPLM_CACHE") or platformdirs.user_cache_dir("looplm")).expanduser()
+    return Path(os.path.expanduser(os.environ.get("LOOPLM_CACHE") or platformdirs.user_cache_dir("looplm")))

@@ -1,1 +1,1 @@
-"""One adapter for each published `model_type`. An adapter only translates, and refuses what it does not understand."""
+"""One adapter for each published `model_type`. It only translates: a config to a spec, and tensor names to ours."""

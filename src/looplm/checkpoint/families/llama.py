@@ -1,81 +1,172 @@
-"""Llama and Qwen3, and the layout that the other families with Llama's tensor names start from."""
+"""Llama and Mistral, and the layout that the other families with Llama's tensor names start from."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from looplm.checkpoint.config import Config
-from looplm.checkpoint.families.common import Piece, Sources, Translation, block_names, rope
+from looplm.checkpoint.families.common import Piece, Sources, Translation, block_names
+from looplm.checkpoint.families.rope import rope
 from looplm.spec import ModelSpec
-from looplm.spec.axes import Attention, Experts
+from looplm.spec.axes import MAX_BLOCKS, Attention, Experts
+from looplm.util.errors import LooplmError
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_HEAD = "lm_head.weight"
 
 
-def fields(config: Config, qk_norm: str = "none", head_dim: int | None = None) -> dict[str, Any]:
-    """The `ModelSpec` fields of an unlooped model."""
-    config.only(hidden_act="silu")
-    config.off("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config")
-    if "use_sliding_window" not in config:
-        config.off("sliding_window")
-    config.ignore(["sliding_window", "max_window_layers"])
-    if any(kind != "full_attention" for kind in config.get("layer_types", list, [])):
-        raise config.refusal("layer_types")
-    width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    context = config.size("max_position_embeddings")
-    attention = {
+def llama(config: Config, tensors: Collection[str]) -> Translation:
+    config.set_defaults(vocab_size=32000, max_position_embeddings=2048)
+    mlp_bias = config.get("mlp_bias", bool, False)
+    return translation(ModelSpec(**fields(config, mlp_bias=mlp_bias, **attention_biases(config))), tensors)
+
+
+def mistral(config: Config, tensors: Collection[str]) -> Translation:
+    config.set_defaults(num_key_value_heads=8, max_position_embeddings=131072, sliding_window=4096)
+    windows = windows_by_layer(config, window(config), first=0)  # with layer_types, transformers runs it as Ministral
+    return translation(ModelSpec(**fields(config, windows=windows)), tensors)
+
+
+def fields(
+    config: Config,
+    *,
+    windows: Sequence[int | None] = (None,),
+    mlp_bias: bool = False,
+    rope_types: tuple[str, ...] | None = None,
+    **attention: Any,
+) -> dict[str, Any]:
+    """The `ModelSpec` fields of an unlooped model. `windows` has one entry for all layers, or one for each."""
+    if config.get("hidden_act", str, "silu") not in ("silu", "swish"):
+        raise config.refusal("hidden_act", "only silu is")
+    # Where a family's code has no such bias, a stored one is a left-over tensor, and is refused as that.
+    config.ignore(["attention_bias", "mlp_bias"])
+    _pass_unused_windows(config)
+    width = config.size("hidden_size")
+    heads = config.size("num_attention_heads")
+    head_dim = config.size("head_dim", width // heads)
+    attention |= {
         "kind": "attention",
         "heads": heads,
         "kv_heads": config.size("num_key_value_heads", heads),
-        "head_dim": config.size("head_dim", head_dim or width // heads),
-        "qk_norm": qk_norm,
+        "head_dim": head_dim,
     }
+    positions = rope(config, config.size("max_position_embeddings"), head_dim, rope_types)
+    mlp: dict[str, Any] = {"kind": "swiglu", "width": config.size("intermediate_size")}
+    if mlp_bias:
+        mlp["bias"] = True
     return {
         "vocab_size": config.size("vocab_size"),
         "width": width,
-        "context": context,
-        "shape": {"core": config.size("num_hidden_layers")},
-        "mixers": [attention],
-        "mlp": {"kind": "swiglu", "width": config.size("intermediate_size")},
+        "context": positions.context,
+        "shape": {"core": layer_count(config)},
+        "mixers": [attention | {"window": each} for each in (windows[:1] if len(set(windows)) == 1 else windows)],
+        "mlp": mlp,
         "norm_eps": config.get("rms_norm_eps", float, 1e-6),
-        "positions": rope(config, 10000, context),
+        "positions": positions.choice,
         "tied_head": config.get("tie_word_embeddings", bool, False),
     }
 
 
-def translation(spec: ModelSpec, padded_vocab: bool = False) -> Translation:
-    mixer, mlp, width = spec.mixers[0], spec.mlp, spec.width
-    assert isinstance(mixer, Attention)
-    sources: Sources = {"embedding": [Piece(EMBEDDING, padded=padded_vocab)]}
+def layer_count(config: Config) -> int:
+    layers = config.size("num_hidden_layers")
+    if layers > MAX_BLOCKS:
+        raise LooplmError(f"num_hidden_layers must be at most {MAX_BLOCKS}, not {layers}")
+    return layers
+
+
+def attention_biases(config: Config) -> dict[str, bool]:
+    return {"qkv_bias": True, "out_bias": True} if config.get("attention_bias", bool, False) else {}
+
+
+def window(config: Config) -> int | None:
+    return config.size("sliding_window") if "sliding_window" in config else None
+
+
+def windows_by_layer(config: Config, size: int | None, first: int) -> list[int | None]:
+    """`layer_types` says which layers slide. Without it, those from `first` on do, if there is a window."""
+    layers = layer_count(config)
+    if "layer_types" not in config:
+        return [size if index >= first else None for index in range(layers)]
+    types = config.get("layer_types", list)
+    known = ("full_attention", "sliding_attention") if size else ("full_attention",)
+    if any(each not in known for each in types):
+        raise config.refusal("layer_types", "full_attention is, and sliding_attention where a window is in use")
+    if len(types) != layers and "sliding_attention" in types:
+        raise LooplmError(f"layer_types lists {len(types)} layers, and num_hidden_layers is {layers}")
+    return [size if each == "sliding_attention" else None for each in types] or [None]
+
+
+def _pass_unused_windows(config: Config) -> None:
+    """Configs inherit these keys. One that asks for a window, in a family that has none, is named as unknown."""
+    config.ignore(["max_window_layers"])
+    if config.peek("use_sliding_window") is False:
+        config.ignore(["use_sliding_window", "sliding_window"])
+    types = config.peek("layer_types")
+    if isinstance(types, list) and all(each == "full_attention" for each in types):
+        config.ignore(["layer_types"])
+
+
+def translation(
+    spec: ModelSpec, tensors: Collection[str], padded_vocab: bool = False, qk_norm_name: str = "norm"
+) -> Translation:
+    # A model that was saved without its head has no prefix, and is complete if the head is tied.
+    model = "" if "embed_tokens.weight" in tensors else "model."
+    final_norm = "stages.0.carry.norm.weight" if spec.ends_in_norm else "norm.weight"
+    sources: Sources = {"embedding": [Piece(f"{model}embed_tokens.weight", padded=padded_vocab)]}
     if not spec.tied_head:
-        sources["head.weight"] = [Piece(HEAD, padded=padded_vocab)]
-    sources["stages.0.carry.norm.weight" if spec.carry.kind == "norm" else "norm.weight"] = [Piece("model.norm.weight")]
-    for index, ours in enumerate(block_names(spec)):
-        layer = f"model.layers.{index}"
-        sources[f"{ours}.mixer.qkv.weight"] = [
-            Piece(f"{layer}.self_attn.{name}_proj.weight", (heads * mixer.head_dim, width))
-            for name, heads in (("q", mixer.heads), ("k", mixer.kv_heads), ("v", mixer.kv_heads))
-        ]
-        renamed = {"mixer.out": "self_attn.o_proj"}
-        for position, norm in enumerate(("input_layernorm", "post_attention_layernorm")):
-            renamed[f"norms_before.{position}"] = norm
-            if spec.norms == "around-branch":
-                renamed[f"norms_after.{position}"] = f"{norm}_2"
-        if mixer.qk_norm != "none":
-            renamed |= {"mixer.q_norm": "self_attn.q_norm", "mixer.k_norm": "self_attn.k_norm"}
-        mlps, ending = [f"{layer}.mlp"], ".weight"
-        if isinstance(mlp, Experts):
-            mlps, ending = [f"{layer}.mlp.experts.{expert}" for expert in range(mlp.count)], ""
-            renamed["mlp.router"] = "mlp.gate"
-        ups = [f"{each}.{name}_proj.weight" for each in mlps for name in ("gate", "up")]
-        sources[f"{ours}.mlp.up{ending}"] = [Piece(name, (mlp.width, width)) for name in ups]
-        sources[f"{ours}.mlp.down{ending}"] = [Piece(f"{each}.down_proj.weight", (width, mlp.width)) for each in mlps]
-        sources |= {f"{ours}.{new}.weight": [Piece(f"{layer}.{old}.weight")] for new, old in renamed.items()}
-    return Translation(spec, sources, {HEAD: EMBEDDING} if spec.tied_head else {}, ("rotary_emb.inv_freq",))
+        sources["head.weight"] = [Piece(_HEAD, padded=padded_vocab)]
+    sources[final_norm] = [Piece(f"{model}norm.weight")]
+    for index, block in enumerate(block_names(spec)):
+        layer = f"{model}layers.{index}"
+        parts = _attention(spec, f"{layer}.self_attn", qk_norm_name) | _norms(spec, layer)
+        if isinstance(spec.mlp, Experts):
+            parts |= _experts(spec.mlp, spec.width, f"{layer}.mlp", tensors)
+        else:
+            parts |= _dense(spec.mlp, spec.width, f"{layer}.mlp")
+        sources |= {f"{block}.{name}": pieces for name, pieces in parts.items()}
+    return Translation(spec, sources, _HEAD if spec.tied_head else None, derived=("rotary_emb.inv_freq",))
 
 
-def llama(config: Config, _tensors: Collection[str]) -> Translation:
-    return translation(ModelSpec(**fields(config)))
+def _attention(spec: ModelSpec, prefix: str, qk_norm_name: str) -> Sources:
+    mixer = spec.mixers[0]
+    assert isinstance(mixer, Attention)
+    heads = {"q": mixer.heads, "k": mixer.kv_heads, "v": mixer.kv_heads}
+    rows = {f"{prefix}.{name}_proj": count * mixer.head_dim for name, count in heads.items()}
+    sources = _stacked("mixer.qkv", rows, spec.width, getattr(mixer, "qkv_bias", False))
+    output = {f"{prefix}.o_proj": spec.width}
+    sources |= _stacked("mixer.out", output, mixer.heads * mixer.head_dim, getattr(mixer, "out_bias", False))
+    if mixer.qk_norm != "none":
+        sources |= {f"mixer.{name}_norm.weight": [Piece(f"{prefix}.{name}_{qk_norm_name}.weight")] for name in "qk"}
+    return sources
 
 
-def qwen3(config: Config, _tensors: Collection[str]) -> Translation:
-    return translation(ModelSpec(**fields(config, qk_norm="head", head_dim=128)))
+def _norms(spec: ModelSpec, layer: str) -> Sources:
+    sources: Sources = {}
+    for position, norm in enumerate(("input_layernorm", "post_attention_layernorm")):
+        sources[f"norms_before.{position}.weight"] = [Piece(f"{layer}.{norm}.weight")]
+        if spec.norms == "around-branch":
+            sources[f"norms_after.{position}.weight"] = [Piece(f"{layer}.{norm}_2.weight")]
+    return sources
+
+
+def _dense(mlp: Any, width: int, prefix: str) -> Sources:
+    bias = getattr(mlp, "bias", False)
+    up = _stacked("mlp.up", {f"{prefix}.gate_proj": mlp.width, f"{prefix}.up_proj": mlp.width}, width, bias)
+    return up | _stacked("mlp.down", {f"{prefix}.down_proj": width}, mlp.width, bias)
+
+
+def _experts(mlp: Experts, width: int, prefix: str, tensors: Collection[str]) -> Sources:
+    if f"{prefix}.experts.gate_up_proj" in tensors:  # all experts in one tensor, as transformers 5 holds them
+        up = [Piece(f"{prefix}.experts.gate_up_proj", (mlp.count, 2 * mlp.width, width))]
+        down = [Piece(f"{prefix}.experts.down_proj", (mlp.count, width, mlp.width))]
+    else:
+        experts = [f"{prefix}.experts.{index}" for index in range(mlp.count)]
+        up = [Piece(f"{each}.{name}_proj.weight", (mlp.width, width)) for each in experts for name in ("gate", "up")]
+        down = [Piece(f"{each}.down_proj.weight", (width, mlp.width)) for each in experts]
+    return {"mlp.up": up, "mlp.down": down, "mlp.router.weight": [Piece(f"{prefix}.gate.weight")]}
+
+
+def _stacked(ours: str, rows: dict[str, int], inputs: int, bias: bool) -> Sources:
+    """One of our linear maps, which is the stored ones on top of each other. `rows` has the outputs of each."""
+    sources: Sources = {f"{ours}.weight": [Piece(f"{name}.weight", (count, inputs)) for name, count in rows.items()]}
+    if bias:
+        sources[f"{ours}.bias"] = [Piece(f"{name}.bias", (count,)) for name, count in rows.items()]
+    return sources

@@ -1,0 +1,130 @@
+"""A checkpoint's folder, as a source.
+
+The config gives the spec, and says which stored tensors make up each parameter. Every name and shape is checked before
+any weight is read. If a file changes afterwards, reading it fails, so a model never has parts of two saves.
+"""
+
+import glob
+import json
+import os
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from looplm.checkpoint.companions import COMPANION_FILES, read_companions
+from looplm.checkpoint.families.common import Piece, Sources, Translation
+from looplm.checkpoint.generation import GENERATION_CONFIG, gather_settings
+from looplm.checkpoint.locate import locate
+from looplm.checkpoint.source import ModelSource, Origin, first_few, parameter_shapes
+from looplm.checkpoint.tensors import INDEX, WEIGHTS, Stored, list_tensors, read_index
+from looplm.checkpoint.translation import CONFIG, MODEL_TYPE, name_unknown_keys, read_config, translate
+from looplm.util.atomic import FileState, Snapshot
+from looplm.util.errors import LooplmError
+from looplm.util.files import is_file_name, read_json
+
+
+def folder_source(model: str | os.PathLike[str]) -> ModelSource:
+    files = Snapshot(_fetch(model))
+    with files.unchanged():
+        config = read_json(files.path(CONFIG))
+        tensors = list_tensors(files, weights_file(config))
+        translation = _settle_ties(translate(config, tensors, files.folder), tensors)
+        shapes = parameter_shapes(translation.spec)
+        sources = translation.sources or {name: [Piece(name)] for name in shapes}
+        _check_tensors(files.folder, tensors, sources, shapes, translation.derived)
+        companions = _companions(files, config, translation)
+    name_unknown_keys(translation, files.folder)
+
+    def read(name: str) -> Tensor:
+        parts = [tensors[piece.name].read().view(-1) for piece in sources[name]]
+        joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return joined[: shapes[name].numel()].view(shapes[name])
+
+    numbers = Counter[torch.dtype]()
+    for pieces in sources.values():
+        for piece in pieces:
+            numbers[tensors[piece.name].dtype] += tensors[piece.name].numbers
+    dtype = numbers.most_common(1)[0][0]
+    return ModelSource(translation.spec, read, dtype, companions, _origin(files, config, tensors))
+
+
+def weights_file(config: dict[str, Any]) -> str:
+    key = "weights" if config.get("model_type") == MODEL_TYPE else "transformers_weights"
+    name = config.get(key) or WEIGHTS
+    if not is_file_name(name):
+        raise LooplmError(f"{CONFIG}: {key} must name a file in the same folder")
+    return WEIGHTS if name == INDEX else str(name)
+
+
+def _fetch(model: str | os.PathLike[str]) -> Path:
+    """The model's folder, with all that we read. Of a Hugging Face id, nothing else is downloaded."""
+    folder = locate(model, [CONFIG])
+    config = read_config(folder)
+    translate(config, folder=folder)  # a config that we refuse should cost no download of weights
+    single = weights_file(config)
+    files = Snapshot(locate(model, [CONFIG, INDEX, glob.escape(single), *COMPANION_FILES]))
+    if files.has(single) or not files.has(INDEX):
+        return files.folder
+    return locate(model, [CONFIG, *map(glob.escape, sorted(set(read_index(files).values())))])
+
+
+def _settle_ties(translation: Translation, tensors: dict[str, Stored]) -> Translation:
+    """Leaves in `tensors` one copy of a tied embedding, under the embedding's name.
+
+    A head that is stored with other values was trained apart, whatever the config says, and transformers keeps it too.
+    """
+    head = translation.tied_head
+    if head is None or head not in tensors:
+        return translation
+    (embedding,) = translation.sources["embedding"]
+    if embedding.name not in tensors or tensors[head].equals(tensors[embedding.name]):
+        tensors.setdefault(embedding.name, tensors.pop(head))
+        return translation
+    sources = translation.sources | {"head.weight": [embedding._replace(name=head)]}
+    return replace(translation, spec=translation.spec.replace(tied_head=False), sources=sources, tied_head=None)
+
+
+def _check_tensors(
+    folder: Path, tensors: dict[str, Stored], sources: Sources, shapes: dict[str, torch.Size], derived: tuple[str, ...]
+) -> None:
+    wanted = {piece.name: piece.shape or tuple(shapes[name]) for name, pieces in sources.items() for piece in pieces}
+    padded = {piece.name for pieces in sources.values() for piece in pieces if piece.padded}
+    missing = [name for name in wanted if name not in tensors]
+    if missing:
+        raise LooplmError(f"{folder}: missing tensor {first_few(missing)}")
+    extra = [name for name in tensors if name not in wanted and not name.endswith(derived)]
+    if extra:
+        raise LooplmError(f"{folder}: left-over tensor {first_few(extra)}, which the config does not explain")
+    for name, shape in wanted.items():
+        stored = tensors[name].shape
+        has_spare_rows = name in padded and stored[1:] == shape[1:] and stored > shape
+        if stored != shape and not has_spare_rows:
+            raise LooplmError(f"{folder}: tensor {name} has shape {list(stored)}, not {list(shape)}")
+
+
+def _companions(files: Snapshot, config: dict[str, Any], translation: Translation) -> dict[str, bytes]:
+    """The generation config among them is complete, so that the model's config need not travel with it."""
+    companions = read_companions(files)
+    own = read_json(files.path(GENERATION_CONFIG)) if files.has(GENERATION_CONFIG) else None
+    try:
+        settings = gather_settings(own, config, translation.chat_sampling)
+    except LooplmError as error:
+        raise LooplmError(f"{files.folder}: {error}") from None
+    if settings != own:
+        companions[GENERATION_CONFIG] = json.dumps(settings, indent=2).encode()
+    return companions
+
+
+def _origin(files: Snapshot, config: dict[str, Any], tensors: dict[str, Stored]) -> Origin:
+    def states(*names: str) -> list[FileState]:
+        return [state for state in map(files.state, names) if state]
+
+    weights = states(*sorted({stored.file for stored in tensors.values()}))
+    # Calibrations that earlier releases stored are found by this very text.
+    fingerprint = repr((config, [tuple(state) for state in weights]))
+    changed_at = max(max(state.changed, state.modified) for state in weights + states(CONFIG))
+    return Origin(files.folder, fingerprint, changed_at)
