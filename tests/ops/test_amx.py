@@ -1,24 +1,34 @@
 """The AMX kernel, on a model of its instructions that follows Intel's manual, and the check that guards it."""
 
 import ctypes
-import functools
-import os
 import signal
+from types import SimpleNamespace
 
 import numba
 import numpy as np
 import pytest
 from llvmlite import binding, ir
 
+from looplm.ops.checks.child import Disagreement
 from looplm.ops.cpu import amx, linear, linear_choice
 from looplm.ops.cpu.emit import I64, Emitter
 from looplm.ops.cpu.kernel import compiled
-from looplm.ops.cpu.linear_choice import GOOD, SLOWER, WRONG, apart, trial
+from looplm.ops.cpu.linear_choice import Trial
 from looplm.ops.cpu.linear_tile import Tile
-from looplm.ops.cpu.target import HAS_BF16_DOT
+from looplm.ops.cpu.target import HAS_AMX, HAS_BF16_DOT
 
 pytestmark = pytest.mark.skipif(not HAS_BF16_DOT, reason="the kernel scales its sums with AVX-512")
 NAMES = ["ldtilecfg", "tilerelease", "tilezero", "tileloadd64", "tilestored64", "tdpbsud", "tdpbf16ps"]
+CLAIMS_AMX = """
+import ctypes, mmap, types
+from looplm.ops.cpu import linear, linear_choice
+code = mmap.mmap(-1, 4096, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+code.write(bytes.fromhex("c4e27b49c0 c3"))  # tilezero tmm0, and return
+call = ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code)))
+real, tiled = linear_choice.compiled, types.SimpleNamespace(ctypes=lambda *_: call())
+linear_choice.compiled = lambda function, bits, amx=0: tiled if amx else real(function, bits)
+linear_choice._permitted = lambda: True
+"""
 
 
 def memory(address, shape, stride):
@@ -82,11 +92,12 @@ class Unit:
 def test_it_matches_the_plain_kernel_and_the_check_notices_when_it_does_not(bits, monkeypatch):
     unit, plain = Unit(), compiled(linear.multiply, bits)
     monkeypatch.setattr(amx, "instruction", unit.instruction)
-    judge = trial(bits, plain, numba.cfunc(plain._sig, error_model="numpy")(linear.multiply(bits, 1)))
-    assert judge() == (GOOD if bits == 16 else SLOWER)  # right, and in Python no faster
+    tiled = numba.cfunc(plain._sig, error_model="numpy")(linear.multiply(bits, 1))
+    Trial(bits).compare(tiled, plain)
     assert (unit.faults, unit.tiles, len(unit.used)) == ([], {}, 6)
-    unit.tilezero = unit.tilerelease
-    assert apart(judge) == WRONG
+    unit.tilezero = lambda tile, *_: unit.tiles[tile].fill(64)
+    with pytest.raises(Disagreement):
+        Trial(bits).compare(tiled, plain)
 
 
 @pytest.mark.parametrize("bits", [16, 8, 4])
@@ -101,13 +112,25 @@ def test_it_compiles_for_sapphire_rapids(bits):
     assert f"{'tdpbf16ps' if bits == 16 else 'tdpbsud'}\t%tmm3, %tmm2, %tmm0" in code
 
 
-def test_an_illegal_instruction_leaves_the_plain_kernel_in_use(monkeypatch, caplog):
+@pytest.mark.skipif(HAS_AMX, reason="the instructions are legal here")
+def test_an_illegal_instruction_leaves_the_plain_kernel_in_use(monkeypatch, tmp_path, caplog):
+    """A processor that claims AMX and lacks it: the check's process really runs a tile instruction."""
+    (tmp_path / "sitecustomize.py").write_text(CLAIMS_AMX)
+    monkeypatch.syspath_prepend(tmp_path)
+    claim_amx(monkeypatch)
+    assert linear_choice.multiplier.__wrapped__(8) == "plain"
+    assert f"the AMX kernel failed: its process ended with status {-signal.SIGILL}" in caplog.text
+
+
+@pytest.mark.parametrize(("bits", "seconds", "chosen"), [(8, 1, "amx"), (8, 3, "plain"), (16, 3, "amx")])
+def test_once_it_has_passed_a_timing_decides_only_where_the_results_are_equal(bits, seconds, chosen, monkeypatch):
+    claim_amx(monkeypatch)
+    monkeypatch.setitem(vars(linear_choice), "first_fault", lambda *_: None)
+    monkeypatch.setattr(linear_choice, "Trial", lambda _: SimpleNamespace(seconds={"amx": seconds, "plain": 2}.get))
+    assert linear_choice.multiplier.__wrapped__(bits) == chosen
+
+
+def claim_amx(monkeypatch):
     monkeypatch.setattr(linear_choice, "HAS_AMX", True)
     monkeypatch.setattr(linear_choice, "_permitted", lambda: True)
     monkeypatch.setattr(linear_choice, "compiled", lambda _, bits, amx=0: "amx" if amx else "plain")
-    monkeypatch.setattr(linear_choice, "trial", lambda *_: lambda: GOOD)
-    assert linear_choice.multiplier.__wrapped__(8) == "amx"
-    monkeypatch.setattr(linear_choice, "trial", lambda *_: functools.partial(signal.raise_signal, signal.SIGILL))
-    process = os.getpid()
-    assert (linear_choice.multiplier.__wrapped__(8), os.getpid()) == ("plain", process)
-    assert "failed its check" in caplog.text

@@ -1,4 +1,8 @@
-"""Compiles a Python function to a C function with Numba, through its cache on disk."""
+"""Compiles a Python function to a C function with Numba, through a cache on disk.
+
+A kernel is a plain function of integers and pointers, or a function of constants that returns one. It allocates
+nothing and calls no Python, so the pool's threads run it without the GIL.
+"""
 
 import functools
 import hashlib
@@ -8,10 +12,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
 from numba import types
 from numba.core import event
+from numba.core.ccallback import CFunc
 
+from looplm.ops.cpu.kernel_cache import cache_for
 from looplm.ops.cpu.target import MACHINE
 
 # A kernel's annotations are its C signature: `int`, or one of these pointers.
@@ -32,6 +39,8 @@ helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=
 _FOLDER = Path(__file__).parent
 _CONSTANTS = [_FOLDER.parent / f"{name}.py" for name in ("backend", "paging", "records", "symbol")]
 _SOURCES = b"".join(path.read_bytes() for path in [*sorted(_FOLDER.glob("*.py")), *_CONSTANTS])
+# All that a kernel's machine code depends on.
+BUILD = repr((hashlib.sha256(_SOURCES).hexdigest(), MACHINE, numba.__version__, llvmlite.__version__))
 
 
 @functools.cache
@@ -51,11 +60,13 @@ class _Announcer(event.Listener):
 def compiled(function: Callable[..., Any], *constants: int | str) -> Any:
     """Compile `function`, or with `constants` the specialised function that it returns for them."""
     kernel = function(*constants) if constants else function
-    # Numba watches only the kernel's own file, and names its cache after the function. A name that covers the helpers'
-    # files too is never stale, and processes that compile different variants never write the same file.
-    digest = hashlib.sha256(_SOURCES + repr((constants, MACHINE)).encode()).hexdigest()[:12]
+    # Numba names a kernel's file after its function. With this name it is never stale, nor shared between variants.
+    digest = hashlib.sha256(repr((BUILD, function.__module__, constants)).encode()).hexdigest()[:12]
     kernel.__qualname__ = f"{function.__name__}_{digest}"
     annotations = get_annotations(kernel, format=Format.STRING)
     parameters = [_C_TYPES[kind] for name, kind in annotations.items() if name != "return"]
+    c_function = CFunc(kernel, (parameters, types.void), locals={}, options=_OPTIONS)  # as `numba.cfunc` makes it
+    c_function._cache = cache_for(kernel)
     with event.install_listener("numba:run_pass", _Announcer()):
-        return numba.cfunc(types.void(*parameters), cache=True, **_OPTIONS)(kernel)
+        c_function.compile()
+    return c_function

@@ -1,41 +1,50 @@
 """Chooses the linear kernel. The one on AMX is used only after it has matched the plain one on this very machine."""
 
 import ctypes
-import faulthandler
 import functools
 import logging
-import os
+import platform
 import sys
-from collections.abc import Callable
-from timeit import repeat
+import timeit
 from typing import Any
 
 import numpy as np
 
+from looplm.ops.checks.child import Disagreement
 from looplm.ops.cpu import linear
 from looplm.ops.cpu.amx import AMX_ROWS
-from looplm.ops.cpu.kernel import compiled
+from looplm.ops.cpu.kernel import BUILD, compiled
 from looplm.ops.cpu.linear_tile import input_group_bytes
 from looplm.ops.cpu.packing import GROUP, PANEL, group_bytes
 from looplm.ops.cpu.target import HAS_AMX
+lazy from looplm.ops.checks.runner import Check, first_fault
 
-GOOD, SLOWER, WRONG = range(3)
-_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
-_GROUPS, _ROWS = 35, 3 * AMX_ROWS
+_ARCH_PRCTL = 158
+_REQUEST_PERMISSION = 0x1023
+_TILE_DATA = 18
+_GROUPS = 35
+_ROWS = 3 * AMX_ROWS
 
 
 @functools.cache
 def multiplier(bits: int) -> Any:
-    plain, log = compiled(linear.multiply, bits), logging.getLogger("looplm")
+    plain = compiled(linear.multiply, bits)
     if not HAS_AMX or bits == 32 or not _permitted():
         return plain
-    tiled = compiled(linear.multiply, bits, 1)
-    verdict = apart(trial(bits, plain, tiled))
-    if verdict == GOOD:
-        log.info("%d-bit weights run on AMX.", bits)
-    elif verdict != SLOWER:
-        log.warning("The AMX kernel for %d-bit weights failed its check, so AVX-512 runs them.", bits)
-    return tiled if verdict == GOOD else plain
+    tiled = compiled(linear.multiply, bits, 1)  # first, so that the check finds it in the cache
+    log = logging.getLogger("looplm")
+    check = Check("the AMX kernel", f"{__name__}:check_amx", (bits,))
+    fault = first_fault([check], f"{BUILD} {platform.node()} {platform.release()}")
+    if fault:
+        log.warning("AVX-512 runs %d-bit weights, since %s.", bits, fault)
+        return plain
+    # In bfloat16 the two differ in the last bit, and results must not depend on a timing.
+    if bits != 16:
+        trial = Trial(bits)
+        if trial.seconds(tiled) >= trial.seconds(plain):
+            return plain
+    log.info("%d-bit weights run on AMX.", bits)
+    return tiled
 
 
 def _permitted() -> bool:
@@ -44,51 +53,44 @@ def _permitted() -> bool:
     return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
 
 
-def trial(bits: int, plain: Any, tiled: Any) -> Callable[[], int]:
-    """A function that runs both kernels and judges the second. It compiles nothing, and needs no other thread."""
-    random, stride = np.random.default_rng(0), _GROUPS * input_group_bytes(bits)
-    # Ordinary bfloat16 numbers are valid as weights, as levels and as scales.
-    numbers = random.standard_normal(_GROUPS * group_bytes(bits) // 2, np.float32)
-    panel, inputs = (numbers.view(np.uint32) >> 16).astype(np.uint16), np.zeros((_ROWS, stride), np.uint8)
-    rounder = compiled(linear.round_inputs, bits).ctypes
-    for row, x in zip(inputs, random.standard_normal((_ROWS, _GROUPS * GROUP), np.float32), strict=True):
-        rounder(row.ctypes.data, x.ctypes.data_as(rounder.argtypes[1]), len(x), _GROUPS)
+def check_amx(_device: str, bits: int) -> None:
+    """Runs in a process of its own, where an illegal instruction harms nothing."""
+    if not _permitted():
+        raise PermissionError("the system does not grant the tile registers")
+    Trial(bits).compare(compiled(linear.multiply, bits, 1), compiled(linear.multiply, bits))
 
-    def product(kernel: Any, first: int = 0, count: int = _ROWS) -> np.ndarray:
-        out, segment = np.zeros((_ROWS, PANEL), np.float32), (ctypes.c_int64 * 3)(0, first, count)
-        kernel.ctypes(0, segment, panel.ctypes.data, 1, _GROUPS, inputs.ctypes.data, stride, out.ctypes.data, 4 * PANEL)
+
+class Trial:
+    """One random panel, and rows to multiply it by."""
+
+    def __init__(self, bits: int) -> None:
+        self._bits = bits
+        random = np.random.default_rng(0)
+        # Ordinary bfloat16 numbers are valid as weights, as levels and as scales.
+        numbers = random.standard_normal(_GROUPS * group_bytes(bits) // 2, np.float32)
+        self._panel = (numbers.view(np.uint32) >> 16).astype(np.uint16)
+        self._inputs = np.zeros((_ROWS, _GROUPS * input_group_bytes(bits)), np.uint8)
+        rounder = compiled(linear.round_inputs, bits).ctypes
+        for row, x in zip(self._inputs, random.standard_normal((_ROWS, _GROUPS * GROUP), np.float32), strict=True):
+            rounder(row.ctypes.data, x.ctypes.data_as(rounder.argtypes[1]), len(x), _GROUPS)
+
+    def product(self, kernel: Any, first: int = 0, count: int = _ROWS) -> np.ndarray:
+        out = np.zeros((_ROWS, PANEL), np.float32)
+        segment = (ctypes.c_int64 * 3)(0, first, count)
+        matrix = self._panel.ctypes.data, 1, _GROUPS
+        inputs = self._inputs.ctypes.data, self._inputs.strides[0]
+        kernel.ctypes(0, segment, *matrix, *inputs, out.ctypes.data, out.strides[0])
         return out
 
-    def judge() -> int:
-        got = product(tiled)
-        if not np.allclose(got, product(plain), rtol=0, atol=1e-3 if bits == 16 else 0):
-            return WRONG
-        for count in range(1, AMX_ROWS + 2):  # a row must not depend on its company, and no other may be written
-            rows = np.arange(_ROWS)[:, None]
-            if not np.array_equal(product(tiled, 3, count), np.where((rows >= 3) & (rows < 3 + count), got, 0)):
-                return WRONG
-        if bits == 16:  # its results differ in the last bit, and those must not depend on a timing
-            return GOOD
-        ours, theirs = (
-            min(repeat(functools.partial(product, kernel), number=1, repeat=9)) for kernel in (tiled, plain)
-        )
-        return GOOD if ours < theirs else SLOWER
+    def compare(self, tiled: Any, plain: Any) -> None:
+        got = self.product(tiled)
+        if not np.allclose(got, self.product(plain), rtol=0, atol=1e-3 if self._bits == 16 else 0):
+            raise Disagreement("it differs from the plain kernel")
+        rows = np.arange(_ROWS)[:, None]
+        for count in range(1, AMX_ROWS + 2):
+            only_these = np.where((rows >= 3) & (rows < 3 + count), got, 0)
+            if not np.array_equal(self.product(tiled, 3, count), only_these):
+                raise Disagreement("a row's result depends on the other rows, or it writes rows that it was not given")
 
-    return judge
-
-
-def apart(judge: Callable[[], int]) -> int:
-    """Judge in a child process, where an illegal instruction harms nothing."""
-    import resource  # which Windows lacks
-
-    try:
-        if not (child := os.fork()):
-            try:
-                faulthandler.disable()
-                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-                os._exit(judge())
-            finally:
-                os._exit(WRONG)
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    except OSError:
-        return WRONG
+    def seconds(self, kernel: Any) -> float:
+        return min(timeit.repeat(lambda: self.product(kernel), number=1, repeat=9))

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+lazy import torch
+lazy from torch import Tensor
 
 from looplm.ops.cpu.kernel import Floats, Longs, compiled, helper
 from looplm.ops.cpu.memory import round_up

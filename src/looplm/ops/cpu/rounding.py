@@ -10,10 +10,10 @@ their inputs move with its own.
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numba import types
 from numba.extending import intrinsic
-from torch import Tensor
+lazy import torch
+lazy from torch import Tensor
 
 from looplm.ops.cpu.emit import F32, I64, Emitter, vector
 from looplm.ops.cpu.kernel import Floats, helper
