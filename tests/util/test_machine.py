@@ -12,5 +12,5 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, texts, cores
     for file, text in zip(files, texts, strict=True):
         file.write_text(text)
     monkeypatch.setattr(machine, "_CPU_QUOTAS", [files])
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr("os.process_cpu_count", lambda: 8)
     assert machine.usable_cores() == cores

@@ -73,7 +73,9 @@ def free_memory(device: torch.device) -> int:
         # PyTorch keeps what it has freed. Of that, the graphs' workspaces only look idle, and they stay.
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    return available_memory()  # Apple's GPU shares it
+    if device.type == "mps":  # it shares the machine's memory, and may use only a part
+        return min(available_memory(), torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    return available_memory()
 
 
 def place_model(device: str | torch.device, size: int, smaller: dict[str, int]) -> torch.device:

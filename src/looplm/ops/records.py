@@ -4,4 +4,5 @@ PAGE_SLOTS = 16
 
 
 def record_bytes(head_dim: int, number_bytes: int) -> int:
-    return 2 * head_dim * number_bytes + 8 * (number_bytes == 1)
+    scale_bytes = 8 if number_bytes == 1 else 0
+    return 2 * head_dim * number_bytes + scale_bytes

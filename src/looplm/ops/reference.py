@@ -75,7 +75,8 @@ def waves(index: Tensor, frequencies: Tensor) -> Tensor:
 def rotate(x: Tensor, waves: Tensor, adjacent: bool) -> Tensor:
     """RoPE on each head. It pairs channels 2i and 2i + 1 if `adjacent`, else i and i + head_dim / 2."""
     cos, sin = waves.unsqueeze(-2).chunk(2, -1)
-    half, axis = cos.shape[-1], -1 if adjacent else -2
+    half = cos.shape[-1]
+    axis = -1 if adjacent else -2
     first, second = x.unflatten(-1, (-1, half, 2) if adjacent else (-1, 2, half)).unbind(axis)
     return torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(-3).to(x.dtype)
 
@@ -185,9 +186,10 @@ def quantize(weight: Tensor, bits: int, group: int) -> Tensor:
 def levels_and_scales(weight: Tensor, bits: int, group: int) -> tuple[Tensor, Tensor]:
     """Each `group` inputs share a bfloat16 scale: [..., groups, group] and [..., groups, 1]."""
     groups = F.pad(weight.float(), (0, -weight.shape[-1] % group)).unflatten(-1, (-1, group))
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    low = groups.amin(-1, keepdim=True)
+    high = groups.amax(-1, keepdim=True)
     # There is one more negative level than positive ones. A signed scale gives it to the weight of largest size.
-    lowest = -(1 << bits - 1)
+    lowest = -(1 << (bits - 1))
     scales = (torch.where(-low > high, low, high) / lowest).bfloat16().float()
     levels = (groups / scales.where(scales != 0, 1)).round().clamp(lowest, -lowest - 1)
     if bits == 4:  # coarse levels gain from a least-squares scale
@@ -206,9 +208,9 @@ def gumbel(key: int, count: int) -> Tensor:
     """Standard Gumbel noise for tokens 0 to `count` - 1, a pure function of a 64-bit key."""
     bits = torch.arange(count)
     for word in (key, key >> 32):
-        bits = bits ^ word & 0xFFFFFFFF
+        bits = bits ^ (word & 0xFFFFFFFF)
         for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):  # MurmurHash3's finaliser
-            bits = (bits ^ bits >> shift) * factor & 0xFFFFFFFF
+            bits = ((bits ^ (bits >> shift)) * factor) & 0xFFFFFFFF
     return -(-torch.log1p(-((bits >> 1).double() + 0.5) / 2**31)).log().float()
 
 

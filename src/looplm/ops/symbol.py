@@ -32,10 +32,14 @@ class Symbol:
         return self
 
     def _combine(self, operator: int, reflected: bool, other: Any) -> Any:
-        return self.recorder.binary(operator, *((other, self) if reflected else (self, other)))
+        if reflected:
+            return self.recorder.binary(operator, other, self)
+        return self.recorder.binary(operator, self, other)
 
-    __add__ = __radd__ = partialmethod(_combine, ADD, False)
-    __mul__ = __rmul__ = partialmethod(_combine, MULTIPLY, False)
+    __add__ = partialmethod(_combine, ADD, False)
+    __radd__ = __add__
+    __mul__ = partialmethod(_combine, MULTIPLY, False)
+    __rmul__ = __mul__
     __sub__ = partialmethod(_combine, SUBTRACT, False)
     __rsub__ = partialmethod(_combine, SUBTRACT, True)
     __truediv__ = partialmethod(_combine, DIVIDE, False)

@@ -23,14 +23,24 @@ def available_memory() -> int:
     """Bytes free on the machine, or under its container's limit if that is less."""
     free = psutil.virtual_memory().available
     for folder, limit_file, held in _CGROUPS:
-        if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()).isdigit():
-            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        limit = _read(folder / limit_file)
+        if limit.isdigit():
+            statistics = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
             free = min(free, int(limit) - int(statistics.get(held, 0)))
-    return free
+    return max(free, 0)
+
+
+def _read(path: Path) -> str:
+    """Empty on a system that has no such file, or hides it."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
 
 
 def require_memory(size: int, what: str, advice: str = "") -> None:
-    if size > (free := available_memory()):
+    free = available_memory()
+    if size > free:
         raise LooplmError(f"{what} needs {in_words(size)} of memory, and {in_words(free)} is free{advice}")
 
 
@@ -49,9 +59,9 @@ def parse_bytes(size: str) -> int:
 
 def usable_cores() -> int:
     """A container's quota counts too: threads that spin past it are stopped for the rest of each period."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     for files in _CPU_QUOTAS:
-        if all(file.exists() for file in files):
-            quota, period = " ".join(file.read_text() for file in files).split()
-            cores = min(cores, max(1, int(quota) // int(period))) if quota.isdigit() else cores
+        match " ".join(map(_read, files)).split():
+            case [quota, period] if quota.isdigit():
+                cores = min(cores, max(1, int(quota) // int(period)))
     return cores

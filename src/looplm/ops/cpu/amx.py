@@ -25,18 +25,29 @@ from looplm.ops.cpu.linear_tile import (
 from looplm.ops.cpu.packing import GROUP, group_bytes
 
 AMX_ROWS = 16
-_HALF, _STEP = 64, 128  # bytes
-_SUMS, _INPUTS, _WEIGHTS = (0, 1), 2, (3, 4)  # tile registers, for each half of the panel
+_HALF = 64  # bytes of half a panel's step
+_STEP = 128
+# Tile registers. Sums and weights have one for each half of the panel.
+_SUMS = (0, 1)
+_INPUTS = 2
+_WEIGHTS = (3, 4)
 _CHUNK = 8  # groups whose sums are stored before any is read, since a tile is slow to store
-_SCALES, _LEVELS, _RECORD = AMX_ROWS * _STEP, (AMX_ROWS + 1) * _STEP, (AMX_ROWS + 9) * _STEP  # follow a group's sums
+# A group's record on the stack: its sums, then the weights' scales, then int4 levels widened to bytes.
+_SCALES = AMX_ROWS * _STEP
+_LEVELS = (AMX_ROWS + 1) * _STEP
+_RECORD = (AMX_ROWS + 9) * _STEP
 
 
 def instruction(e: Emitter, name: str, *registers: int, address: ir.Value = None, stride: ir.Value = None) -> None:
-    memory = [e.b.inttoptr(address, I8.as_pointer())] if address else []
-    e.call(f"llvm.x86.{name}", ir.VoidType(), *map(I8, registers), *memory, *([stride] if stride else []))
+    operands = [I8(register) for register in registers]
+    if address:
+        operands.append(e.b.inttoptr(address, I8.as_pointer()))
+    if stride:
+        operands.append(stride)
+    e.call(f"llvm.x86.{name}", ir.VoidType(), *operands)
 
 
-def _room(e: Emitter, size: int) -> ir.Value:
+def _on_stack(e: Emitter, size: int) -> ir.Value:
     room = cgutils.alloca_once(e.b, I8, size=size)
     room.align = CACHE_LINE
     return e.b.ptrtoint(room, I64)
@@ -44,7 +55,8 @@ def _room(e: Emitter, size: int) -> ir.Value:
 
 def _configure(e: Emitter, count: ir.Value, depth: int) -> None:
     """`depth` is the number of 32-bit words in a row of inputs."""
-    config, rows = _room(e, 64), e.b.trunc(count, I8)
+    config = _on_stack(e, 64)
+    rows = e.b.trunc(count, I8)
     shapes = dict.fromkeys(_SUMS, (rows, _HALF)) | {_INPUTS: (rows, 4 * depth)}
     e.store(vector(I8, 64)([1] + [0] * 63), config)  # palette 1
     for register, (height, width) in (shapes | dict.fromkeys(_WEIGHTS, (I8(depth), _HALF))).items():
@@ -88,20 +100,21 @@ def _sum_group(e: Emitter, bits: int, tile: Tile, index: ir.Value, record: ir.Va
 
 
 def _integers(e: Emitter, bits: int, count: ir.Value, tile: Tile) -> None:
-    b, records = e.b, _room(e, _CHUNK * _RECORD)
+    b = e.b
+    records = _on_stack(e, _CHUNK * _RECORD)
     with e.repeat(b.sdiv(b.add(tile.groups, I64(_CHUNK - 1)), I64(_CHUNK))) as chunk:
         first = b.mul(chunk, I64(_CHUNK))
         groups = e.call("llvm.smin.i64", I64, b.sub(tile.groups, first), I64(_CHUNK))
         with e.repeat(groups) as group:
             _sum_group(e, bits, tile, b.add(first, group), e.step(records, group, _RECORD))
         with e.repeat(count) as row:
-            out, begun = e.step(tile.out, row, tile.out_stride), b.icmp_signed(">", chunk, I64(0))
+            out = e.step(tile.out, row, tile.out_stride)
+            begun = b.icmp_signed(">", chunk, I64(0))
             totals = [e.variable(b.select(begun, e.load(FLOATS, out, at), filled(FLOATS, 0.0))) for at in (0, _HALF)]
             with e.repeat(groups) as group:
                 record = e.step(records, group, _RECORD)
-                inputs = e.step(
-                    e.step(tile.inputs, row, tile.input_stride), b.add(first, group), input_group_bytes(bits)
-                )
+                row_inputs = e.step(tile.inputs, row, tile.input_stride)
+                inputs = e.step(row_inputs, b.add(first, group), input_group_bytes(bits))
                 for half, total in enumerate(totals):
                     sums = b.add(e.load(WORDS, e.step(record, row, _STEP), half * _HALF), input_bias(e, bits, inputs))
                     add_group(e, bits, total, sums, e.load(FLOATS, record, _SCALES + half * _HALF), inputs)

@@ -1,4 +1,11 @@
-"""Attention over a paged cache."""
+"""Attention over a paged cache.
+
+`write` stores each row's key and value in its slot. `attend` then takes one KV head for one team: up to TEAM_ROWS rows
+of one sequence. It walks their positions a BLOCK at a time, gathers that block's slots, and folds it into each query's
+running softmax, as FlashAttention does. Where all rows see the same slots, they share the reading.
+
+`size` is the bytes of a cached number: 4, 2 for bfloat16, or 1 for int8 with a scale.
+"""
 
 from collections.abc import Callable
 
@@ -17,7 +24,8 @@ def _store_levels(levels: int, scale: int, source: Floats, count: int) -> None:
     for i in range(count):  # ordered as integers, and a NaN wins
         largest = max(largest, np.int32(bits_of(source[i]) & 0x7FFFFFFF))
     step = from_bits(largest) / f32(127)
-    pointer(scale, np.float32)[0], inverse = step, f32(1) / max(step, f32(1e-30))
+    inverse = f32(1) / max(step, f32(1e-30))
+    pointer(scale, np.float32)[0] = step
     for i in range(count):
         pointer(levels, np.int8)[i] = np.int32(np.rint(source[i] * inverse))
 
@@ -45,10 +53,12 @@ def write(head_dim: int, size: int) -> Callable[..., None]:
 @helper
 def _gather(slots: Longs, view: Longs, start: int, window: int) -> int:
     """List the slots that a row sees in the block of positions from `start`, and count them."""
-    table, tail, count = pointer(view[TABLE], np.int64), pointer(view[TAIL], np.int64), 0
+    table = pointer(view[TABLE], np.int64)
+    tail = pointer(view[TAIL], np.int64)
+    count = 0
     for position in range(max(start, view[POSITION] + 1 - window), min(start + BLOCK, view[POSITION] + 1)):
         slots[count] = table[position] if position < view[SETTLED] else tail[position - view[SETTLED]]
-        count += slots[count] != 0
+        count += slots[count] != 0  # with no branch, a hole is overwritten by the next slot
     for spare in range(count, BLOCK):  # the tile reads whole vectors of keys, and masks their scores
         slots[spare] = slots[0]
     return count
@@ -56,8 +66,12 @@ def _gather(slots: Longs, view: Longs, start: int, window: int) -> int:
 
 def attend(head_dim: int, size: int, group: int) -> Callable[..., None]:
     """One KV head for one team. `group` query heads share each KV head."""
-    span, scale, head_bytes = head_dim + STATE_EXTRA, head_dim**-0.5, PAGE_SLOTS * record_bytes(head_dim, size)
-    query_room, state_room, score_room = TEAM_ROWS * group * head_dim, TEAM_ROWS * group * span, 4 * BLOCK
+    state_floats = head_dim + STATE_EXTRA
+    scale = head_dim**-0.5
+    head_bytes = PAGE_SLOTS * record_bytes(head_dim, size)
+    all_query_floats = TEAM_ROWS * group * head_dim
+    all_state_floats = TEAM_ROWS * group * state_floats
+    score_floats = 4 * BLOCK
 
     def kernel(
         task: int,
@@ -71,43 +85,55 @@ def attend(head_dim: int, size: int, group: int) -> Callable[..., None]:
         block_offset: int,
         window: int,
     ) -> None:
-        head, team = task // teams[0], task % teams[0]
-        first, rows = team_starts[team], team_starts[team + 1] - team_starts[team]
-        offset, column = block_offset + head * head_bytes, 4 * head * group * head_dim
-        queries, states = on_stack(query_room, np.float32), on_stack(state_room, np.float32)
-        scores, slots = on_stack(score_room, np.float32), on_stack(BLOCK, np.int64)
+        head = task // teams[0]
+        team = task % teams[0]
+        first = team_starts[team]
+        rows = team_starts[team + 1] - team_starts[team]
+        offset = block_offset + head * head_bytes
+        column = 4 * head * group * head_dim
+        queries = on_stack(all_query_floats, np.float32)
+        states = on_stack(all_state_floats, np.float32)
+        scores = on_stack(score_floats, np.float32)
+        slots = on_stack(BLOCK, np.int64)
 
         # All rows see the same slots from common_start to common_end; some row sees one from `earliest` to `latest`.
-        common_start, common_end, earliest, latest = 0, 1 << 62, 1 << 62, 0
+        common_start = 0
+        common_end = 1 << 62
+        earliest = 1 << 62
+        latest = 0
         for row in range(rows):
             view = ahead(views, (first + row) * VIEW_WORDS)
             oldest = max(0, view[POSITION] + 1 - window)
-            common_start, common_end = max(common_start, oldest), min(common_end, view[SETTLED], view[POSITION] + 1)
-            earliest, latest = min(earliest, oldest), max(latest, view[POSITION])
+            common_start = max(common_start, oldest)
+            common_end = min(common_end, view[SETTLED], view[POSITION] + 1)
+            earliest = min(earliest, oldest)
+            latest = max(latest, view[POSITION])
             source = pointer(q + (first + row) * q_stride + column, np.float32)
             for i in range(group * head_dim):
                 queries[row * group * head_dim + i] = source[i] * f32(scale)
-        for i in range(rows * group * span):
+        for i in range(rows * group * state_floats):
             states[i] = 0
         for query in range(rows * group):
-            states[query * span + head_dim] = -3e38
+            states[query * state_floats + head_dim] = -3e38  # the largest score so far
 
         for start in range(earliest // BLOCK * BLOCK, latest + 1, BLOCK):
             together = rows if common_start <= start and start + BLOCK <= common_end else 1
             for row in range(0, rows, together):
                 view = ahead(views, (first + row) * VIEW_WORDS)
-                keys, upcoming = _gather(slots, view, start, window), view[TABLE] + 8 * (start + BLOCK)
-                query, end = row * group, (row + together) * group
+                keys = _gather(slots, view, start, window)
+                upcoming = view[TABLE] + 8 * (start + BLOCK)
+                query = row * group
+                end = (row + together) * group
                 while keys and query < end:
                     count = 4 if end - query >= 4 else 2 if end - query >= 2 else 1
-                    tile = address_of(queries) + 4 * query * head_dim, address_of(states) + 4 * query * span
-                    attend_tile(
-                        head_dim, size, count, (*tile, address_of(slots), keys, upcoming, offset, address_of(scores))
-                    )
+                    tile = address_of(queries) + 4 * query * head_dim, address_of(states) + 4 * query * state_floats
+                    arguments = (*tile, address_of(slots), keys, upcoming, offset, address_of(scores))
+                    attend_tile(head_dim, size, count, arguments)
                     query += count
 
+        # Divide each weighted sum by its sum of weights.
         for query in range(rows * group):
-            state = ahead(states, query * span)
+            state = ahead(states, query * state_floats)
             target = pointer(out + (first + query // group) * out_stride + column, np.float32)
             share = f32(1) / state[head_dim + 1] if state[head_dim + 1] != 0 else f32(0)
             for i in range(head_dim):

@@ -23,25 +23,32 @@ _SUMS = 16 if LANES == 16 else 8  # vectors that can stay in registers
 
 def _sum_each(e: Emitter, vectors: list[ir.Value]) -> ir.Value:
     """A vector whose lane i is the sum of vectors[i]."""
-    lanes = width = len(vectors)
+    lanes = len(vectors)
+    width = lanes
     while width > 1:
         low = [lane for lane in range(2 * lanes) if lane % width < width // 2]
         high = [lane + width // 2 for lane in low]
         pairs = zip(vectors[0::2], vectors[1::2], strict=True)
-        vectors, width = [e.b.fadd(e.pick(x, y, low), e.pick(x, y, high)) for x, y in pairs], width // 2
+        vectors = [e.b.fadd(e.pick(x, y, low), e.pick(x, y, high)) for x, y in pairs]
+        width = width // 2
     return vectors[0]
 
 
 def _fold(e: Emitter, values: ir.Value, operator: Any) -> ir.Value:
-    while (half := values.type.count // 2) > 0:
+    while values.type.count > 1:
+        half = values.type.count // 2
         values = operator(e.pick(values, values, range(half)), e.pick(values, values, range(half, 2 * half)))
     return e.b.extract_element(values, I32(0))
 
 
 def _emit_tile(e: Emitter, head_dim: int, size: int, count: int, args: list[ir.Value]) -> None:
     queries, states, records, keys, upcoming, offset, scores = args
-    b, lanes, state_bytes = e.b, math.gcd(LANES, head_dim), 4 * (head_dim + STATE_EXTRA)
-    chunks, floats, block = head_dim // lanes, vector(F32, lanes), vector(F32, BLOCK)
+    b = e.b
+    lanes = math.gcd(LANES, head_dim)
+    state_bytes = 4 * (head_dim + STATE_EXTRA)
+    chunks = head_dim // lanes
+    floats = vector(F32, lanes)
+    block = vector(F32, BLOCK)
 
     def record(table: ir.Value, key: ir.Value, later: int = 0) -> ir.Value:
         return b.add(e.load(I64, e.step(table, key, 8), 8 * later), offset)
@@ -55,6 +62,7 @@ def _emit_tile(e: Emitter, head_dim: int, size: int, count: int, args: list[ir.V
         """By the scale of a record's key (part 0) or value, if it has them."""
         return b.fmul(x, e.splat(e.load(F32, address, 2 * head_dim + 4 * part), lanes)) if size == 1 else x
 
+    # Score each query against each key.
     at_once = lanes // count  # keys, so that their scores fill one vector
     with e.repeat(b.sdiv(b.add(keys, I64(at_once - 1)), I64(at_once))) as index:
         first = b.mul(index, I64(at_once))
@@ -73,6 +81,7 @@ def _emit_tile(e: Emitter, head_dim: int, size: int, count: int, args: list[ir.V
             own = e.pick(products, products, range(query * at_once, (query + 1) * at_once))
             e.store(own, e.step(scores, first, 4), 4 * BLOCK * query)
 
+    # Turn the scores into weights below the new maximum. What was summed before shrinks to match.
     present = b.icmp_signed("<", vector(I32, BLOCK)(list(range(BLOCK))), e.splat(b.trunc(keys, I32), BLOCK))
     shrinks = []
     for query in range(count):
@@ -84,8 +93,10 @@ def _emit_tile(e: Emitter, head_dim: int, size: int, count: int, args: list[ir.V
         shrinks.append(e.exp(b.fsub(old_peak, peak)))
         e.store(weights, scores, 4 * BLOCK * query)
         e.store(peak, states, at)
-        e.store(e.math("fmuladd", e.load(F32, states, at + 4), shrinks[-1], _fold(e, weights, b.fadd)), states, at + 4)
+        mass = e.math("fmuladd", e.load(F32, states, at + 4), shrinks[-1], _fold(e, weights, b.fadd))
+        e.store(mass, states, at + 4)
 
+    # Add the weighted values, for as many channels at a time as the registers hold.
     for start in range(0, chunks, _SUMS // count):
         part = range(start, min(chunks, start + _SUMS // count))
         places = {(query, chunk): query * state_bytes + 4 * chunk * lanes for query in range(count) for chunk in part}
@@ -95,9 +106,8 @@ def _emit_tile(e: Emitter, head_dim: int, size: int, count: int, args: list[ir.V
         }
         with e.repeat(keys) as key:
             address = record(records, key)
-            e.prefetch(
-                record(upcoming, key), len(part) * lanes * size + 8 * (size == 1), (head_dim + start * lanes) * size
-            )
+            scale_bytes = 8 if size == 1 else 0
+            e.prefetch(record(upcoming, key), len(part) * lanes * size + scale_bytes, (head_dim + start * lanes) * size)
             weights = [e.splat(e.load(F32, e.step(scores, key, 4), 4 * BLOCK * query), lanes) for query in range(count)]
             weights = [scaled(weight, address, 1) for weight in weights]
             for chunk in part:

@@ -1,4 +1,8 @@
-"""Gated DeltaNet, one position at a time."""
+"""Gated DeltaNet, one position at a time.
+
+For each row, q, k and v pass a short causal filter and SiLU, and q and k are scaled to unit length. The head's matrix S
+then decays, and is corrected towards mapping k to v: S += k (strength * (v - k S)). The output is q S / sqrt(head_dim).
+"""
 
 from collections.abc import Callable
 
@@ -13,7 +17,8 @@ def delta_rule(head_dim: int, taps: int) -> Callable[..., None]:
 
     `links` holds each row's (source, target) state address. They may be equal, and a source of 0 is the empty state.
     """
-    channels, state_floats = 3 * head_dim, head_dim * (head_dim + 3 * (taps - 1))
+    channels = 3 * head_dim
+    state_floats = head_dim * (head_dim + 3 * (taps - 1))
 
     def kernel(
         head: int,
@@ -29,31 +34,31 @@ def delta_rule(head_dim: int, taps: int) -> Callable[..., None]:
         out: int,
         out_stride: int,
     ) -> None:
-        q, update, output = (
-            on_stack(channels, np.float32),
-            on_stack(head_dim, np.float32),
-            on_stack(head_dim, np.float32),
-        )
-        k, v = ahead(q, head_dim), ahead(q, 2 * head_dim)
+        q = on_stack(channels, np.float32)
+        update = on_stack(head_dim, np.float32)
+        output = on_stack(head_dim, np.float32)
+        k = ahead(q, head_dim)
+        v = ahead(q, 2 * head_dim)
         for row in range(rows[0]):
-            source, target = links[2 * row], links[2 * row + 1]
+            source = links[2 * row]
+            target = links[2 * row + 1]
             state = pointer(target + offset + 4 * head * state_floats, np.float32)
             if source != target:
                 earlier = pointer(source + offset + 4 * head * state_floats, np.float32)
                 for i in range(state_floats):
                     state[i] = earlier[i] if source else f32(0)
 
-            for part in range(3):
+            for part in range(3):  # filter q, k and v, which lie side by side
                 column = (part * heads + head) * head_dim
-                x, history = pointer(qkv + row * qkv_stride + 4 * column, np.float32), head_dim * (head_dim + part)
-                filtered, squares = ahead(q, part * head_dim), f32(0)
+                x = pointer(qkv + row * qkv_stride + 4 * column, np.float32)
+                history = head_dim * (head_dim + part)
+                filtered = ahead(q, part * head_dim)
+                squares = f32(0)
                 for i in range(head_dim):
                     filtered[i] = x[i] * filters[(taps - 1) * heads * channels + column + i]
                 for tap in range(taps - 1):
-                    past, weights = (
-                        ahead(state, history + tap * channels),
-                        ahead(filters, tap * heads * channels + column),
-                    )
+                    past = ahead(state, history + tap * channels)
+                    weights = ahead(filters, tap * heads * channels + column)
                     newer = ahead(past, channels) if tap < taps - 2 else x
                     for i in range(head_dim):
                         filtered[i] += past[i] * weights[i]
@@ -67,9 +72,11 @@ def delta_rule(head_dim: int, taps: int) -> Callable[..., None]:
                         filtered[i] *= scale
 
             gate = pointer(gates + row * gates_stride, np.float32)
-            strength, decay = gate[head], exp(gate[heads + head])
+            strength = gate[head]
+            decay = exp(gate[heads + head])
             for j in range(head_dim):
-                update[j] = output[j] = 0
+                update[j] = 0
+                output[j] = 0
             for i in range(head_dim):
                 for j in range(head_dim):
                     update[j] += k[i] * state[i * head_dim + j]

@@ -1,4 +1,8 @@
-"""Writes LLVM vector instructions, for the inner loops that must keep their sums in registers."""
+"""Writes LLVM vector instructions, for the inner loops that must keep their sums in registers.
+
+Such code runs once, at compile time: its Python loops unroll, and only `repeat` makes a loop in the kernel. Throughout,
+`e` is an `Emitter` and `b` is its IR builder.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +11,11 @@ from contextlib import contextmanager
 from llvmlite import ir
 from numba.core import cgutils
 
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F32 = ir.FloatType()
 CACHE_LINE = 64
 
 
@@ -100,7 +108,8 @@ class Emitter:
 
     def exp(self, x: ir.Value) -> ir.Value:
         """e^x to about one unit in the last place; 0 below -87. Unlike libm's, it vectorises."""
-        b, kind = self.b, x.type
+        b = self.b
+        kind = x.type
         whole = vector(I32, kind.count) if isinstance(kind, ir.VectorType) else I32
         underflows = b.fcmp_ordered("<", x, filled(kind, -87.0))
         x = b.select(b.fcmp_ordered(">", x, filled(kind, 88.0)), filled(kind, 88.0), x)

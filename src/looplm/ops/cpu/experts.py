@@ -1,4 +1,8 @@
-"""Kernels that send rows to experts and bring them back. A pair is one row's visit to one of its experts."""
+"""Kernels that send rows to experts and bring them back. A pair is one row's visit to one of its experts.
+
+`route` picks the pairs, `sort_pairs` orders them by expert, and `dispatch` copies the rows into that order. The linear
+kernel then reads each busy expert's weights once, and `combine` sums each row's results.
+"""
 
 import numpy as np
 
@@ -16,7 +20,8 @@ def route(chosen: Longs, weights: Floats, scores: Floats, experts: int, top_k: i
             rank -= 1
         if rank < top_k:
             chosen[rank] = expert
-    best, mass = scores[chosen[0]], f32(0)
+    best = scores[chosen[0]]
+    mass = f32(0)
     for i in range(top_k if renormalize else experts):
         mass += exp(scores[chosen[i] if renormalize else i] - best)
     for rank in range(top_k):
@@ -31,11 +36,15 @@ def sort_pairs(
         starts[expert] = 0
     for pair in range(rows[0] * top_k):
         starts[chosen[pair]] += 1
-    first = busy[0] = 0
+    first = 0
+    busy[0] = 0
     for expert in range(experts):
-        count, starts[expert] = starts[expert], first
+        count = starts[expert]
+        starts[expert] = first
         if count:
-            segments[3 * busy[0]], segments[3 * busy[0] + 1], segments[3 * busy[0] + 2] = expert, first, count
+            segments[3 * busy[0]] = expert
+            segments[3 * busy[0] + 1] = first
+            segments[3 * busy[0] + 2] = count
             busy[0] += 1
         first += count
     for pair in range(rows[0] * top_k):
@@ -55,6 +64,7 @@ def combine(out: Floats, pairs: int, stride: int, places: Longs, weights: Floats
     for i in range(width):
         out[i] = 0
     for rank in range(top_k):
-        source, weight = pointer(pairs + places[rank] * stride, np.float32), weights[rank]
+        source = pointer(pairs + places[rank] * stride, np.float32)
+        weight = weights[rank]
         for i in range(width):
             out[i] += weight * source[i]

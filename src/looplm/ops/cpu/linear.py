@@ -1,4 +1,9 @@
-"""Kernels for a linear layer: round each row of inputs to the weights' format, then multiply panel by panel."""
+"""Kernels for a linear layer.
+
+`round_inputs` first puts each row in the form that the weights meet: float32, bfloat16, or int8 with a scale for each
+group. `multiply` then gives each task one panel of outputs, as `packing` lays it out, and sweeps it with a tile of a
+few rows at a time. Decoding is bound by reading the weights, so a tile's further rows cost almost nothing.
+"""
 
 from collections.abc import Callable
 
@@ -40,20 +45,25 @@ def round_inputs(bits: int) -> Callable[..., None]:
 
 def multiply(bits: int, amx: int = 0) -> Callable[..., None]:
     """One panel of one matrix. A segment is (matrix, first row, row count): one in all, or one for each busy expert."""
-    (most, best), size = (AMX_ROWS, AMX_ROWS) if amx else tile_rows(bits), group_bytes(bits)
+    most_rows, best_rows = (AMX_ROWS, AMX_ROWS) if amx else tile_rows(bits)
+    size = group_bytes(bits)
     most_without_amx = 0 if bits == 16 else tile_rows(bits)[0]
 
     def kernel(
         task: int, segments: Longs, weights: int, panels: int, groups: int, x: int, x_stride: int, out: int, stride: int
     ) -> None:
-        segment, column = ahead(segments, 3 * (task // panels)), task % panels
-        panel, rows = weights + (segment[0] * panels + column) * groups * size, segment[2]
-        tiles = 1 if rows <= most else (rows + best - 1) // best
+        segment = ahead(segments, 3 * (task // panels))
+        column = task % panels
+        panel = weights + (segment[0] * panels + column) * groups * size
+        rows = segment[2]
+        tiles = 1 if rows <= most_rows else (rows + best_rows - 1) // best_rows
         for tile in range(tiles):
-            first, end = segment[1] + rows * tile // tiles, segment[1] + rows * (tile + 1) // tiles
+            first = segment[1] + rows * tile // tiles
+            end = segment[1] + rows * (tile + 1) // tiles
             # With several tiles, each fetches its share of the next panel, so that memory is never idle.
             upcoming = panel + (_PREFETCH_DISTANCE if tiles == 1 else groups * size * (tiles + tile) // tiles)
-            inputs, outputs = x + first * x_stride, out + first * stride + 4 * PANEL * column
+            inputs = x + first * x_stride
+            outputs = out + first * stride + 4 * PANEL * column
             arguments = (panel, groups, inputs, x_stride, outputs, stride, upcoming, size // tiles)
             if amx and end - first > most_without_amx:
                 multiply_amx_tile(bits, end - first, arguments)

@@ -17,9 +17,12 @@ class Products:
     rows = (4, 4)  # the most that one sweep takes, and how many use the registers best when there are more
 
     def __init__(self, bits: int, lanes: int) -> None:
-        self.bits, self.lanes = bits, lanes
-        self.words, self.shorts, self.bytes = vector(I32, lanes), vector(I16, 2 * lanes), vector(I8, 4 * lanes)
-        self.offset = 1 << bits - 1  # what the products see added to each level; the inputs' bias cancels it
+        self.bits = bits
+        self.lanes = lanes
+        self.words = vector(I32, lanes)
+        self.shorts = vector(I16, 2 * lanes)
+        self.bytes = vector(I8, 4 * lanes)
+        self.offset = 1 << (bits - 1)  # what the products see added to each level; the inputs' bias cancels it
 
     def inputs(self, e: Emitter, levels: ir.Value) -> ir.Value:
         """A group of int32 levels as it is stored: each 32 bits meet one of `operands`."""
@@ -36,7 +39,8 @@ class Products:
         return bias
 
     def add(self, e: Emitter, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
-        b, wide = e.b, vector(I32, 2 * self.lanes)
+        b = e.b
+        wide = vector(I32, 2 * self.lanes)
         both = b.mul(b.sext(weights, wide), b.sext(b.bitcast(inputs, self.shorts), wide))
         return b.add(sums, b.add(*(e.pick(both, both, range(first, wide.count, 2)) for first in (0, 1))))
 
@@ -97,7 +101,8 @@ class ArmDot(_ByteProducts):
 
     def __init__(self, bits: int, lanes: int) -> None:
         super().__init__(bits, lanes)
-        self.offset = 0 if bits == 8 else self.offset
+        if bits == 8:
+            self.offset = 0
 
     def operands(self, e: Emitter, quads: ir.Value) -> Iterator[ir.Value]:
         levels = e.b.bitcast(quads, self.bytes)
@@ -107,7 +112,8 @@ class ArmDot(_ByteProducts):
         def half(x: ir.Value, which: int) -> ir.Value:
             return e.pick(x, x, range(which * x.type.count // 2, (which + 1) * x.type.count // 2))
 
-        name, x = "llvm.aarch64.neon.sdot.v4i32.v16i8", half(e.b.bitcast(inputs, self.bytes), 0)
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        x = half(e.b.bitcast(inputs, self.bytes), 0)
         low, high = (e.call(name, vector(I32, 4), half(sums, i), half(weights, i), x) for i in (0, 1))
         return e.pick(low, high, range(8))
 

@@ -16,7 +16,8 @@ from looplm.ops.cpu.packing import GROUP, group_bytes
 from looplm.ops.cpu.rounding import SPANS
 from looplm.ops.cpu.target import HAS_BF16_DOT, LANES, PATH
 
-WORDS, FLOATS = vector(I32, LANES), vector(F32, LANES)
+WORDS = vector(I32, LANES)
+FLOATS = vector(F32, LANES)
 VECTOR_BYTES = 4 * LANES
 PRODUCTS = {bits: products_for(PATH, bits, LANES) for bits in (8, 4)}
 type Cells = dict[tuple[int, int], ir.Value]  # (row, half of the panel) -> a vector of sums
@@ -90,7 +91,10 @@ def quads(e: Emitter, bits: int, word: ir.Value) -> list[ir.Value]:
 def _integer_step(
     e: Emitter, products: Products, sums: Cells, weights: list[ir.Value], rows: list[ir.Value], at: int
 ) -> None:
-    halves = [[x for quad in quads(e, products.bits, w) for x in products.operands(e, quad)] for w in weights]
+    halves = []
+    for half_panel in weights:
+        levels = quads(e, products.bits, half_panel)
+        halves.append([x for quad in levels for x in products.operands(e, quad)])
     for word, operands in enumerate(zip(*halves, strict=True), at * len(halves[0])):
         for row, inputs in enumerate(rows):
             x = e.splat(e.load(I32, inputs, 4 * word), LANES)
@@ -113,13 +117,17 @@ def add_group(e: Emitter, bits: int, total: ir.Value, sums: ir.Value, scales: ir
 
 
 def emit_tile(e: Emitter, bits: int, count: int, tile: Tile) -> None:
-    b, cells, products = e.b, [(row, half) for row in range(count) for half in range(2)], PRODUCTS.get(bits)
+    b = e.b
+    cells = [(row, half) for row in range(count) for half in range(2)]
+    products = PRODUCTS.get(bits)
     totals = {cell: e.variable(filled(FLOATS, 0.0)) for cell in cells}
     starts = [e.step(tile.inputs, row, tile.input_stride) for row in range(count)]
     split = max(1, bits // 8)  # float groups are long: run them in parts, to keep the code small
-    size, steps = group_bytes(bits) // split, bits // split
+    size = group_bytes(bits) // split
+    steps = bits // split
     with e.repeat(b.mul(tile.groups, I64(split))) as index:
-        group, wanted = e.step(tile.panel, index, size), e.step(tile.upcoming, index, b.sdiv(tile.pace, I64(split)))
+        group = e.step(tile.panel, index, size)
+        wanted = e.step(tile.upcoming, index, b.sdiv(tile.pace, I64(split)))
         rows = [e.step(start, index, input_group_bytes(bits) // split) for start in starts]
         if products:
             sums = {(row, half): products.start(input_bias(e, bits, rows[row])) for row, half in cells}
@@ -146,7 +154,8 @@ def multiply_tile(_: Any, bits: Any, count: Any, arguments: Any) -> Any:
     """Multiply `count` rows. `arguments` are the fields of a `Tile`."""
 
     def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> None:
-        e, tile = Emitter(b), Tile.of(b, args[2])
+        e = Emitter(b)
+        tile = Tile.of(b, args[2])
         for rows in e.cases(args[1], range(1, tile_rows(bits.literal_value)[0] + 1)):
             emit_tile(e, bits.literal_value, rows, tile)
 
@@ -154,7 +163,10 @@ def multiply_tile(_: Any, bits: Any, count: Any, arguments: Any) -> Any:
 
 
 def emit_quantize(e: Emitter, bits: int, out: ir.Value, values: ir.Value) -> None:
-    b, floats, words, products = e.b, vector(F32, GROUP), vector(I32, GROUP), PRODUCTS[bits]
+    b = e.b
+    floats = vector(F32, GROUP)
+    words = vector(I32, GROUP)
+    products = PRODUCTS[bits]
     x = e.load(floats, values)
     for span in SPANS:  # as `rounding.mix` does to the weights
         signs = floats([-1.0 if i & span else 1.0 for i in range(GROUP)])

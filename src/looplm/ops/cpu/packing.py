@@ -24,7 +24,9 @@ from looplm.ops.cpu.tape import TASK, Each, Tape
 
 BITS = {"float32": 32, "bfloat16": 16, "int8": 8, "int4": 4}
 LAYOUT = f"v2-panel{PANEL}"  # names the byte layout and the rounding, for whoever stores packed weights
-_GROUP_WEIGHTS, _BLOCK_WEIGHTS, _BLOCK_SCALES = GROUP * PANEL, BLOCK * PANEL, BLOCK // GROUP * PANEL
+_GROUP_WEIGHTS = GROUP * PANEL
+_BLOCK_WEIGHTS = BLOCK * PANEL
+_BLOCK_SCALES = BLOCK // GROUP * PANEL
 
 
 def group_bytes(bits: int) -> int:
@@ -52,9 +54,10 @@ def _write_group(out: int, values: Floats, scales: Floats, bits: int) -> None:
             for i in range(per_word):
                 value = values[(step * per_word + i) * PANEL + output]
                 if bits > 8:
-                    word |= (bits_of(value) if bits == 32 else np.int32(narrow(value))) << bits * i
+                    word |= (bits_of(value) if bits == 32 else np.int32(narrow(value))) << (bits * i)
                 else:  # an int4 word's low nibbles are four inputs, and its high nibbles the next four
-                    word |= np.int32(value) + (1 << bits - 1) << 8 * (i % 4) + 4 * (i // 4)
+                    unsigned = np.int32(value) + (1 << (bits - 1))
+                    word |= unsigned << (8 * (i % 4) + 4 * (i // 4))
             pointer(out, np.int32)[step * PANEL + output] = word
     if bits <= 8:
         for output in range(PANEL):
@@ -65,7 +68,8 @@ def _pack_panel(bits: int, source_size: int) -> Callable[..., None]:
     size = group_bytes(bits)
 
     def kernel(panel: int, out: int, source: int, outputs: int, inputs: int) -> None:
-        values, scales = on_stack(_GROUP_WEIGHTS, np.float32), on_stack(PANEL, np.float32)
+        values = on_stack(_GROUP_WEIGHTS, np.float32)
+        scales = on_stack(PANEL, np.float32)
         for first in range(0, inputs, GROUP):
             corner = source + (panel * PANEL * inputs + first) * source_size
             _transpose(values, corner, source_size, inputs * source_size, outputs - panel * PANEL, inputs - first)
@@ -81,7 +85,8 @@ def _pack_calibrated_panel(bits: int, source_size: int) -> Callable[..., None]:
     size = group_bytes(bits)
 
     def kernel(panel: int, out: int, source: int, outputs: int, inputs: int, order: Longs, feedback: Floats) -> None:
-        values, block = on_stack(_GROUP_WEIGHTS, np.float32), on_stack(_BLOCK_WEIGHTS, np.float32)
+        values = on_stack(_GROUP_WEIGHTS, np.float32)
+        block = on_stack(_BLOCK_WEIGHTS, np.float32)
         scales = on_stack(_BLOCK_SCALES, np.float32)
         for start in range(0, inputs, BLOCK):
             for turn in range(start, start + BLOCK, GROUP):

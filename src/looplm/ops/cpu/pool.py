@@ -26,17 +26,19 @@ INSTRUCTION_WORDS = HEADER + 2 * MAX_ARGUMENTS
 
 # Words of the shared control block, spaced so that no two share a cache line. A queue is end << 32 | next.
 _SPACING = 16
-_CURRENT, _FINISHED, _QUEUES = 0, _SPACING, 2 * _SPACING
+_CURRENT = 0
+_FINISHED = _SPACING
+_QUEUES = 2 * _SPACING
 _IDLE_SPINS = 100_000  # a few milliseconds: bridges the Python between two passes
 
 
 @intrinsic
-def _read(_: Any, word: Any) -> Any:
+def _load_acquire(_: Any, word: Any) -> Any:
     return types.int64(word), lambda _context, b, _, args: b.load_atomic(args[0], "acquire", 8)
 
 
 @intrinsic
-def _publish(_: Any, word: Any, value: Any) -> Any:
+def _store_release(_: Any, word: Any, value: Any) -> Any:
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         b.store_atomic(args[1], args[0], "release", 8)
 
@@ -70,11 +72,12 @@ def _call(_: Any, instruction: Any, task: Any) -> Any:
 
 @helper
 def _drain(control: Longs, thread: int, threads: int) -> int:
+    """Run tasks from this thread's queue and then from the others', and count them."""
     finished = 0
     for turn in range(threads):
         queue = ahead(control, _QUEUES + _SPACING * ((thread + turn) % threads))
         while True:
-            state = _read(queue)
+            state = _load_acquire(queue)
             if state & 0xFFFFFFFF < state >> 32:
                 state = _fetch_add(queue, 1)
             if state & 0xFFFFFFFF >= state >> 32:
@@ -94,16 +97,18 @@ def _lead(control: Longs, threads: int, instructions: Longs, count: int) -> None
         if tasks == 1:
             _call(instruction, 0)
             continue
-        control[_CURRENT], control[_FINISHED] = address_of(instruction), 0
+        control[_CURRENT] = address_of(instruction)
+        control[_FINISHED] = 0
         for thread in range(threads):
-            first, end = tasks * thread // threads, tasks * (thread + 1) // threads
-            _publish(ahead(control, _QUEUES + _SPACING * thread), end << 32 | first)
+            first = tasks * thread // threads
+            end = tasks * (thread + 1) // threads
+            _store_release(ahead(control, _QUEUES + _SPACING * thread), end << 32 | first)
         _drain(control, 0, threads)
-        while _read(ahead(control, _FINISHED)) < tasks:
+        while _load_acquire(ahead(control, _FINISHED)) < tasks:
             _pause()
 
 
-def _assist(control: Longs, thread: int, threads: int) -> None:
+def _work(control: Longs, thread: int, threads: int) -> None:
     idle = 0
     while idle < _IDLE_SPINS:
         idle = 0 if _drain(control, thread, threads) else idle + threads
@@ -111,37 +116,41 @@ def _assist(control: Longs, thread: int, threads: int) -> None:
 
 
 class Pool:
-    """The calling thread and `threads - 1` assistants, which sleep when there has been no work for a moment."""
+    """The calling thread and `threads - 1` workers, which sleep when there has been no work for a moment."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
         control = np.zeros(_QUEUES + _SPACING * threads, np.int64)
-        self._lead, assist = compiled(_lead).ctypes, compiled(_assist).ctypes  # ctypes calls release the GIL
-        self._control = shared = control.ctypes.data_as(self._lead.argtypes[0])
-        self._alarms = alarms = [threading.Event() for _ in range(1, threads)]
+        self._lead = compiled(_lead).ctypes  # ctypes calls release the GIL
+        work = compiled(_work).ctypes
+        # The threads hold these and not the pool, so that dropping the pool ends them.
+        shared = control.ctypes.data_as(self._lead.argtypes[0])
+        wakeups = [threading.Event() for _ in range(1, threads)]
+        self._control = shared
+        self._wakeups = wakeups
         closed = threading.Event()
 
-        def serve(thread: int, alarm: threading.Event) -> None:
+        def serve(thread: int, wakeup: threading.Event) -> None:
             while not closed.is_set():
-                assist(shared, thread, threads)
-                alarm.wait()
-                alarm.clear()
+                work(shared, thread, threads)
+                wakeup.wait()
+                wakeup.clear()
 
         def close() -> None:
             closed.set()
-            for alarm in alarms:
-                alarm.set()
-            for assistant in set(assistants) - {threading.current_thread()}:
-                assistant.join()
+            for wakeup in wakeups:
+                wakeup.set()
+            for worker in set(workers) - {threading.current_thread()}:
+                worker.join()
 
-        assistants = [threading.Thread(target=serve, args=pair, daemon=True) for pair in enumerate(alarms, 1)]
-        for assistant in assistants:
-            assistant.start()
+        workers = [threading.Thread(target=serve, args=pair, daemon=True) for pair in enumerate(wakeups, 1)]
+        for worker in workers:
+            worker.start()
         weakref.finalize(self, close)
 
     def run(self, instructions: Any, count: int) -> None:
         """Run `count` instructions, given as a ctypes pointer, in order."""
-        for alarm in self._alarms:
-            if not alarm.is_set():
-                alarm.set()
+        for wakeup in self._wakeups:
+            if not wakeup.is_set():
+                wakeup.set()
         self._lead(self._control, self.threads, instructions, count)

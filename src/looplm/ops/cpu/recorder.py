@@ -1,4 +1,8 @@
-"""Implements the operations by recording kernel calls on a tape."""
+"""Implements the operations by recording kernel calls on a tape.
+
+Each method computes nothing: it adds calls, and returns a `Value` that stands for their result. A call is split into
+tasks, one for each row unless it says otherwise, and an `Each` argument moves on with the task.
+"""
 
 from typing import Any
 
@@ -44,7 +48,8 @@ def _each_row(value: Operand | np.ndarray) -> Each:
 
 class Recorder:
     def __init__(self, tape: Tape) -> None:
-        self.tape, self.max_rows = tape, tape.max_rows
+        self.tape = tape
+        self.max_rows = tape.max_rows
 
     def seal(self) -> None:
         self.tape.seal()
@@ -102,7 +107,8 @@ class Recorder:
     def concat(self, *parts: Value) -> Value:
         if len(parts) == 1:
             return parts[0]
-        out, start = self.new(sum(part.width for part in parts)), 0
+        out = self.new(sum(part.width for part in parts))
+        start = 0
         for part in parts:
             self.tape.add(compiled(rowwise.copy), out[..., start:].each_row, part.each_row, part.width)
             start += part.width
@@ -118,7 +124,8 @@ class Recorder:
     def _round(self, x: Each, weight: PackedMatrix, per_row: int = 1) -> tuple[Storage, int]:
         """Inputs in the form that `weight` multiplies, and their stride. There are `per_row` of them for each row."""
         stride = Storage.of(weight.groups * input_group_bytes(weight.bits)).stride
-        out, kernel = Storage(per_row * stride), compiled(linear.round_inputs, weight.bits)
+        out = Storage(per_row * stride)
+        kernel = compiled(linear.round_inputs, weight.bits)
         self.tape.add(kernel, Each(out, stride), x, weight.shape[-1], weight.groups, tasks=per_row)
         return out, stride
 
@@ -127,7 +134,8 @@ class Recorder:
     ) -> tuple[Storage, int]:
         assert weight.data is not None
         stride = Storage.of(4 * weight.shape[-2]).stride
-        out, kernel = Storage(per_row * stride), multiplier(weight.bits)
+        out = Storage(per_row * stride)
+        kernel = multiplier(weight.bits)
         matrix = weight.data, weight.panels, weight.groups
         self.tape.add(kernel, TASK, segments, *matrix, *x, out, stride, per=count, tasks=weight.panels)
         return out, stride
@@ -140,31 +148,38 @@ class Recorder:
     def experts(
         self, x: Value, scores: Value, gate_up: PackedMatrix, down: PackedMatrix, top_k: int, renormalize: bool
     ) -> Value:
-        tape, count, weights = self.tape, scores.width, self.new(top_k)
+        tape = self.tape
+        count = scores.width
+        weights = self.new(top_k)
         chosen, places = np.zeros((2, tape.max_rows, top_k), np.int64)
-        segments, busy, starts = (np.zeros(size, np.int64) for size in (3 * count, 1, count))
+        segments = np.zeros(3 * count, np.int64)
+        busy = np.zeros(1, np.int64)  # how many experts have rows
+        starts = np.zeros(count, np.int64)
         settings = count, top_k, int(renormalize)
         tape.add(compiled(experts.route), _each_row(chosen), weights.each_row, scores.each_row, *settings)
         sort = compiled(experts.sort_pairs)
         tape.add(sort, places, segments, busy, starts, chosen, tape.rows, count, top_k, per=tape.once)
+
         rounded, stride = self._round(x.each_row, gate_up)
         inputs = Storage(top_k * stride), stride
         tape.add(compiled(experts.dispatch), *inputs, _each_row(places), Each(rounded, stride), top_k)
+
         projected = self._multiply(inputs, gate_up, segments, busy, top_k)
         stride = Storage.of(4 * down.shape[-1]).stride
         hidden = Each(Storage(top_k * stride), stride)
         tape.add(compiled(rowwise.swiglu), hidden, Each(*projected), down.shape[-1], tasks=top_k)
         outputs = self._multiply(self._round(hidden, down, top_k), down, segments, busy, top_k)
+
         shares = _each_row(places), weights.each_row, top_k, x.width
         return self._rowwise(compiled(experts.combine), x.width, (), *outputs, *shares)
 
     def attend(
         self, q: Value, k: Value, v: Value, head_dim: int, window: int, views: Views, offset: int, size: int
     ) -> Value:
-        out, heads = self.new(q.width), k.width // head_dim
-        self.tape.add(
-            compiled(attention.write, head_dim, size), _each_row(views.rows), k.each_row, v.each_row, offset, heads
-        )
+        out = self.new(q.width)
+        heads = k.width // head_dim
+        write = compiled(attention.write, head_dim, size)
+        self.tape.add(write, _each_row(views.rows), k.each_row, v.each_row, offset, heads)
         kernel = compiled(attention.attend, head_dim, size, q.width // k.width)
         teams = views.rows, views.team_starts, views.teams
         self.tape.add(kernel, TASK, *teams, *q.all_rows, *out.all_rows, offset, window, per=views.teams, tasks=heads)
@@ -173,7 +188,9 @@ class Recorder:
     def delta_rule(
         self, qkv: Value, taps: Tensor, strength: Value, log_decay: Value, links: np.ndarray, offset: int
     ) -> Value:
-        out, heads, gates = self.new(qkv.width // 3), strength.width, self.concat(strength, log_decay)
+        out = self.new(qkv.width // 3)
+        heads = strength.width
+        gates = self.concat(strength, log_decay)
         kernel = compiled(delta_rule, out.width // heads, len(taps))
         state = self.tape.rows, links, offset, heads, _constant(taps)
         operands = *qkv.all_rows, *gates.all_rows, *out.all_rows
@@ -183,7 +200,6 @@ class Recorder:
     def sample(self, logits: Value, rules: np.ndarray, keys: np.ndarray) -> np.ndarray:
         out = self.new(2 * CANDIDATES)
         results = out.each_row, out[..., CANDIDATES:].each_row, self.new(logits.width).each_row
-        self.tape.add(
-            compiled(sampling.sample), *results, logits.each_row, logits.width, _each_row(rules), _each_row(keys)
-        )
+        kernel = compiled(sampling.sample)
+        self.tape.add(kernel, *results, logits.each_row, logits.width, _each_row(rules), _each_row(keys))
         return self.pin(out)

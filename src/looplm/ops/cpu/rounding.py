@@ -50,7 +50,8 @@ class Plan(NamedTuple):
         ranked, within = sizes.unflatten(1, (-1, GROUP)).sort(descending=True, stable=True)
         groups = ranked[..., :1].argsort(dim=1, descending=True, stable=True)
         order = (within.take_along_dim(groups, 1) + GROUP * groups).flatten(1)
-        backwards, usual = order.flip(1), sizes.mean(1)[:, None, None]
+        backwards = order.flip(1)
+        usual = sizes.mean(1)[:, None, None]
         moments = moments.take_along_dim(backwards[:, :, None], 1).take_along_dim(backwards[:, None], 2)
         lower = torch.linalg.cholesky(moments / usual.where(usual > 0, 1) + _DAMPING * torch.eye(BLOCK))
         factor = torch.linalg.solve_triangular(lower, torch.eye(BLOCK), upper=False).flip(1, 2)  # of the inverse
@@ -64,7 +65,9 @@ def _add_multiple(_: Any, target: Any, source: Any, factor: Any) -> Any:
     """target += factor * source, for each output. LLVM leaves that loop scalar."""
 
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
-        e, floats, (to, terms) = Emitter(b), vector(F32, PANEL), (b.ptrtoint(x, I64) for x in args[:2])
+        e = Emitter(b)
+        floats = vector(F32, PANEL)
+        to, terms = (b.ptrtoint(x, I64) for x in args[:2])
         e.store(e.math("fmuladd", e.load(floats, terms), e.splat(args[2], PANEL), e.load(floats, to)), to)
 
     return types.void(target, source, types.float32), emit
@@ -87,7 +90,7 @@ def mix(values: Floats) -> None:
 
 @helper
 def _level(steps: Any, bits: int) -> Any:
-    lowest = f32(-(1 << bits - 1))
+    lowest = f32(-(1 << (bits - 1)))
     level = np.rint(steps)
     level = level if level > lowest else lowest
     return level if level < -lowest - f32(1) else -lowest - f32(1)
@@ -101,19 +104,24 @@ def _inverse(scale: Any) -> Any:
 @helper
 def _search_scales(values: Floats, scales: Floats, bits: int, costs: Floats, stride: int) -> None:
     """The bfloat16 scales at which a group's errors cost least."""
-    extremes, tried, inverses = on_stack(PANEL, np.float32), on_stack(PANEL, np.float32), on_stack(PANEL, np.float32)
-    totals, least = on_stack(PANEL, np.float32), on_stack(PANEL, np.float32)
+    extremes = on_stack(PANEL, np.float32)
+    tried = on_stack(PANEL, np.float32)
+    inverses = on_stack(PANEL, np.float32)
+    totals = on_stack(PANEL, np.float32)
+    least = on_stack(PANEL, np.float32)
     for output in range(PANEL):
         extremes[output] = 0
     for i in range(GROUP):
         for output in range(PANEL):
-            value, extreme = values[i * PANEL + output], extremes[output]
+            value = values[i * PANEL + output]
+            extreme = extremes[output]
             extremes[output] = extreme if abs(value) <= abs(extreme) else value  # a NaN must not be hidden
     for trial in range(_TRIALS):
         # There is one more negative level than positive ones. A signed scale gives it to the weight of largest size.
         reach = f32(-128.4 + 0.6 * trial if bits == 8 else -9.2 + 0.2 * trial)
         for output in range(PANEL):
-            tried[output], totals[output] = widen(narrow(extremes[output] / reach)), 0
+            tried[output] = widen(narrow(extremes[output] / reach))
+            totals[output] = 0
             inverses[output] = _inverse(tried[output])
         for i in range(GROUP):
             cost = costs[i * stride]
@@ -130,7 +138,8 @@ def _search_scales(values: Floats, scales: Floats, bits: int, costs: Floats, str
 @helper
 def round_group(values: Floats, scales: Floats, bits: int) -> None:
     """Replace a group of weights by their levels."""
-    cost, inverses = on_stack(1, np.float32), on_stack(PANEL, np.float32)
+    cost = on_stack(1, np.float32)
+    inverses = on_stack(PANEL, np.float32)
     cost[0] = 1
     _search_scales(values, scales, bits, cost, 0)
     for output in range(PANEL):
@@ -145,12 +154,14 @@ def round_block(values: Floats, scales: Floats, bits: int, feedback: Floats) -> 
     """Replace a block of weights, in a plan's order, by their levels. `scales` is [group, output]."""
     errors = on_stack(PANEL, np.float32)
     for turn in range(BLOCK):
-        own, shares = ahead(scales, turn // GROUP * PANEL), ahead(feedback, turn * BLOCK)
+        own = ahead(scales, turn // GROUP * PANEL)
+        shares = ahead(feedback, turn * BLOCK)
         if turn % GROUP == 0:
             _search_scales(ahead(values, turn * PANEL), own, bits, ahead(shares, turn), BLOCK + 1)
         for output in range(PANEL):
             value = values[turn * PANEL + output]
-            values[turn * PANEL + output] = level = _level(value * _inverse(own[output]), bits)
+            level = _level(value * _inverse(own[output]), bits)
+            values[turn * PANEL + output] = level
             errors[output] = value - level * own[output]
         for later in range(turn + 1, BLOCK):
             _add_multiple(ahead(values, later * PANEL), errors, -shares[later])

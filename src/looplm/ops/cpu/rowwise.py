@@ -21,7 +21,8 @@ def lookup(size: int) -> Callable[..., None]:
 
 def rms_norm(out: Floats, x: Floats, gain: Floats, eps: Floats, runs: int, width: int) -> None:
     for run in range(runs):
-        source, target = ahead(x, run * width), ahead(out, run * width)
+        source = ahead(x, run * width)
+        target = ahead(out, run * width)
         squares = f32(0)
         for i in range(width):
             squares += source[i] * source[i]
@@ -64,7 +65,8 @@ def binary(operator: int, left_step: int, right_step: int) -> Callable[..., None
 
     def kernel(out: Floats, left: Floats, right: Floats, width: int) -> None:
         for i in range(width):
-            x, y = left[i * left_step], right[i * right_step]
+            x = left[i * left_step]
+            y = right[i * right_step]
             if operator == ADD:
                 out[i] = x + y
             elif operator == SUBTRACT:
@@ -109,7 +111,10 @@ def copy(out: Floats, x: Floats, width: int) -> None:
 def waves(out: Floats, index: Longs, frequencies: Floats, count: int) -> None:
     for i in range(count):
         angle = f32(index[0]) * frequencies[i]
-        out[i], out[count + i] = math.cos(angle), math.sin(angle)
+        cos = math.cos(angle)
+        sin = math.sin(angle)
+        out[i] = cos
+        out[count + i] = sin
 
 
 def rotate(half: int, adjacent: int) -> Callable[..., None]:
@@ -117,9 +122,13 @@ def rotate(half: int, adjacent: int) -> Callable[..., None]:
 
     def kernel(out: Floats, x: Floats, waves: Floats, heads: int) -> None:
         for head in range(heads):
-            source, target = ahead(x, 2 * half * head), ahead(out, 2 * half * head)
+            source = ahead(x, 2 * half * head)
+            target = ahead(out, 2 * half * head)
             for i in range(half):
-                first, second, cos, sin = source[i * step], source[i * step + partner], waves[i], waves[half + i]
+                first = source[i * step]
+                second = source[i * step + partner]
+                cos = waves[i]
+                sin = waves[half + i]
                 target[i * step] = first * cos - second * sin
                 target[i * step + partner] = second * cos + first * sin
 

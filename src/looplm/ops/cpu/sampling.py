@@ -1,4 +1,9 @@
-"""Picks a row's token by the Gumbel-max rule, with its runners-up. Its time does not depend on the logits."""
+"""Picks a row's token by the Gumbel-max rule, with its runners-up.
+
+The token with the highest logit plus Gumbel noise is a sample from the softmax. The noise is a hash of the key and the
+token, so a draft and its check see the same. Top-k, top-p and min-p each come down to a floor on a token's weight,
+which is found by bisection and not by sorting: the time does not depend on the logits.
+"""
 
 from typing import Any
 
@@ -45,7 +50,8 @@ def _measure(weights: Floats, count: int, floor: Any, by_mass: bool) -> Any:
 @helper
 def _lowest_floor(weights: Floats, count: int, limit: Any, by_mass: bool) -> Any:
     """The smallest weight with less than `limit` above it, by bisection over float32's bit patterns."""
-    low, high = 0, 0x3F800000  # the bits of 0.0 and 1.0
+    low = 0
+    high = 0x3F800000  # the bits of 1.0
     while low < high:
         middle = (low + high) // 2
         if _measure(weights, count, from_bits(middle), by_mass) < limit:
@@ -58,14 +64,18 @@ def _lowest_floor(weights: Floats, count: int, limit: Any, by_mass: bool) -> Any
 def sample(tokens: Floats, best: Floats, scores: Floats, logits: Floats, count: int, rule: Floats, key: Longs) -> None:
     """The top CANDIDATES of `reference.sampling_scores`. Missing ones are -1: all of them, if a logit is not finite."""
     for rank in range(CANDIDATES):
-        tokens[rank], best[rank] = -1, -np.inf
-    highest, widest = np.int32(-(1 << 31)), np.int32(0)
+        tokens[rank] = -1
+        best[rank] = -np.inf
+    highest = np.int32(-(1 << 31))
+    largest_magnitude = np.int32(0)
     for i in range(count):
         highest = max(highest, _ordered(bits_of(logits[i])))
-        widest = max(widest, np.int32(bits_of(logits[i]) & 0x7FFFFFFF))
-    if widest >= 0x7F800000:
+        largest_magnitude = max(largest_magnitude, np.int32(bits_of(logits[i]) & 0x7FFFFFFF))
+    if largest_magnitude >= 0x7F800000:  # infinite or NaN
         return
-    peak, temperature, noise_key = from_bits(_ordered(highest)), rule[TEMPERATURE], key[0]
+    peak = from_bits(_ordered(highest))
+    temperature = rule[TEMPERATURE]
+    noise_key = key[0]
     if temperature == 0:
         for i in range(count):
             scores[i] = logits[i] - peak
@@ -80,12 +90,17 @@ def sample(tokens: Floats, best: Floats, scores: Floats, logits: Floats, count: 
         for i in range(count):
             score = (logits[i] - peak) / temperature + _gumbel(noise_key, i)
             scores[i] = score if scores[i] >= floor else f32(-np.inf)
-    bar = f32(-np.inf)
+    threshold = f32(-np.inf)  # the score to beat, in an insertion sort of the best so far
     for i in range(count):
-        if scores[i] > bar:
+        if scores[i] > threshold:
             rank = CANDIDATES - 1
             while rank > 0 and scores[i] > best[rank - 1]:
-                tokens[rank], best[rank] = tokens[rank - 1], best[rank - 1]
+                beaten_token = tokens[rank - 1]
+                beaten_score = best[rank - 1]
+                tokens[rank] = beaten_token
+                best[rank] = beaten_score
                 rank -= 1
-            tokens[rank], best[rank] = i, scores[i]
-            bar = best[CANDIDATES - 1]
+            entering = scores[i]
+            tokens[rank] = i
+            best[rank] = entering
+            threshold = best[CANDIDATES - 1]

@@ -1,4 +1,8 @@
-"""A recorded list of kernel calls over rows, to be replayed for any number of rows."""
+"""A recorded list of kernel calls over rows, to be replayed for any number of rows.
+
+While recording, a value is only a `Storage`. `seal` gives each one memory, and encodes the calls as the pool's
+instructions. An instruction reads its number of rows from memory, so `run` only has to set that.
+"""
 
 import ctypes
 from collections import defaultdict
@@ -38,6 +42,13 @@ TASK = Each(0, 1)
 type Argument = Each | Storage | np.ndarray | int | float
 
 
+class _Call(NamedTuple):
+    kernel: Any
+    per: np.ndarray  # holds a count at run time
+    tasks: int  # for each of that count
+    arguments: list[Each]
+
+
 class Tape:
     def __init__(self, pool: Pool, max_rows: int) -> None:
         self.max_rows = max_rows
@@ -45,33 +56,34 @@ class Tape:
         self.rows = self.all_rows[2:]
         self.once = np.ones(1, np.int64)
         self._pool = pool
-        self._calls: list[tuple[Any, np.ndarray, int, list[Each]]] = []
+        self._calls: list[_Call] = []
 
     def add(self, kernel: Any, *arguments: Argument, per: np.ndarray | None = None, tasks: int = 1) -> None:
         """Call `kernel` for `tasks` times the count in `per`, which is the number of rows unless given."""
         assert len(arguments) == len(kernel.ctypes.argtypes)
         values = [np.array([x], np.float32) if isinstance(x, float) else x for x in arguments]
         moving = [x if isinstance(x, Each) else Each(x, 0) for x in values]
-        self._calls.append((kernel, self.rows if per is None else per, tasks, moving))
+        self._calls.append(_Call(kernel, self.rows if per is None else per, tasks, moving))
 
     def pin(self, storage: Storage) -> np.ndarray:
         """The bytes of a value that the host reads or writes: [max_rows, stride]."""
         if storage.memory is None:
-            storage.pinned, storage.memory = True, allocate(self.max_rows * storage.stride)
+            storage.pinned = True
+            storage.memory = allocate(self.max_rows * storage.stride)
         return storage.memory.reshape(self.max_rows, storage.stride)
 
     def seal(self) -> None:
         """Give each value memory, reusing that of dead values so that a pass stays in the processor's cache."""
-        last_use = {x: index for index, call in enumerate(self._calls) for x in _storages(call[3])}
+        last_use = {x: index for index, call in enumerate(self._calls) for x in _storages(call.arguments)}
         free: dict[int, list[Any]] = defaultdict(list)
         words = np.zeros((len(self._calls), INSTRUCTION_WORDS), np.int64)
-        for index, (kernel, count, tasks, arguments) in enumerate(self._calls):
+        for index, (kernel, per, tasks, arguments) in enumerate(self._calls):
             used = _storages(arguments)
             for storage in used:
                 if storage.memory is None:
                     spare = free[storage.stride]
                     storage.memory = spare.pop() if spare else allocate(self.max_rows * storage.stride)
-            words[index, :HEADER] = kernel.address, count.ctypes.data, tasks
+            words[index, :HEADER] = kernel.address, per.ctypes.data, tasks
             pairs = [word for x in arguments for word in (_address(x.start) + x.offset, x.step)]
             words[index, HEADER : HEADER + len(pairs)] = pairs
             for storage in used:

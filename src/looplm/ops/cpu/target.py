@@ -3,6 +3,7 @@
 from llvmlite import binding
 from numba.core.registry import cpu_target
 
+_X86_PATHS = {"avx512": "avx512bw avx512vnni", "avx-vnni": "avx2 fma avxvnni", "avx2": "avx2 fma"}  # best first
 _DOT_PRODUCT = """
 define <4 x i32> @dot(<4 x i32> %sums, <16 x i8> %bytes) {
   %wide = sext <16 x i8> %bytes to <16 x i32>
@@ -23,8 +24,6 @@ def path_for(triple: str, processor: str, features: str) -> str:
 def _has(features: str, names: str) -> bool:
     return {f"+{name}" for name in names.split()} <= set(features.split(","))
 
-
-_X86_PATHS = {"avx512": "avx512bw avx512vnni", "avx-vnni": "avx2 fma avxvnni", "avx2": "avx2 fma"}
 
 MACHINE = cpu_target.target_context.codegen().magic_tuple()  # (triple, processor, features)
 IS_X86 = MACHINE[0].startswith("x86_64")

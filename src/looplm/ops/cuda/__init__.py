@@ -1,1 +1,8 @@
-"""Triton kernels and CUDA graphs. No kernel's tiles depend on the number of rows, so no row depends on another."""
+"""The engine's kernels for NVIDIA cards, in Triton.
+
+`recorder` turns each operation into a kernel launch, and `graphs` captures a pass's launches so that one call replays
+them. Each kernel's file has the kernel, whose capital parameters are fixed at compile time, then the function that
+launches it. A *program* is one instance of a kernel, and works on one *tile* of the result.
+
+Tiles and the order of sums do not depend on the number of rows, so a row's result never depends on the other rows.
+"""

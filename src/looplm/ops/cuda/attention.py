@@ -1,7 +1,8 @@
 """Attention over the paged cache, for rows at any mix of loops.
 
 Blocks of positions are dealt to SPLITS programs in turn, so a long context fills the card, one graph serves every
-length, and the order of a row's sums depends on its own position alone.
+length, and the order of a row's sums depends on its own position alone. `_attend` keeps a running softmax over its
+split's blocks, and `_combine` merges the splits, as Flash-Decoding does.
 """
 
 import triton
@@ -24,15 +25,15 @@ from looplm.ops.cuda.numbers import (
 )
 from looplm.ops.paging import TEAM_ROWS
 
-QUERIES, KEYS, SPLITS = tl.constexpr(16), tl.constexpr(32), tl.constexpr(16)
+QUERIES = tl.constexpr(16)  # of a tile
+KEYS = tl.constexpr(32)  # of a block
+SPLITS = tl.constexpr(16)
 
 
 @triton.jit
 def _slots(view: tl.tensor, position: tl.tensor, oldest: tl.tensor, newest: tl.tensor, settled: tl.tensor) -> tl.tensor:
-    table, tail = (
-        tl.load(view + TABLE).to(tl.pointer_type(tl.int64)),
-        tl.load(view + TAIL).to(tl.pointer_type(tl.int64)),
-    )
+    table = tl.load(view + TABLE).to(tl.pointer_type(tl.int64))
+    tail = tl.load(view + TAIL).to(tl.pointer_type(tl.int64))
     seen = (position >= oldest) & (position <= newest)
     in_table = tl.load(table + position, seen & (position < settled), 0)
     return in_table + tl.load(tail + (position - settled), seen & (position >= settled), 0)
@@ -55,46 +56,48 @@ def _attend(
     PRECISE: tl.constexpr,
 ) -> None:
     """One split of one KV head, for QUERIES of a team's queries."""
-    team, split = views + tl.program_id(0) * WORDS, tl.program_id(1)
-    head, first_query = tl.program_id(2) % KV_HEADS, tl.program_id(2) // KV_HEADS * QUERIES
-    first, size = tl.load(team + TEAM_FIRST).to(tl.int32), tl.load(team + TEAM_SIZE).to(tl.int32)
+    team = views + tl.program_id(0) * WORDS
+    split = tl.program_id(1)
+    head = tl.program_id(2) % KV_HEADS
+    first_query = tl.program_id(2) // KV_HEADS * QUERIES
+    first = tl.load(team + TEAM_FIRST).to(tl.int32)
+    size = tl.load(team + TEAM_SIZE).to(tl.int32)
     if first_query >= size * GROUP:
         return
     query = first_query + tl.arange(0, QUERIES)
-    real, row = query < size * GROUP, first + tl.minimum(query // GROUP, size - 1)
+    real = query < size * GROUP
+    row = first + tl.minimum(query // GROUP, size - 1)
     own = tl.load(views + row * WORDS + POSITION).to(tl.int32)
     latest = tl.max(own)
     if split * KEYS > latest:
         return
     settled = tl.load(views + row * WORDS + SETTLED).to(tl.int32)
-    earliest, first_unsettled = (
-        tl.maximum(tl.min(own) + 1 - WINDOW, 0),
-        tl.min(tl.where(settled <= own, settled, latest + 1)),
-    )
-    channel, index = tl.arange(0, TILE)[None, :], (row * KV_HEADS + head) * GROUP + query % GROUP
+    earliest = tl.maximum(tl.min(own) + 1 - WINDOW, 0)
+    first_unsettled = tl.min(tl.where(settled <= own, settled, latest + 1))
+    channel = tl.arange(0, TILE)[None, :]
+    index = (row * KV_HEADS + head) * GROUP + query % GROUP
     queries = operand(tl.load(q + index[:, None] * DIM + channel, channel < DIM, 0.0), PRECISE)
-    total, peak, mass = (
-        tl.zeros((QUERIES, TILE), tl.float32),
-        tl.full((QUERIES,), LOWEST, tl.float32),
-        tl.zeros((QUERIES,), tl.float32),
-    )
+    total = tl.zeros((QUERIES, TILE), tl.float32)
+    peak = tl.full((QUERIES,), LOWEST, tl.float32)
+    mass = tl.zeros((QUERIES,), tl.float32)
 
     start = (earliest // (SPLITS * KEYS) * SPLITS + split) * KEYS
     while start <= latest:
         position = start + tl.arange(0, KEYS)
         # Where all rows read the table, one read serves them. Guesses have slots of their own, so they take turns.
         together = tl.minimum(start + KEYS - 1, latest) < first_unsettled
-        reader, last_reader = tl.min(row), tl.where(together, tl.min(row), tl.max(row))
+        reader = tl.min(row)
+        last_reader = tl.where(together, tl.min(row), tl.max(row))
         while reader <= last_reader:
             view = views + reader * WORDS
             newest = tl.where(together, latest, tl.load(view + POSITION).to(tl.int32))
             in_table = tl.where(together, latest + 1, tl.load(view + SETTLED).to(tl.int32))
             slots = _slots(view, position, earliest, newest, in_table)
-            record = (
-                tl.multiple_of(floats_at(slots + offset, PRECISE), 16)[:, None] + head * (SLOTS * 2 * DIM) + channel
-            )
+            first_head = tl.multiple_of(floats_at(slots + offset, PRECISE), 16)[:, None]
+            record = first_head + head * (SLOTS * 2 * DIM) + channel
             present = (slots != 0)[:, None] & (channel < DIM)
-            keys, values = tl.load(record, present, 0.0), tl.load(record + DIM, present, 0.0)
+            keys = tl.load(record, present, 0.0)
+            values = tl.load(record + DIM, present, 0.0)
             scores = tl.dot(queries, tl.trans(operand(keys, PRECISE)), input_precision="ieee") * SCALE
             distance = own[:, None] - position[None, :]
             visible = (
@@ -105,11 +108,13 @@ def _attend(
             )
             scores = tl.where(visible, scores, float("-inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
-            weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+            weights = tl.exp(scores - higher[:, None])
+            shrink = tl.exp(peak - higher)
             mixed = tl.dot(operand(weights, PRECISE), operand(values, PRECISE), total * shrink[:, None], "ieee")
             # A row that sees nothing here must keep its bits, whatever these slots hold.
             total = tl.where((tl.max(visible.to(tl.int32), 1) > 0)[:, None], mixed, total)
-            peak, mass = higher, mass * shrink + tl.sum(weights, 1)
+            peak = higher
+            mass = mass * shrink + tl.sum(weights, 1)
             reader += 1
         start += SPLITS * KEYS
 
@@ -130,10 +135,13 @@ def _combine(
     DIM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    row, split, channel = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, TILE)
+    row = tl.program_id(0)
+    split = tl.arange(0, SPLITS)
+    channel = tl.arange(0, TILE)
     index = row * HEADS + tl.program_id(1)
     is_real = tl.load(views + row * WORDS + TABLE) != 0
-    part, used = index * SPLITS + split, only_if(is_real, split * KEYS <= tl.load(views + row * WORDS + POSITION))
+    part = index * SPLITS + split
+    used = only_if(is_real, split * KEYS <= tl.load(views + row * WORDS + POSITION))
     peak = tl.load(peaks + part, used, LOWEST)
     shares = tl.exp(peak - tl.max(peak))
     mass = tl.sum(shares * tl.load(masses + part, used, 0.0))
@@ -142,9 +150,14 @@ def _combine(
 
 
 def attend(q: Tensor, views: Tensor, kv_heads: int, window: int, heads: Heads) -> Tensor:
-    rows, dim, count = len(q), heads.dim, q.shape[1] // heads.dim
-    group, tile, parts = count // kv_heads, max(16, triton.next_power_of_2(dim)), rows * count * SPLITS.value
-    out, partial = q.new_empty(q.shape), (q.new_empty(parts, tile), q.new_empty(parts), q.new_empty(parts))
+    rows = len(q)
+    dim = heads.dim
+    count = q.shape[1] // heads.dim
+    group = count // kv_heads
+    tile = max(16, triton.next_power_of_2(dim))
+    parts = rows * count * SPLITS.value
+    out = q.new_empty(q.shape)
+    partial = (q.new_empty(parts, tile), q.new_empty(parts), q.new_empty(parts))
     grid = rows, SPLITS.value, kv_heads * triton.cdiv(min(rows, TEAM_ROWS) * group, QUERIES.value)
     shape = min(window, 1 << 30), kv_heads, group, dim, tile, dim**-0.5, heads.precise
     _attend[grid](*partial, q, views, heads.offset, *shape)

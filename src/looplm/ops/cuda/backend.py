@@ -65,7 +65,10 @@ class TritonBackend(TensorBackend):
         return function
 
     def between_graphs(self, work: Work) -> None:
-        return self.graphs.between(work) if self.graphs else work()
+        if self.graphs:
+            self.graphs.between(work)
+        else:
+            work()
 
     def mark(self) -> Any:
         if not self.graphs:

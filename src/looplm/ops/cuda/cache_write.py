@@ -35,16 +35,22 @@ def _prepared(
 ) -> tl.tensor:
     """`x` points to each head's first channel."""
     if ADJACENT:
-        partner, pair, is_first = channel ^ 1, channel // 2, channel % 2 == 0
+        partner = channel ^ 1
+        pair = channel // 2
+        is_first = channel % 2 == 0
     else:
-        partner, pair, is_first = (channel + DIM // 2) % DIM, channel % (DIM // 2), channel < DIM // 2
-    own, other = tl.load(x + channel, inside, 0.0), tl.load(x + partner, inside, 0.0)
+        partner = (channel + DIM // 2) % DIM
+        pair = channel % (DIM // 2)
+        is_first = channel < DIM // 2
+    own = tl.load(x + channel, inside, 0.0)
+    other = tl.load(x + partner, inside, 0.0)
     if gain is not None:
         scale = tl.rsqrt(tl.sum(own * own, 1) / DIM + eps)[:, None]
         own = own * scale * tl.load(gain + channel, channel < DIM, 0.0)
         other = other * scale * tl.load(gain + partner, channel < DIM, 0.0)
     if waves is not None:
-        cos, sin = tl.load(waves + pair, channel < DIM, 0.0), tl.load(waves + DIM // 2 + pair, channel < DIM, 0.0)
+        cos = tl.load(waves + pair, channel < DIM, 0.0)
+        sin = tl.load(waves + DIM // 2 + pair, channel < DIM, 0.0)
         own = own * cos + other * tl.where(is_first, -sin, sin)
     return own
 
@@ -71,8 +77,10 @@ def _write(
     ADJACENT: tl.constexpr,
     PRECISE: tl.constexpr,
 ) -> None:
-    row, head = tl.program_id(0), (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
-    channel, slot = tl.arange(0, TILE)[None, :], tl.load(views + row * WORDS + SLOT)
+    row = tl.program_id(0)
+    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    channel = tl.arange(0, TILE)[None, :]
+    slot = tl.load(views + row * WORDS + SLOT)
     if waves is not None:
         waves += row * DIM
     inside = (head < Q_HEADS) & (channel < DIM)
@@ -88,7 +96,8 @@ def _write(
 
 def write(q: Tensor, k: Tensor, v: Tensor, views: Tensor, waves: Tensor | None, heads: Heads) -> Tensor:
     """Returns the queries, normed and rotated."""
-    out, dim = q.new_empty(q.shape), heads.dim
+    out = q.new_empty(q.shape)
+    dim = heads.dim
     strides = q.stride(0), k.stride(0), v.stride(0)
     shape = q.shape[1] // dim, k.shape[1] // dim, dim, triton.next_power_of_2(dim), heads.adjacent, heads.precise
     grid = len(q), triton.cdiv(shape[0], HEADS.value)

@@ -1,4 +1,7 @@
-"""Gated DeltaNet over paged states. One program runs a head's rows in order, since one may continue another."""
+"""Gated DeltaNet over paged states, by the formula of `cpu.delta_rule`.
+
+One program runs a head's rows in order, since one may continue another. A row whose target is 0 only pads the pass.
+"""
 
 import triton
 import triton.language as tl
@@ -45,28 +48,38 @@ def _recur(
     TILE: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> None:
-    head, channel = tl.program_id(0), tl.arange(0, TILE)
-    inside, column, cell = channel < DIM, head * DIM + channel, channel[:, None] * DIM + channel[None, :]
-    square, row = inside[:, None] & inside[None, :], 0
+    head = tl.program_id(0)
+    channel = tl.arange(0, TILE)
+    inside = channel < DIM
+    column = head * DIM + channel
+    cell = channel[:, None] * DIM + channel[None, :]
+    square = inside[:, None] & inside[None, :]
+    row = 0
     WIDTH: tl.constexpr = HEADS * DIM
     while row < rows:
-        source, target = tl.load(links + 2 * row), tl.load(links + 2 * row + 1)
+        source = tl.load(links + 2 * row)
+        target = tl.load(links + 2 * row + 1)
         result = tl.zeros((TILE,), tl.float32)
         if target != 0:
             start = offset + head * (4 * DIM * (DIM + 3 * (TAPS - 1)))
-            before, after, continues = (
-                floats_at(source + start, True),
-                floats_at(target + start, True),
-                only_if(source != 0, inside),
-            )
-            x, taps = qkv + row * qkv_stride + column, filters + column
-            past, future = before + DIM * DIM + channel, after + DIM * DIM + channel
+            before = floats_at(source + start, True)
+            after = floats_at(target + start, True)
+            continues = only_if(source != 0, inside)
+            x = qkv + row * qkv_stride + column
+            taps = filters + column
+            past = before + DIM * DIM + channel
+            future = after + DIM * DIM + channel
             q = _filtered(x, taps, past, future, inside, continues, 3 * WIDTH, DIM, TAPS)
             k = _filtered(x + WIDTH, taps + WIDTH, past + DIM, future + DIM, inside, continues, 3 * WIDTH, DIM, TAPS)
-            x, taps, past, future = x + 2 * WIDTH, taps + 2 * WIDTH, past + 2 * DIM, future + 2 * DIM
+            x = x + 2 * WIDTH
+            taps = taps + 2 * WIDTH
+            past = past + 2 * DIM
+            future = future + 2 * DIM
             v = _filtered(x, taps, past, future, inside, continues, 3 * WIDTH, DIM, TAPS)
-            q, k = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * DIM), k * tl.rsqrt(tl.sum(k * k) + 1e-6)
-            strength, log_decay = tl.load(gates + row * 2 * HEADS + head), tl.load(gates + (row * 2 + 1) * HEADS + head)
+            q = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * DIM)
+            k = k * tl.rsqrt(tl.sum(k * k) + 1e-6)
+            strength = tl.load(gates + row * 2 * HEADS + head)
+            log_decay = tl.load(gates + (row * 2 + 1) * HEADS + head)
             state = tl.exp(log_decay) * tl.load(before + cell, only_if(source != 0, square), 0.0)
             state += k[:, None] * (strength * (v - tl.sum(k[:, None] * state, 0)))[None, :]
             tl.debug_barrier()  # several threads may hold a cell of a small state, which is updated in place
@@ -79,7 +92,8 @@ def _recur(
 
 def delta_rule(qkv: Tensor, filters: Tensor, gates: Tensor, links: Tensor, offset: int) -> Tensor:
     """`gates` is each head's strength, then each head's log decay."""
-    out, heads = qkv.new_empty(len(qkv), qkv.shape[1] // 3), gates.shape[1] // 2
+    out = qkv.new_empty(len(qkv), qkv.shape[1] // 3)
+    heads = gates.shape[1] // 2
     dim = out.shape[1] // heads
     shape = heads, dim, triton.next_power_of_2(dim), len(filters)
     _recur[(heads,)](out, qkv, qkv.stride(0), gates, filters, links, len(qkv), offset, *shape, num_warps=8)

@@ -13,7 +13,8 @@ class Graphs:
     """They share memory, since they run one at a time and leave their results outside it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._memory = device, torch.cuda.graph_pool_handle()
+        self._device = device
+        self._memory = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)  # memory is reused only on the stream that freed it
         self._first: torch.cuda.CUDAGraph | None = None  # a pool that has lost all its graphs cannot be used again
         self._parts: list[Work] | None = None
@@ -22,7 +23,8 @@ class Graphs:
         with torch.cuda.device(self._device):
             function()  # compiling and loading a kernel cannot be captured
             torch.cuda.synchronize()
-            parts = self._parts = []
+            parts: list[Work] = []
+            self._parts = parts
             with _without_collection(), torch.cuda.stream(self._stream):
                 self._begin()
                 try:
@@ -45,10 +47,11 @@ class Graphs:
     def between(self, work: Work) -> None:
         """Run `work` at this point of every replay. It keeps alive the tensors through which it meets the graphs."""
         if self._parts is None:
-            return work()
+            work()
+            return
         self._end(self._parts)
         self._parts.append(work)
-        return self._begin()
+        self._begin()
 
     def _begin(self) -> None:
         self._graph = torch.cuda.CUDAGraph()

@@ -1,4 +1,8 @@
-"""A few rows times a matrix, or each expert's rows times its own. Integer weights are widened as they are read."""
+"""A few rows times a matrix, or each expert's rows times its own.
+
+A program computes a tile of ROWS rows and OUTPUTS outputs, walking the inputs INPUTS at a time. Integer weights are
+widened as they are read, so memory moves only their packed bytes. For experts, rows are sorted by expert first.
+"""
 
 import math
 
@@ -14,7 +18,8 @@ from looplm.ops.cuda.rowwise import swiglu
 from looplm.ops.tensor.backend import FLOATS, Matrix
 
 GROUP = tl.constexpr(32)  # inputs that share a scale
-ROWS, INPUTS = tl.constexpr(16), tl.constexpr(128)  # of a tile
+ROWS = tl.constexpr(16)  # of a tile
+INPUTS = tl.constexpr(128)
 _SHARED_BYTES = 72 << 10  # for loads in flight; every card since Ampere gives a program 99 KiB
 _FILLED_AT_ONCE = 1 << 24  # weights; rounding makes several float32 copies
 
@@ -30,7 +35,9 @@ class TiledMatrix(Matrix):
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape[:-1]) * self.inputs * (2 * self.bits + (self.bits <= 8)) // 16
+        weights = math.prod(self.shape[:-1]) * self.inputs
+        scale_bytes = 2 * weights // GROUP.value if self.bits <= 8 else 0
+        return weights * self.bits // 8 + scale_bytes
 
     def fill(self, weight: Tensor) -> None:
         parts = weight.detach().flatten(0, -2).split(max(1, _FILLED_AT_ONCE // self.inputs))
@@ -64,20 +71,23 @@ def _multiply(
     OUTPUTS: tl.constexpr,
     GROUPED: tl.constexpr,
 ) -> None:
-    matrix, first, end = tl.program_id(2), tl.program_id(0) * ROWS, rows
+    matrix = tl.program_id(2)
+    first = tl.program_id(0) * ROWS
+    end = rows
     if GROUPED:
-        first, end = first + tl.load(starts + matrix), tl.load(starts + matrix + 1)
+        first = first + tl.load(starts + matrix)
+        end = tl.load(starts + matrix + 1)
     if first < end:
-        row, column = first + tl.arange(0, ROWS), tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+        row = first + tl.arange(0, ROWS)
+        column = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
         line = (matrix.to(tl.int64) * N + tl.minimum(column, N - 1))[:, None]
         total = tl.zeros((ROWS, OUTPUTS), tl.float32)
         for tile in range(PADDED // INPUTS):
             channel = (tl.arange(0, INPUTS) + tile * INPUTS)[None, :]
             inputs = tl.load(x + row[:, None] * x_stride + channel, (row[:, None] < end) & (channel < K), 0.0)
             if BITS == 4:
-                pairs = tl.load(
-                    values + line * (PADDED // 2) + tile * (INPUTS // 2) + tl.arange(0, INPUTS // 2)[None, :]
-                )
+                first_pair = values + line * (PADDED // 2) + tile * (INPUTS // 2)
+                pairs = tl.load(first_pair + tl.arange(0, INPUTS // 2)[None, :])
                 weights = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32) - 8
             else:
                 weights = tl.load(values + line * PADDED + channel)
@@ -93,14 +103,22 @@ def _multiply(
         tl.store(out + row[:, None] * N + column[None, :], total, inside)
 
 
+def _tile_outputs(outputs: int) -> int:
+    """Narrow tiles keep every multiprocessor busy on a small matrix."""
+    if INTERPRETED:  # which pays by the tile
+        return 128
+    if outputs <= 4096:
+        return 16
+    return 32 if outputs <= 16384 else 64
+
+
 def linear(
     x: Tensor, weight: TiledMatrix, starts: Tensor | None = None, most_rows: int = 0, residual: Tensor | None = None
 ) -> Tensor:
     """With `starts`, rows starts[e] to starts[e + 1], `most_rows` at most, go to expert e."""
     outputs, inputs = weight.shape[-2:]
     out = x.new_empty(len(x), outputs)
-    # Narrow tiles keep every multiprocessor busy on a small matrix. The interpreter pays by the tile.
-    width = 128 if INTERPRETED else 16 if outputs <= 4096 else 32 if outputs <= 16384 else 64
+    width = _tile_outputs(outputs)
     grid = triton.cdiv(most_rows or len(x), ROWS.value), triton.cdiv(outputs, width), math.prod(weight.shape[:-2])
     shape = outputs, inputs, weight.inputs, weight.bits, width, starts is not None
     # Memory answers after most of a microsecond, so a program that is alone on its multiprocessor loads far ahead.
@@ -118,6 +136,7 @@ def experts(
     weights, chosen = reference.route(scores, top_k, renormalize)
     ranked, order = chosen.flatten().sort(stable=True)
     starts = torch.searchsorted(ranked, torch.arange(scores.shape[1] + 1, device=x.device), out_int32=True)
-    outputs = linear(swiglu(linear(x[order // top_k], gate_up, starts, len(x))), down, starts, len(x))
+    hidden = swiglu(linear(x[order // top_k], gate_up, starts, len(x)))
+    outputs = linear(hidden, down, starts, len(x))
     weighted = torch.empty_like(outputs).index_copy_(0, order, outputs).view(len(x), top_k, -1) * weights.unsqueeze(2)
     return sum(weighted.unbind(1)[1:], weighted[:, 0])  # in a fixed order, which `Tensor.sum` does not promise

@@ -42,10 +42,13 @@ class Tile:
 def tiles(views: np.ndarray, chosen: np.ndarray, backend: TensorBackend) -> list[Tile]:
     """Of the `chosen` rows. Neighbours share one while they read one table at rising positions."""
     index = np.flatnonzero(chosen)
-    table, position = views[index, TABLE], views[index, POSITION]
+    if not len(index):
+        return []
+    table = views[index, TABLE]
+    position = views[index, POSITION]
     apart = (np.diff(index) > 1) | (np.diff(table) != 0) | (np.diff(position) <= 0) | (np.diff(position // TILE) != 0)
     found = []
-    for rows in np.split(index, 1 + np.flatnonzero(apart)) if len(index) else ():
+    for rows in np.split(index, 1 + np.flatnonzero(apart)):
         positions = views[rows, POSITION]
         slots = np.zeros((positions[-1] // TILE + 1) * TILE, np.int64)
         slots[: positions[-1] + 1] = host_words(int(views[rows[0], TABLE]), int(positions[-1]) + 1)
@@ -64,8 +67,10 @@ def _gather(
     TILE_WIDTH: tl.constexpr,
     PRECISE: tl.constexpr,
 ) -> None:
-    position, head = (tl.program_id(0) * KEYS + tl.arange(0, KEYS)).to(tl.int64), tl.program_id(1)
-    slot, channel = tl.load(slots + position), tl.arange(0, TILE_WIDTH)[None, :]
+    position = (tl.program_id(0) * KEYS + tl.arange(0, KEYS)).to(tl.int64)
+    head = tl.program_id(1)
+    slot = tl.load(slots + position)
+    channel = tl.arange(0, TILE_WIDTH)[None, :]
     record = tl.multiple_of(floats_at(slot + offset, PRECISE), 16)[:, None] + head * (SLOTS * WIDTH) + channel
     numbers = tl.load(record, (slot != 0)[:, None] & (channel < WIDTH), 0.0)
     tl.store(out + (position[:, None] * KV_HEADS + head) * WIDTH + channel, numbers, channel < WIDTH)
@@ -73,8 +78,10 @@ def _gather(
 
 def attend(out: Tensor, q: Tensor, tile: Tile, kv_heads: int, heads: Heads) -> None:
     """Writes the tile's rows of `out`. A KV head's queries stand as more rows, so that no key is repeated."""
-    dim, dtype = heads.dim, torch.float32 if heads.precise else torch.bfloat16
-    group, records = q.shape[1] // (kv_heads * dim), q.new_empty(len(tile.slots), kv_heads, 2 * dim, dtype=dtype)
+    dim = heads.dim
+    dtype = torch.float32 if heads.precise else torch.bfloat16
+    group = q.shape[1] // (kv_heads * dim)
+    records = q.new_empty(len(tile.slots), kv_heads, 2 * dim, dtype=dtype)
     shape = TILE // 4, kv_heads, 2 * dim, triton.next_power_of_2(2 * dim), heads.precise
     _gather[len(records) // shape[0], kv_heads](records, tile.slots, heads.offset, *shape)
     queries = records.new_zeros(kv_heads, TILE, group * dim)

@@ -7,7 +7,7 @@ from looplm.ops.paging import VIEW_WORDS
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOWEST = tl.constexpr(-3e38)
-# Row t also says where team t starts, and how many rows it has.
+# The words of a row's view, as in `paging`. Row t also says where team t starts, and how many rows it has.
 TABLE, SETTLED, TAIL, POSITION, SLOT, TEAM_FIRST, TEAM_SIZE, WORDS = map(tl.constexpr, range(VIEW_WORDS + 3))
 
 

@@ -5,6 +5,7 @@ Loops, positions and cache addresses are data in fixed buffers, so one graph ser
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from looplm.ops import reference
 from looplm.ops.backend import CANDIDATES
+from looplm.ops.cpu.memory import round_up
 from looplm.ops.cuda import attention, cache_write, linear, long_prompts, rowwise, sampling
 from looplm.ops.cuda.cache_write import Heads
 from looplm.ops.cuda.delta_rule import delta_rule
@@ -46,7 +48,8 @@ class TritonRecorder(TensorRecorder):
         """Put all that the host feeds in one buffer, so that a run needs one transfer."""
         super().seal()
         self.is_sealed = True
-        ends = np.cumsum([0, *(-(-array.nbytes // 16) * 16 for array, _ in self.feeds.values())]).tolist()
+        sizes = [round_up(array.nbytes, 16) for array, _ in self.feeds.values()]
+        ends = list(accumulate(sizes, initial=0))
         self._fed = torch.zeros(ends[-1], dtype=torch.uint8, device=self.backend.device)
         self._starts = ends[:-1]
         for start, (array, symbol) in zip(self._starts, self.feeds.values(), strict=True):
@@ -136,7 +139,8 @@ class TritonRecorder(TensorRecorder):
     def delta_rule(
         self, qkv: Symbol, taps: Tensor, strength: Symbol, log_decay: Symbol, links: np.ndarray, offset: int
     ) -> Symbol:
-        filters, gates = self.constant(taps).view(taps.shape), self.concat(strength, log_decay)
+        filters = self.constant(taps).view(taps.shape)
+        gates = self.concat(strength, log_decay)
         return self.call(delta_rule, qkv.width // 3, qkv, filters, gates, self.fed(links), offset)
 
     def sample(self, logits: Symbol, rules: np.ndarray, keys: np.ndarray) -> Tensor:
@@ -152,7 +156,8 @@ def _unfused(q: Symbol, k: Symbol, heads: Heads) -> tuple[Symbol, Symbol, Symbol
     waves = None
     if q.storage is k.storage and q.storage.function is reference.rotate:
         both, waves, adjacent = q.storage.operands
-        q, k = both[..., q.start : q.start + q.width], both[..., k.start : k.start + k.width]
+        q = both[..., q.start : q.start + q.width]
+        k = both[..., k.start : k.start + k.width]
         heads = heads._replace(adjacent=adjacent)
     if q.storage is k.storage and q.storage.function is reference.concat:
         norms = [part.storage.operands for part in q.storage.operands if part.storage.function is rowwise.rms_norm]

@@ -25,9 +25,11 @@ def _reduce(
     TILE_WIDTH: tl.constexpr,
     NORM: tl.constexpr,
 ) -> None:
-    row, run = tl.program_id(0), tl.program_id(1) * TILE_RUNS + tl.arange(0, TILE_RUNS)
+    row = tl.program_id(0)
+    run = tl.program_id(1) * TILE_RUNS + tl.arange(0, TILE_RUNS)
     channel = tl.arange(0, TILE_WIDTH)[None, :]
-    place, inside = run[:, None] * WIDTH + channel, (run[:, None] < RUNS) & (channel < WIDTH)
+    place = run[:, None] * WIDTH + channel
+    inside = (run[:, None] < RUNS) & (channel < WIDTH)
     values = tl.load(x + row * x_stride + place, inside, 0.0)
     if NORM:
         scale = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
@@ -63,7 +65,8 @@ def total(x: Tensor, parts: int) -> Tensor:
 
 @triton.jit
 def _swiglu(out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
-    row, channel = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    row = tl.program_id(0)
+    channel = tl.program_id(1) * TILE + tl.arange(0, TILE)
     gate = tl.load(x + row * x_stride + channel, channel < WIDTH, 0.0)
     up = tl.load(x + row * x_stride + WIDTH + channel, channel < WIDTH, 0.0)
     tl.store(out + row * WIDTH + channel, silu(gate) * up, channel < WIDTH)

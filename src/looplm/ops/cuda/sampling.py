@@ -1,4 +1,8 @@
-"""Picks each row's token by the Gumbel-max rule, with the noise of `reference.gumbel`."""
+"""Picks each row's token by the Gumbel-max rule, with the noise of `reference.gumbel`.
+
+One program takes a row. As on the CPU, top-k, top-p and min-p become a floor on a token's weight. Here each sweep over
+the vocabulary tries PROBES floors, and so fixes three more of its bits.
+"""
 
 import triton
 import triton.language as tl
@@ -29,7 +33,7 @@ def _gumbel(key: tl.tensor, token: tl.tensor) -> tl.tensor:
 def _above(
     logits: tl.tensor,
     peak: tl.tensor,
-    heat: tl.tensor,
+    divisor: tl.tensor,
     floors: tl.tensor,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
@@ -39,7 +43,7 @@ def _above(
     found = tl.zeros((PROBES, TILE), tl.float32)
     for start in range(0, VOCAB, TILE):
         token = start + tl.arange(0, TILE)
-        weights = tl.exp((tl.load(logits + token, token < VOCAB, float("-inf")) - peak) / heat)[None, :]
+        weights = tl.exp((tl.load(logits + token, token < VOCAB, float("-inf")) - peak) / divisor)[None, :]
         above = weights.to(tl.int32, bitcast=True) > floors[:, None]
         found += tl.where(above, weights, 0.0) if BY_MASS else above.to(tl.float32)
     return tl.sum(found, 1)
@@ -49,7 +53,7 @@ def _above(
 def _lowest_floor(
     logits: tl.tensor,
     peak: tl.tensor,
-    heat: tl.tensor,
+    divisor: tl.tensor,
     limit: tl.tensor,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
@@ -60,7 +64,7 @@ def _lowest_floor(
     for sweep in range(10):
         shift = 27 - 3 * sweep
         floors = low + ((tl.arange(0, PROBES) + 1) << shift) - 1
-        too_low = _above(logits, peak, heat, floors, VOCAB, TILE, BY_MASS) >= limit
+        too_low = _above(logits, peak, divisor, floors, VOCAB, TILE, BY_MASS) >= limit
         low += tl.minimum(tl.sum(too_low.to(tl.int32)), PROBES - 1) << shift
     return low
 
@@ -75,29 +79,42 @@ def _sample(
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    row, lane = tl.program_id(0), tl.arange(0, TILE)
-    logits, rule, key = logits + row * stride, rules + 4 * row, tl.load(keys + row)
-    temperature, top_k, top_p, min_p = tl.load(rule), tl.load(rule + 1), tl.load(rule + 2), tl.load(rule + 3)
-    highest, broken = tl.full((TILE,), float("-inf"), tl.float32), tl.zeros((TILE,), tl.int32)
+    row = tl.program_id(0)
+    lane = tl.arange(0, TILE)
+    logits = logits + row * stride
+    rule = rules + 4 * row
+    key = tl.load(keys + row)
+    temperature = tl.load(rule)
+    top_k = tl.load(rule + 1)
+    top_p = tl.load(rule + 2)
+    min_p = tl.load(rule + 3)
+    highest = tl.full((TILE,), float("-inf"), tl.float32)
+    broken = tl.zeros((TILE,), tl.int32)
     for start in range(0, VOCAB, TILE):
         values = tl.load(logits + tl.minimum(start + lane, VOCAB - 1))
-        highest, broken = tl.maximum(highest, values), broken | tl.where(tl.abs(values) < float("inf"), 0, 1)
-    peak, samples, floor = tl.max(highest), temperature > 0, tl.zeros((), tl.int32)
-    heat = tl.where(samples, temperature, 1.0)
+        highest = tl.maximum(highest, values)
+        broken = broken | tl.where(tl.abs(values) < float("inf"), 0, 1)
+    peak = tl.max(highest)
+    samples = temperature > 0
+    floor = tl.zeros((), tl.int32)
+    divisor = tl.where(samples, temperature, 1.0)
     if samples & (top_k > 0):
-        floor = _lowest_floor(logits, peak, heat, top_k, VOCAB, TILE, False)
+        floor = _lowest_floor(logits, peak, divisor, top_k, VOCAB, TILE, False)
     if samples & (top_p < 1):
-        mass = tl.max(_above(logits, peak, heat, tl.zeros((PROBES,), tl.int32) + floor - 1, VOCAB, TILE, True))
-        floor = tl.maximum(floor, _lowest_floor(logits, peak, heat, top_p * mass, VOCAB, TILE, True))
+        mass = tl.max(_above(logits, peak, divisor, tl.zeros((PROBES,), tl.int32) + floor - 1, VOCAB, TILE, True))
+        floor = tl.maximum(floor, _lowest_floor(logits, peak, divisor, top_p * mass, VOCAB, TILE, True))
     least = tl.maximum(tl.maximum(floor.to(tl.float32, bitcast=True), min_p), 1e-37)
 
     # Each lane keeps its best. A runner-up in the winner's lane is lost, which costs only a guess.
-    best, tokens = tl.full((TILE,), float("-inf"), tl.float32), tl.full((TILE,), VOCAB, tl.int32)
+    best = tl.full((TILE,), float("-inf"), tl.float32)
+    tokens = tl.full((TILE,), VOCAB, tl.int32)
     for start in range(0, VOCAB, TILE):
-        scores = (tl.load(logits + start + lane, start + lane < VOCAB, float("-inf")) - peak) / heat
+        scores = (tl.load(logits + start + lane, start + lane < VOCAB, float("-inf")) - peak) / divisor
         if samples:
             scores = tl.where(tl.exp(scores) >= least, scores + _gumbel(key, start + lane), float("-inf"))
-        best, tokens = tl.maximum(best, scores), tl.where(scores > best, start + lane, tokens)
+        higher = tl.maximum(best, scores)
+        tokens = tl.where(scores > best, start + lane, tokens)
+        best = higher
     for rank in range(CANDIDATES):
         score = tl.max(best)
         token = tl.min(tl.where(best == score, tokens, VOCAB))
@@ -109,6 +126,7 @@ def _sample(
 
 def sample(logits: Tensor, rules: Tensor, keys: Tensor) -> Tensor:
     rows, vocab = logits.shape
-    out, tile = logits.new_empty(rows, 2 * CANDIDATES.value), min(4096, triton.next_power_of_2(vocab))
+    out = logits.new_empty(rows, 2 * CANDIDATES.value)
+    tile = min(4096, triton.next_power_of_2(vocab))
     _sample[(rows,)](out, logits, logits.stride(0), rules, keys, vocab, tile, num_warps=16)
     return out

@@ -25,20 +25,29 @@ class DeviceViews:
 
         Returns the rows that are left to PyTorch's attention.
         """
-        views, rows = self._views, self.rows[:count]
-        rows[:, : paging.VIEW_WORDS], rows[:, paging.VIEW_WORDS :] = views.rows[:count], 0
+        views = self._views
+        rows = self.rows[:count]
+        rows[:, : paging.VIEW_WORDS] = views.rows[:count]
+        rows[:, paging.VIEW_WORDS :] = 0
         starts = views.team_starts[: views.teams[0] + 1]
-        in_prompt, position = rows[:, paging.SETTLED] > rows[:, paging.POSITION], rows[:, paging.POSITION]
+        in_prompt = rows[:, paging.SETTLED] > rows[:, paging.POSITION]
+        position = rows[:, paging.POSITION]
         far = in_prompt & (position >= backend.prompts_differ_from) & self.sees_all
         rows[: len(starts) - 1, TEAM_FIRST.value] = starts[:-1]
-        rows[: len(starts) - 1, TEAM_SIZE.value] = np.diff(starts) * ~np.logical_and.reduceat(far, starts[:-1])
-        tables, parts, size = views.rows[:count, paging.TABLE], [views.tails], len(views.tails)
+        all_far = np.logical_and.reduceat(far, starts[:-1])  # our kernel skips such a team
+        rows[: len(starts) - 1, TEAM_SIZE.value] = np.where(all_far, 0, np.diff(starts))
+
+        # Join the tails and the tables' used parts, and point each row at the device's copy.
+        tables = views.rows[:count, paging.TABLE]
+        parts = [views.tails]
+        size = len(views.tails)
         for table in set(tables.tolist()):
             readers = tables == table
             end = rows[readers, paging.SETTLED].max()
             oldest = min(end, max(0, rows[readers, paging.POSITION].min() + 1 - self._window))
             parts.append(host_words(table, end)[oldest:])
-            rows[readers, paging.TABLE], size = 8 * (size - oldest), size + end - oldest
+            rows[readers, paging.TABLE] = 8 * (size - oldest)
+            size = size + end - oldest
         self._entries = backend.upload(np.concatenate(parts))
         rows[:, paging.TABLE] += self._entries.data_ptr()
         rows[:, paging.TAIL] += self._entries.data_ptr() - views.tails.ctypes.data

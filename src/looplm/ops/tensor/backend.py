@@ -76,7 +76,8 @@ class TensorBackend:
         end = address + size
         if end > len(self.arena):
             self._resize(end + end // 4)
-        lease = self._leases[address] = _Lease(end)
+        lease = _Lease(end)
+        self._leases[address] = lease
         return Slab(address, lease)
 
     def release_memory(self) -> None:

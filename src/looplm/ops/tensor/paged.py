@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def attend(
     backend: TensorBackend, q: Tensor, k: Tensor, v: Tensor, dim: int, window: int, views: Views, offset: int, size: int
 ) -> Tensor:
-    numbers, rows = backend.arena.view(torch.float32 if size == 4 else torch.bfloat16), views.rows[: len(q)]
+    numbers = backend.arena.view(torch.float32 if size == 4 else torch.bfloat16)
+    rows = views.rows[: len(q)]
     heads = np.arange(k.shape[1] // dim) * PAGE_SLOTS * 2 * dim
 
     def starts(slots: np.ndarray) -> Tensor:
@@ -36,9 +37,8 @@ def attend(
         if len(slots):
             keys, values = numbers.unfold(0, 2 * dim, 1)[starts(slots)].float().chunk(2, 2)
             visible = backend.upload(np.array([np.isin(slots, own) for own in seen]))
-            out[first:end] = reference.attend(
-                q[None, first:end], keys.flatten(1)[None], values.flatten(1)[None], dim, visible
-            )[0]
+            keys, values = (x.flatten(1)[None] for x in (keys, values))
+            out[first:end] = reference.attend(q[None, first:end], keys, values, dim, visible)[0]
     return out
 
 
@@ -56,16 +56,14 @@ def delta_rule(
     links: np.ndarray,
     offset: int,
 ) -> Tensor:
-    heads, outputs = strength.shape[1], []
+    heads = strength.shape[1]
+    outputs = []
     dim = qkv.shape[1] // (3 * heads)
     filters = taps.view(len(taps), 3, heads, dim).permute(2, 0, 1, 3)  # [head, tap, part, channel]
 
     def state_at(address: int) -> Tensor:
-        return (
-            backend.at(address + offset, 4 * heads * dim * (dim + 3 * (len(taps) - 1)))
-            .view(torch.float32)
-            .view(heads, -1, dim)
-        )
+        size = 4 * heads * dim * (dim + 3 * (len(taps) - 1))
+        return backend.at(address + offset, size).view(torch.float32).view(heads, -1, dim)
 
     for x, beta, decay, (source, target) in zip(qkv, strength, log_decay.exp(), links.tolist(), strict=False):
         before = state_at(source) if source else torch.zeros_like(state_at(target))

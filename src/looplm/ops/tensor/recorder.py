@@ -38,7 +38,8 @@ class Step:
 
 class TensorRecorder:
     def __init__(self, backend: TensorBackend, max_rows: int) -> None:
-        self.backend, self.max_rows = backend, max_rows
+        self.backend = backend
+        self.max_rows = max_rows
         self.steps: list[Step] = []
         self.feeds: dict[int, tuple[np.ndarray, Symbol]] = {}  # by the array's address
 
@@ -56,7 +57,8 @@ class TensorRecorder:
 
     def fed(self, array: np.ndarray) -> Symbol:
         array = array.reshape(self.max_rows, -1)
-        return self.feeds.setdefault(array.ctypes.data, (array, self.new(array.shape[1])))[1]
+        _, symbol = self.feeds.setdefault(array.ctypes.data, (array, self.new(array.shape[1])))
+        return symbol
 
     def pin(self, value: Symbol) -> Tensor:
         if value.storage.buffer is None:
@@ -97,9 +99,8 @@ class TensorRecorder:
                     values.pop(source, None)
 
     def lookup(self, table: Tensor, index: np.ndarray) -> Symbol:
-        table = table.detach().to(
-            self.backend.device, torch.bfloat16 if table.dtype == torch.bfloat16 else torch.float32
-        )
+        dtype = torch.bfloat16 if table.dtype == torch.bfloat16 else torch.float32
+        table = table.detach().to(self.backend.device, dtype)
         return self.call(lambda at: reference.lookup(table, at[:, 0]).float(), table.shape[1], self.fed(index))
 
     def linear(self, x: Symbol, weight: Matrix) -> Symbol:
@@ -115,7 +116,8 @@ class TensorRecorder:
         return self.call(reference.apply, x.width, function, x)
 
     def binary(self, operator: int, x: Any, y: Any) -> Symbol:
-        x, y = self.constant(x), self.constant(y)
+        x = self.constant(x)
+        y = self.constant(y)
         return self.call(_BINARY[operator], max(x.shape[1], y.shape[1]), x, y)
 
     def minimum(self, x: Symbol, y: Symbol) -> Symbol:
@@ -131,7 +133,9 @@ class TensorRecorder:
         return self.call(reference.repeat, x.width * times, x, times)
 
     def concat(self, *parts: Symbol) -> Symbol:
-        return self.call(reference.concat, sum(part.width for part in parts), *parts) if parts[1:] else parts[0]
+        if len(parts) == 1:
+            return parts[0]
+        return self.call(reference.concat, sum(part.width for part in parts), *parts)
 
     def waves(self, index: np.ndarray, frequencies: Tensor) -> Symbol:
         rates = self.constant(frequencies)
@@ -163,11 +167,12 @@ class TensorRecorder:
 
 
 def _sample(rules: np.ndarray, keys: np.ndarray, logits: Tensor) -> Tensor:
-    """On the CPU, since the reference's noise needs float64."""
+    """On the CPU, since the reference's noise needs float64. It gives no runners-up: nothing speculates here."""
     out = torch.full((len(logits), 2 * CANDIDATES), -1.0)
     for index, row in enumerate(logits.cpu()):
         temperature, top_k, top_p, min_p = rules[index].tolist()
         if row.isfinite().all():
             scores = reference.sampling_scores(row, temperature, int(top_k), top_p, min_p, int(keys[index]))
-            out[index, 0], out[index, CANDIDATES] = scores.argmax(), scores.max()  # nothing speculates here
+            out[index, 0] = scores.argmax()
+            out[index, CANDIDATES] = scores.max()
     return out
