@@ -14,7 +14,6 @@ import looplm
 from looplm.cli import main
 from looplm.evaluate import Accuracy, grid, sweep
 from looplm.solve import solve
-from looplm.solve.answers import final_answer
 from looplm.tasks import Problem
 from looplm.util.errors import LooplmError
 
@@ -42,20 +41,12 @@ def kinds(solution):
     return " ".join(step.kind for step in solution.steps)
 
 
-@pytest.mark.parametrize(
-    ("text", "answer"),
-    [
-        ("So \\boxed{\\dfrac{1}{2}} and not 3", "\\frac{1}{2}"),
-        ("5 + 5 = 10\n#### 1,200", "1200"),
-        ("The answer is **$18.50**.\nCheck 3.", "18.5"),
-        ("<think>7</think>It takes 3 steps, and gives -40.", "-40"),
-        ("Final answer: Paris.", "paris"),
-        ("It has 100.", "100"),
-        ("", ""),
-    ],
-)
-def test_final_answers(text, answer):
-    assert final_answer(text) == answer
+def test_a_vote_counts_equal_answers_together(llm, monkeypatch):
+    spellings = {"1": "1/2", "2": "0.5", "3": "3"}
+    monkeypatch.setattr("looplm.solve.work.final_answer", spellings.get)
+    (solution,) = solve(llm, "Why?", samples=15, **digits(llm))
+    counts = Counter(step.text for step in solution.steps)
+    assert len(counts) == 3 and sorted(solution.votes.values()) == sorted([counts["1"] + counts["2"], counts["3"]])
 
 
 def test_a_vote_takes_the_commonest_answer_whatever_shares_the_batch(llm):

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from looplm.solve.answers import usual_spellings
 from looplm.solve.trace import Step
 from looplm.solve.verifiers import Review, Verifier
 from looplm.solve.work import Job, Plan, Work
@@ -24,15 +25,22 @@ class Strategy(Frozen):
 
     @property
     def drafts(self) -> int:
-        return self.samples or (1 if self.strategy == "refine" else MAX_SAMPLES if self.budget else _SAMPLES)
+        if self.samples:
+            return self.samples
+        if self.strategy == "refine":
+            return 1
+        return MAX_SAMPLES if self.budget else _SAMPLES
 
     def plan(self, work: Work, verifier: Verifier) -> Plan[None]:
         solution = work.solution
         attempts = yield from work.write("draft", [(work.conversation(work.problem), None)] * self.drafts)
         if self.strategy == "best":
-            _note((yield from verifier.review(work, attempts, explain=False)))
+            reviews = yield from verifier.review(work, attempts, explain=False)
+            _keep_scores(reviews)
         elif self.strategy == "refine":
             attempts = yield from self._refine(work, verifier, attempts)
+        if not work.task:  # a task's answers have one spelling
+            _respell(attempts)
         # One that was cut off has no answer yet, and so counts only if none has ended.
         counted = [each for each in attempts if each.finish_reason == "stop" and each.answer] or attempts
         votes = Counter(each.answer or "" for each in counted)
@@ -40,12 +48,15 @@ class Strategy(Frozen):
         def rank(each: Step) -> tuple[bool, float, int, bool]:
             return each.score is not None, each.score or 0, votes[each.answer or ""], each.finish_reason == "stop"
 
-        best = max(attempts, key=rank)
-        solution.answer, solution.text, solution.chosen = best.answer or "", best.text, best.index
+        best = max(counted if self.strategy == "vote" else attempts, key=rank)
+        solution.answer = best.answer or ""
+        solution.text = best.text
+        solution.chosen = best.index
         solution.votes = dict(votes.most_common())
-        if self.strategy != "vote":
-            passed = best.score is not None and best.score >= verifier.accepts_from
-            solution.verified = passed if self.strategy == "best" else solution.stopped == "verified"
+        if self.strategy == "best":
+            solution.verified = best.score is not None and best.score >= verifier.accepts_from
+        elif self.strategy == "refine":
+            solution.verified = solution.stopped == "verified"
 
     def _refine(self, work: Work, verifier: Verifier, drafts: list[Step]) -> Plan[list[Step]]:
         """The attempts that were accepted, or else all of them, the latest first."""
@@ -53,7 +64,8 @@ class Strategy(Frozen):
         for done in range(self.rounds + 1):
             failed: list[Review] = []
             for _ in range(1 if verifier.repeatable else self.passes):
-                _note(reviews := (yield from verifier.review(work, drafts, explain=True)))
+                reviews = yield from verifier.review(work, drafts, explain=True)
+                _keep_scores(reviews)
                 failed += [each for each in reviews if each.score < verifier.accepts_from]
                 drafts = [each.attempt for each in reviews if each.score >= verifier.accepts_from]
             if drafts:
@@ -61,13 +73,23 @@ class Strategy(Frozen):
                 return drafts
             if done == self.rounds and failed:
                 work.solution.stopped = "rounds"
-            elif not (drafts := (yield from work.write("revision", [_revision(work, each) for each in failed]))):
+                break
+            drafts = yield from work.write("revision", [_revision(work, each) for each in failed])
+            if not drafts:
                 break
             attempts += drafts
         return attempts[::-1]
 
 
-def _note(reviews: list[Review]) -> None:
+def _respell(attempts: list[Step]) -> None:
+    """Equal answers get one spelling, so that they are one vote."""
+    usual = usual_spellings(each.answer or "" for each in attempts)
+    for attempt in attempts:
+        attempt.answer = usual[attempt.answer or ""]
+
+
+def _keep_scores(reviews: list[Review]) -> None:
+    """An attempt has the lowest score of its reviews."""
     for attempt, score, _ in reviews:
         attempt.score = score if attempt.score is None else min(attempt.score, score)
 
@@ -77,6 +99,6 @@ def _revision(work: Work, review: Review) -> Job:
     if not work.chat and not review.feedback:
         return work.problem, review.attempt
     request = _REVISE.format(review.feedback.strip(), "" if work.chat else work.problem)
-    return work.conversation(
-        work.problem, review.attempt.text, request.rstrip() if work.chat else request
-    ), review.attempt
+    if work.chat:
+        request = request.rstrip()
+    return work.conversation(work.problem, review.attempt.text, request), review.attempt
