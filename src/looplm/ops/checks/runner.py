@@ -17,8 +17,9 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from looplm.ops.checks import child
+from looplm.util.atomic import replacing
 from looplm.util.errors import LooplmError
-from looplm.util.files import cache_root, read_json, replacing
+from looplm.util.files import cache_root, read_json
 
 FORMAT_VERSION = 1
 _PATIENCE = 600  # seconds, most of them for compiling
