@@ -9,7 +9,7 @@ from typing import Any
 
 lazy from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 lazy from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
-lazy from huggingface_hub.utils import tqdm
+lazy from huggingface_hub.utils.tqdm import tqdm
 
 from looplm.util.errors import LooplmError
 
