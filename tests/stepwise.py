@@ -13,12 +13,12 @@ from looplm.ops import reference
 class ListMemory:
     def __init__(self, stage, prompt_length):
         self.stage, self.prompt_length = stage, prompt_length
-        self.entries = defaultdict(dict)  # (block, position) -> loop -> what that visit gave
+        self.entries = defaultdict(dict)  # (visit, position) -> loop -> what that visit gave
         self.outputs = {}  # (position, loop) -> hidden
         self.position = self.loop = 0
 
-    def _entry(self, block, position, local):
-        kv, loop, loops = self.stage.kv, self.loop, self.entries[block, position]
+    def _entry(self, visit, position, local):
+        kv, loop, loops = self.stage.kv, self.loop, self.entries[visit, position]
         if local or kv.kind == "active":
             return loops.get(loop)
         if kv.kind in ("shared", "shared-window"):
@@ -29,17 +29,17 @@ class ListMemory:
             return loops[max([each for each in loops if (each - loop) % kv.slots == 0] or loops)]
         return loops[min(loop, max(loops))]
 
-    def attend(self, block, q, k, v, local=False):
-        mixer = self.stage.mixers[block]
-        self.entries[block, self.position][self.loop] = k, v
+    def attend(self, visit, q, k, v, local=False):
+        mixer = self.stage.visits[visit].mixer.cache()
+        self.entries[visit, self.position][self.loop] = k, v
         window = min(mixer.window or math.inf, self.stage.kv.window if local else math.inf)
-        seen = [self._entry(block, p, local) for p in range(self.position + 1) if self.position - p < window]
+        seen = [self._entry(visit, p, local) for p in range(self.position + 1) if self.position - p < window]
         keys, values = (torch.cat(each, 1) for each in zip(*filter(None, seen), strict=True))
         return reference.attend(q, keys, values, mixer.head_dim, torch.ones(1, keys.shape[1], dtype=torch.bool))
 
-    def recur(self, block, qkv, taps, strength, log_decay):
-        self.entries[block, self.position][self.loop] = qkv, strength, log_decay
-        seen = filter(None, (self.entries[block, p].get(self.loop) for p in range(self.position + 1)))
+    def recur(self, visit, qkv, taps, strength, log_decay):
+        self.entries[visit, self.position][self.loop] = qkv, strength, log_decay
+        seen = filter(None, (self.entries[visit, p].get(self.loop) for p in range(self.position + 1)))
         qkv, strength, log_decay = (torch.cat(each, 1) for each in zip(*seen, strict=True))
         return reference.delta_rule(qkv, taps, strength, log_decay)[:, -1:]
 

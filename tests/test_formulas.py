@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from support import lively, random_ids
 
 import looplm
-from looplm.model.logit_rules import LOGIT_RULES
 from looplm.model.mlp import balance_loss
+from looplm.spec.axes import Halting
 
 IDS = random_ids(2, 24)
 pytestmark = pytest.mark.filterwarnings("ignore::looplm.LooplmWarning")
@@ -183,14 +183,12 @@ def test_training_free_rules():
         "minp-kl": (floored(first) * (floored(first) / floored(second)).log()).sum(),
     }
     for name, change in changes.items():
-        _, memo = LOGIT_RULES[name](first.log(), None, 0)
-        assert [bool(LOGIT_RULES[name](second.log(), memo, factor * change)[0]) for factor in (0.99, 1.01)] == [
-            False,
-            True,
-        ]
+        rule = Halting.parse(name).logit_rule()
+        _, memo = rule(first.log(), None, 0)
+        assert [bool(rule(second.log(), memo, factor * change)[0]) for factor in (0.99, 1.01)] == [False, True]
     memo, stops = None, []
     for logits in (first, first, first.flip(0), first, second, first):
-        stop, memo = LOGIT_RULES["argmax"](logits, memo, 2)
+        stop, memo = Halting.parse("argmax").logit_rule()(logits, memo, 2)
         stops.append(bool(stop))
     assert stops == [False] * 5 + [True]
 

@@ -1,10 +1,12 @@
 import json
+import random
 import subprocess
 import sys
 
 import pytest
 from support import folder
 
+import looplm
 from looplm import LooplmError, plan
 from looplm.cli import app
 from looplm.plan.match import match
@@ -70,12 +72,42 @@ def test_kv_rules_and_fitting(run):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_has_a_table(run, name):
-    assert f"{plan.parameters(design(name, size=3)).total:,}" in run(name, "--size", 3)
+    assert f"{plan.parameters(design(name, size=5)).total:,}" in run(name, "--size", 5)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [
+        (None, {}),
+        ("size = 1", {}),
+        ("size = 1", {"vocab_size": 100}),
+        ("size = 1\n[train]\nvocab_size = 300\nloops = 3", {}),
+        ("size = 1\n[train]\ntokenizer = 'demo'", {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:vocab_size is raised")
+def test_it_counts_the_model_that_train_builds(run, tmp_path, recipe, options):
+    source = "relaxed"
+    if recipe:
+        source = tmp_path / "a.toml"
+        source.write_text(f"preset = 'relaxed'\n{recipe}")
+    draw = random.Random(0)
+    words = ("".join(draw.choices("abcdefghijklmnop", k=5)) for _ in range(12_000))  # enough for a whole vocabulary
+    (tmp_path / "words.txt").write_text(" ".join(words))
+    settings = {"data": tmp_path / "words.txt", "out": tmp_path / "run", "steps": 1, "batch": 1, "context": 8}
+    looplm.train.train(source, compile=False, **settings, **options)
+    planned = run(source, *(["--vocab-size", options["vocab_size"]] if options else []), "--json")
+    assert planned["parameters"] == sum(value.numel() for value in looplm.load(tmp_path / "run").parameters())
+
+
+def test_a_recipe_that_starts_from_a_model_plans_that_model(run, tmp_path):
+    (tmp_path / "a.toml").write_text("model = 'demo'\r\n[train]\r\nsteps = 3\r\n", "utf-8-sig", newline="")
+    assert run(tmp_path / "a.toml", "--json")["parameters"] == run("demo", "--json")["parameters"]
 
 
 def test_it_never_imports_torch():
     code = "import sys; from looplm.cli import app\n"
-    code += f"for more in [{str(NANBEIGE)!r}], ['demo'], ['vanilla', '--match']:"
+    code += f"for more in [{str(NANBEIGE)!r}], ['demo'], ['vanilla', '--match'], *zip({PRESETS}):"
     code += " app(['plan', *more], standalone_mode=False)\n"
     code += "sys.exit(' '.join({'torch', 'numpy', 'numba'} & set(sys.modules)) or 0)"
     subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)
@@ -119,7 +151,9 @@ def test_measuring_times_the_trainers_own_step(run, monkeypatch):
     monkeypatch.setattr(Learner, "step", ticking)
     monkeypatch.setattr("looplm.train.step_timer.perf_counter", lambda: clock[0])
     monkeypatch.setattr("looplm.train.step_timer.keep_freed_memory", lambda: None)  # it would outlast this test
-    found = run("vanilla", "--match", "--measure", "--context", 8, "--batch", 1, "--json")
+    found = run(
+        "vanilla", "--size", 2, "--vocab-size", 300, "--match", "--measure", "--context", 8, "--batch", 1, "--json"
+    )
     assert found["measured"]
     assert all(each["step_time"] == each["width"] / 128 for each in found["candidates"])
 
@@ -130,7 +164,7 @@ def test_measuring_times_the_trainers_own_step(run, monkeypatch):
         ("ourro", "neither a design nor a folder"),
         ("demo --size 3", "--size is for a design"),
         ("ouro --context 0", "context: Input should be greater than 0"),
-        ("ouro --context 99999", "more than the model's context of 2048"),
+        ("ouro --size 2 --context 99999", "more than the model's context of 2048"),
         ("ouro --context 8 --prompt 9", "longer than the context"),
         ("ouro --memory lots", "not a size"),
         ("ouro --memory 1.2.3", "not a size"),

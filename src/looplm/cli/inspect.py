@@ -13,7 +13,7 @@ from looplm.cli.settings import DeviceOption, ModelArgument, read_prompt
 lazy from looplm.checkpoint.model import load
 lazy from looplm.inspect import page, terminal, trace
 lazy from looplm.ops.devices import describe, explaining_memory
-lazy from looplm.util.creating import creating, require_unused
+lazy from looplm.util.atomic import creating, require_unused
 lazy from looplm.util.tables import print_all
 
 
@@ -37,7 +37,8 @@ def inspect(
     """Show what each loop makes of each token: a summary here, and the whole of it in an HTML page."""
 
     if out:
-        require_unused(out := out.expanduser(), folder=False)
+        out = out.expanduser()
+        require_unused(out, folder=False)
     given = read_prompt(prompt, ids)
 
     loaded = load(model, dtype, device=device, initial_state=initial_state, halting=halting)
@@ -50,8 +51,12 @@ def inspect(
     else:
         print_all(terminal.tables(found))
     if out or not as_json:
-        names = (f"inspect{f'-{number}' * (number > 1)}.html" for number in itertools.count(1))
-        out = out or Path(next(name for name in names if not os.path.lexists(name)))
+        out = out or _unused_name()
         with creating(out, folder=False) as path:
             path.write_text(page(found, Path(os.path.abspath(model)).name), "utf-8", errors="replace")
         note(f"wrote {out}")
+
+
+def _unused_name() -> Path:
+    names = itertools.chain(["inspect.html"], (f"inspect-{number}.html" for number in itertools.count(2)))
+    return Path(next(name for name in names if not os.path.lexists(name)))

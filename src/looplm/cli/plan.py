@@ -10,26 +10,32 @@ from typer import Argument, Option
 
 from looplm.cli.output import note
 from looplm.util.errors import LooplmError
+lazy from looplm.checkpoint.opening import open_source
 lazy from looplm.checkpoint.translation import read_spec
+lazy from looplm.data import vocabulary_size
 lazy from looplm.plan import text
 lazy from looplm.plan.match import match
 lazy from looplm.plan.report import DEFAULT_CONTEXT, Job, report
-lazy from looplm.plan.text import report_tables
-lazy from looplm.spec import PRESETS, ModelSpec, design
+lazy from looplm.spec import PRESETS, ModelSpec
+lazy from looplm.spec.design import from_fields
+lazy from looplm.spec.recipe_file import TRAINING_SIZE, TRAINING_VOCAB, RecipeFile, read_recipe_file
 lazy from looplm.train.step_timer import default_dtype, step_seconds
-lazy from looplm.util.creating import creating, require_unused
+lazy from looplm.util.atomic import creating, require_unused
 lazy from looplm.util.machine import available_memory, parse_bytes
 lazy from looplm.util.tables import print_all
 
 Source = Annotated[str, Argument(metavar="MODEL_OR_DESIGN", help="A MODEL, a design's name, or a TOML design.")]
 Whole = int | None
 Name = str | None
-_MATCH_CONTEXT, _MATCH_BATCH = 256, 16  # as `looplm train` has them
+_MATCH_CONTEXT = 256  # both as `looplm train` has them
+_MATCH_BATCH = 16
+LEAST_VOCAB = 261  # of a new tokenizer; `looplm.data`, which says so, would import torch
 
 
 def plan(
     source: Source,
-    size: Annotated[Whole, Option(help="A design's one dial: the width is 64 times it. 2 by default.")] = None,
+    size: Annotated[Whole, Option(help="A design's one dial: the width is 64 times it. 3 for a preset.")] = None,
+    vocab_size: Annotated[Whole, Option(help="A design's tokens. By default as many as training aims for.")] = None,
     loops: Annotated[Whole, Option(help="The depth. By default the model's.")] = None,
     context: Annotated[Whole, Option(help="Tokens in a sequence. By default up to 4096, or 256 with --match.")] = None,
     prompt: Annotated[Whole, Option(help="How many of them are prompt, for last-loop. By default half.")] = None,
@@ -53,11 +59,12 @@ def plan(
     matching: dict[str, Any] = {"measure": measure or None, "batch": batch, "candidate": candidate or None, "out": out}
     decoding: dict[str, Any] = {"prompt": prompt, "sequences": sequences, "quantize": quantize}
     unused = decoding | {"loops": loops, "kv": kv, "memory": memory, "backprop-loops": backprop_loops}
-    if idle := [name for name, value in (unused if match else matching).items() if value is not None]:
+    idle = [name for name, value in (unused if match else matching).items() if value is not None]
+    if idle:
         raise LooplmError(f"--{idle[0]} {'does not apply with' if match else 'needs'} --match")
     if memory and re.fullmatch(r"[0-9]*\.?[0-9]+", memory.strip()) and float(memory) < 1e6:
         raise LooplmError(f"--memory {memory} needs a unit, such as {memory}GB")
-    spec = _spec(source, size, loops).with_options(kv=kv)
+    spec = _spec(source, loops, size=size, vocab_size=vocab_size).with_options(kv=kv)
     if match:
         batch = _MATCH_BATCH if batch is None else batch
         micro_batch = (batch // 4 if batch > 0 and batch % 4 == 0 else 1) if micro_batch is None else micro_batch
@@ -79,19 +86,36 @@ def plan(
     elif as_json:
         print(json.dumps(report(spec, job, loops)))
     else:
-        name = f"{os.path.basename(os.path.abspath(source))} (width {spec.width})"
-        print_all(report_tables(name, report(spec, job, loops)))
+        name = f"{os.path.basename(os.path.abspath(source))} (width {spec.width}, {spec.vocab_size:,} tokens)"
+        print_all(text.report_tables(name, report(spec, job, loops)))
 
 
-def _spec(source: str, size: int | None, loops: int | None) -> ModelSpec:
-    if source in PRESETS or source.lower().endswith(".toml"):
-        changes = {name: value for name, value in {"size": size, "loops": loops}.items() if value is not None}
-        return design(os.path.expanduser(source), **changes)
+def _spec(source: str, loops: int | None, **options: int | None) -> ModelSpec:
+    changes = {name: value for name, value in options.items() if value is not None}
+    is_file = source.lower().endswith(".toml")
+    if is_file or source in PRESETS:
+        recipe = read_recipe_file(source) if is_file else RecipeFile({"preset": source, "size": TRAINING_SIZE})
+        if "model" not in recipe.top:
+            changes |= {} if loops is None else {"loops": loops}
+            return _as_trained(recipe.design() | changes, recipe.settings.get("tokenizer"), source if is_file else None)
+        source = str(recipe.top["model"])
     if re.fullmatch(r"[\w-]+", source) and source != "demo" and not os.path.exists(source):
         raise LooplmError(f"{source!r} is neither a design nor a folder; the designs are {', '.join(PRESETS)}")
-    if size is not None:
-        raise LooplmError("--size is for a design; a checkpoint's size is settled")
+    if changes:
+        raise LooplmError(f"--{min(changes).replace('_', '-')} is for a design; a checkpoint's size is settled")
     return read_spec(os.path.dirname(source) or "." if os.path.basename(source) == "config.json" else source)
+
+
+def _as_trained(fields: dict[str, Any], tokenizer: object, file: str | None) -> ModelSpec:
+    """The model that `looplm train` builds from these keys: its vocabulary is that of its tokenizer."""
+    spec = from_fields(fields, file)
+    if tokenizer is not None:
+        companions = open_source(str(tokenizer)).companions
+        if "tokenizer.json" not in companions:
+            raise LooplmError(f"tokenizer {tokenizer} has no tokenizer.json")
+        words = vocabulary_size(companions)
+        return spec.replace(vocab_size=max(words, spec.vocab_size) if "vocab_size" in fields else words)
+    return spec.replace(vocab_size=max(spec.vocab_size, LEAST_VOCAB if "vocab_size" in fields else TRAINING_VOCAB))
 
 
 def _match(
@@ -99,7 +123,8 @@ def _match(
 ) -> None:
     shapes = []
     for candidate in candidates:
-        if not (parts := re.fullmatch(r"([1-9]\d{0,5})[xX,]([1-9]\d{0,3})", candidate.replace(" ", ""))):
+        parts = re.fullmatch(r"([1-9]\d{0,5})[xX,]([1-9]\d{0,3})", candidate.replace(" ", ""))
+        if not parts:
             raise LooplmError(f"a candidate is WIDTHxBLOCKS, such as 2304x27, not {candidate!r:.40}")
         shapes.append((int(parts[1]), int(parts[2])))
     if out:

@@ -1,5 +1,11 @@
-"""The parts of the model, each recorded once, with the arrays through which the host feeds and reads them."""
+"""The parts of the model, each recorded once, with the arrays through which the host feeds and reads them.
 
+Recording calls a module's own code on symbols, which note each operation as a kernel call. Running replays those calls
+on as many rows as there are. So the engine knows no design, and a user's part runs like ours.
+"""
+
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -14,39 +20,61 @@ from looplm.ops.interface import Ops
 from looplm.ops.paging import Views
 from looplm.ops.symbol import Symbol
 from looplm.spec.axes import MAX_LOOPS
+from looplm.spec.axes.mixers import KeysAndValues, RecurrentState
+from looplm.util.errors import LooplmError
 
 PASS_ROWS = 160
 HEAD_ROWS = 32  # logits are wide, and only a prompt's last row needs them
+_NO_WINDOW = 1 << 40
+_LIBRARIES = {"looplm", "torch", "numpy", "numba", "triton", *sys.stdlib_module_names}
 
 
 class PagedMemory:
     """`Memory` over the cache. Before a pass the host says, store by store, what each row reads and writes."""
 
     def __init__(self, ops: Recorder, stage: Stage, stores: list[Pages]) -> None:
-        self._ops, self._mixers, rows = ops, stage.spec.mixers, ops.max_rows
-        self._pages = {(block, pages.store.local): pages for pages in stores for block in pages.store.sizes}
-        self.views = {pages: Views(rows) for pages in stores if pages.store.kv}
-        self.links = {pages: np.zeros((rows, 2), np.int64) for pages in stores if not pages.store.kv}
+        self._ops = ops
+        self._stage = stage.spec
+        self._pages = {(visit, pages.store.local): pages for pages in stores for visit in pages.store.sizes}
+        self.views = {pages: Views(ops.max_rows) for pages in stores if pages.store.kv}
+        self.links = {pages: np.zeros((ops.max_rows, 2), np.int64) for pages in stores if not pages.store.kv}
 
-    def attend(self, block: int, q: Symbol, k: Symbol, v: Symbol, local: bool = False) -> Symbol:
-        pages = self._pages[block, local]
-        place = self.views[pages], pages.block_offset(block), pages.number_bytes
-        return self._ops.attend(q, k, v, self._mixers[block].head_dim, pages.store.window or 1 << 40, *place)
+    def attend(self, visit: int, q: Symbol, k: Symbol, v: Symbol, local: bool = False) -> Symbol:
+        kept = self._stage.visits[visit].mixer.cache()
+        fits = isinstance(kept, KeysAndValues) and q.width == kept.heads * kept.head_dim
+        pages = self._claim(visit, local, fits and 2 * k.width == 2 * v.width == kept.size)
+        place = self.views[pages], pages.block_offset(visit), pages.number_bytes
+        return self._ops.attend(q, k, v, kept.head_dim, pages.store.window or _NO_WINDOW, *place)
 
-    def recur(self, block: int, qkv: Symbol, taps: Any, strength: Symbol, log_decay: Symbol) -> Symbol:
-        pages = self._pages[block, False]
-        return self._ops.delta_rule(qkv, taps, strength, log_decay, self.links[pages], pages.block_offset(block))
+    def recur(self, visit: int, qkv: Symbol, taps: Any, strength: Symbol, log_decay: Symbol) -> Symbol:
+        kept = self._stage.visits[visit].mixer.cache()
+        fits = kept == RecurrentState(strength.width, qkv.width // 3 // strength.width, len(taps))
+        pages = self._claim(visit, False, fits and log_decay.width == strength.width and taps.shape[1] == qkv.width)
+        return self._ops.delta_rule(qkv, taps, strength, log_decay, self.links[pages], pages.block_offset(visit))
 
     def previous(self, hidden: Symbol) -> Symbol:
+        if not self._stage.carry.from_previous_position:
+            raise LooplmError("the engine keeps the previous position only for a carry with from_previous_position")
         return hidden  # the host has put the previous position's there
+
+    def _claim(self, visit: int, local: bool, fits: bool) -> Pages:
+        """A visit writes its entry once, and in the size that was set aside. Kernels check neither."""
+        mixer = self._stage.visits[visit].mixer
+        if not fits or (visit, local) not in self._pages:
+            rule = "must call rows.attend or rows.recur once, in the sizes of its cache"
+            raise LooplmError(f"mixer '{mixer.kind}' {rule}, {mixer.cache()}")
+        return self._pages.pop((visit, local))
 
 
 class Program:
     """Maps rows of floats to rows of floats. What it returns is valid until it runs again."""
 
     def __init__(self, backend: Backend, width: int, max_rows: int = PASS_ROWS) -> None:
-        self.backend, self.ops = backend, backend.recorder(max_rows)
-        self.token, self.position, self.loop = np.zeros((3, max_rows), np.int64)
+        self.backend = backend
+        self.ops = backend.recorder(max_rows)
+        self.token = np.zeros(max_rows, np.int64)
+        self.position = np.zeros(max_rows, np.int64)
+        self.loop = np.zeros(max_rows, np.int64)
         self.cutoff = np.zeros(max_rows, np.float32)
         self.source = self.ops.new(width)
         self.input = self.ops.pin(self.source)
@@ -54,7 +82,13 @@ class Program:
         self.rows = Rows(cast(Ops, self.ops), cast(Memory, None), *per_row)
 
     def record(self, function: Callable[[Any, Rows], Any]) -> Program:
-        self.result = function(self.source, self.rows)
+        try:
+            self.result = function(self.source, self.rows)
+        except LooplmError:
+            raise
+        except Exception as error:
+            _blame_users_code(error)
+            raise
         self.output = self.ops.pin(self.result)
         self.is_identity = self.result is self.source
         self.ops.seal()
@@ -76,14 +110,17 @@ class StagePrograms:
     """A stage's three methods. Between them a row's state is its entries side by side."""
 
     def __init__(self, stage: Stage, stores: list[Pages], width: int, backend: Backend) -> None:
-        self.looped, self.stores = stage.spec.looped, stores
+        self.looped = stage.spec.looped
+        self.stores = stores
         self.columns: dict[str, slice] = {}
-        takes_noise = stage.spec.carry.kind in ("adapter", "decay")
+        takes_noise = stage.spec.carry.starts_from_noise
 
         def begin(x: Any, rows: Rows) -> Any:
-            state, start = stage.begin(x[..., :width] if takes_noise else x, x[..., width:], rows), 0
+            state: dict[str, Any] = stage.begin(x[..., :width] if takes_noise else x, x[..., width:], rows)
+            start = 0
             for name, value in state.items():
-                self.columns[name] = slice(start, start := start + value.shape[-1])
+                self.columns[name] = slice(start, start + _width(name, value))
+                start += value.width
             return self._joined(state, rows)
 
         self.begin = Program(backend, 2 * width if takes_noise else width).record(begin)
@@ -96,6 +133,9 @@ class StagePrograms:
         )
 
     def _joined(self, state: dict[str, Any], rows: Rows) -> Any:
+        for name, columns in self.columns.items():
+            if _width(name, state[name]) != columns.stop - columns.start:
+                raise LooplmError(f"the engine cannot run a loop that changes the width of the state's entry '{name}'")
         return rows.ops.concat(*(state[name] for name in self.columns))
 
     def _split(self, x: Any) -> dict[str, Any]:
@@ -107,7 +147,8 @@ class Readout:
 
     def __init__(self, network: Network, backend: Backend) -> None:
         self.head = Program(backend, network.spec.width, HEAD_ROWS).record(network.logits)
-        self.rules, self.keys = np.zeros((HEAD_ROWS, 4), np.float32), np.zeros(HEAD_ROWS, np.uint64)
+        self.rules = np.zeros((HEAD_ROWS, 4), np.float32)
+        self.keys = np.zeros(HEAD_ROWS, np.uint64)
         self._sampler = backend.recorder(HEAD_ROWS)
         self._best = self._sampler.sample(self.head.result, self.rules, self.keys)
         self._sampler.seal()
@@ -116,10 +157,34 @@ class Readout:
     def sample(self, count: int, flags: Array | None = None) -> tuple[list[list[int]], list[list[float]], list[float]]:
         """Each row's tokens and scores. `flags` comes back in the same transfer."""
         self._sampler.run(count)
-        parcel, size = self._best[:count].reshape(-1), count * 2 * CANDIDATES
+        parcel = self._best[:count].reshape(-1)
+        size = count * 2 * CANDIDATES
         if flags is not None:
-            self._parcel[:size], self._parcel[size : size + len(flags)] = parcel, flags
+            self._parcel[:size] = parcel
+            self._parcel[size : size + len(flags)] = flags
             parcel = self._parcel[: size + len(flags)]
         arrived = self.head.backend.download(parcel)
         best = arrived[:size].reshape(count, -1)
         return best[:, :CANDIDATES].astype(np.int64).tolist(), best[:, CANDIDATES:].tolist(), arrived[size:].tolist()
+
+
+def _width(name: str, entry: Any) -> int:
+    if not isinstance(entry, Symbol):
+        advice = "to give each row a constant, add it to `x * 0.0`"
+        raise LooplmError(f"the engine cannot record the state's entry '{name}', which is not made from rows; {advice}")
+    return entry.width
+
+
+def _blame_users_code(error: Exception) -> None:
+    """Raises if recording failed on a line of someone's own part. A failure in ours keeps its traceback."""
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    ]
+    if frames:
+        (place,) = traceback.StackSummary.extract(frames[-1:])
+        code = f"`{place.line}`" if place.line else place.name
+        allowed = "+ - * / >=, slices of the last dimension, and the operations of rows.ops"
+        where = f"{place.filename}, line {place.lineno}"
+        raise LooplmError(f"the engine cannot record {code} ({where}); on activations, use only {allowed}") from error

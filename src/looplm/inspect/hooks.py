@@ -14,7 +14,7 @@ from looplm.util.errors import LooplmError
 
 
 class Visit(NamedTuple):
-    """Each counts from 0. A stage that does not loop has only loop 0."""
+    """Each counts from 0. A stage that does not loop has only loop 0. Inner loops count `block` on at each repeat."""
 
     stage: int
     block: int
@@ -31,7 +31,7 @@ def visits(model: Network, loops: int | None = None) -> list[Visit]:
         Visit(index, block, loop)
         for index, (stage, count) in enumerate(zip(model.spec.stages, counts, strict=True))
         for loop in range(count)
-        for block in range(len(stage.mixers))
+        for block in range(len(stage.order))
     ]
 
 
@@ -41,14 +41,19 @@ def hook(model: Network, address: Address, function: Callable[[Tensor], Tensor |
 
     What it returns, unless None, takes the output's place. A call that never reaches the visit raises.
     """
-    visit, fired, home = _checked(model, address), False, None
+    visit = _checked(model, address)
+    block = model.spec.stages[visit.stage].order[visit.block]
+    fired = False
+    home = None
 
     def after_block(_block: nn.Module, inputs: tuple[Any, ...], state: Tensor) -> Tensor | None:
         nonlocal fired
-        if int(inputs[1].loop) != visit.loop:
+        rows = inputs[1]
+        if rows.visit != visit.block or int(rows.loop) != visit.loop:
             return None
         fired = True
-        new = function(shown := state.to(home))
+        shown = state.to(home)
+        new = function(shown)
         if new is not None and (not isinstance(new, Tensor) or new.shape != state.shape):
             found = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
             raise LooplmError(f"the state at {visit} has shape {list(state.shape)}, so it cannot become {found}")
@@ -56,14 +61,15 @@ def hook(model: Network, address: Address, function: Callable[[Tensor], Tensor |
 
     def before_model(_model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         nonlocal fired, home
-        fired, home = False, getattr(arguments[0] if arguments else options.get("input_ids"), "device", None)
+        fired = False
+        home = getattr(arguments[0] if arguments else options.get("input_ids"), "device", None)
 
     def after_model(*_: Any) -> None:
         if not fired:
             raise LooplmError(f"this call never reached {visit}: it ran fewer loops, or every token left before then")
 
     with (
-        model.get_submodule(f"stages.{visit.stage}.blocks.{visit.block}").register_forward_hook(after_block),
+        model.get_submodule(f"stages.{visit.stage}.blocks.{block}").register_forward_hook(after_block),
         model.register_forward_pre_hook(before_model, with_kwargs=True),
         model.register_forward_hook(after_model),
     ):
@@ -96,10 +102,12 @@ def _checked(model: Network, address: Address) -> Visit:
         raise LooplmError(f"hooks need a model from looplm.load or looplm.build, not {type(model).__name__}")
     if not isinstance(address, tuple | list) or len(address) != 3 or not all(isinstance(n, Integral) for n in address):
         raise LooplmError(f"an address is three whole numbers, (stage, block, loop), not {address!r:.60}")
-    visit, stages = Visit(*map(int, address)), model.spec.stages
+    visit = Visit(*map(int, address))
+    stages = model.spec.stages
     if not 0 <= visit.stage < len(stages):
         raise LooplmError(f"there is no {visit}: the model has stages 0 to {len(stages) - 1}")
-    if not 0 <= visit.block < (blocks := len(stages[visit.stage].mixers)):
+    blocks = len(stages[visit.stage].order)
+    if not 0 <= visit.block < blocks:
         raise LooplmError(f"there is no {visit}: that stage has blocks 0 to {blocks - 1}")
     most = stage_loops(model.spec, MAX_LOOPS)[visit.stage]
     if not 0 <= visit.loop < most:

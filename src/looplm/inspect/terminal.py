@@ -7,7 +7,9 @@ from rich.console import Group
 from looplm.inspect.trace import Trace
 from looplm.util.tables import table
 
-_MOST_TOKENS, _MOST_LOOPS, _MOST_COLUMNS = 16, 16, 4
+_MOST_TOKENS = 16
+_MOST_LOOPS = 16
+_MOST_COLUMNS = 4
 _COLUMNS = {
     "agreement": ("agrees", "{:.0%}"),
     "settled": ("settled", "{:.0%}"),
@@ -21,7 +23,8 @@ _COLUMNS = {
 
 
 def tables(trace: Trace) -> list[Group]:
-    summary, (tokens, loops) = trace.summary(), trace.kl.shape
+    summary = trace.summary()
+    tokens, loops = trace.kl.shape
     by_loop = [
         [str(loop + 1), *(_COLUMNS[name][1].format(values[loop]) for name, values in summary.items())]
         for loop in _spread(loops, _MOST_LOOPS)

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from looplm.checkpoint.model import Model
-from looplm.inspect.depths import Depths
+from looplm.inspect.depths import run_depths
 from looplm.text import Tokenizer
 from looplm.util.errors import LooplmError
 from looplm.util.machine import require_memory
 
-MAX_TOKENS, MAX_CELLS = 2048, 1 << 16  # a cell is one token at one loop
+MAX_TOKENS = 2048
+MAX_CELLS = 1 << 16  # a cell is one token at one loop
 _MAX_CHARACTERS = 64 * MAX_TOKENS
 _TOP = 3
 
@@ -40,7 +41,8 @@ class Trace:
 
     def summary(self) -> dict[str, list[float]]:
         """Means over the tokens, for each loop."""
-        best, loops = self.top_ids[..., 0], torch.arange(1, self.kl.shape[1] + 1)
+        best = self.top_ids[..., 0]
+        loops = torch.arange(1, self.kl.shape[1] + 1)
         columns = {
             "agreement": best == best[:, -1:],
             "settled": self.settles[:, None] <= loops,
@@ -70,40 +72,49 @@ def trace(
     chat: bool = False,
 ) -> Trace:
     """Run `prompt`, a text or token ids. With `chat` the text is a user's message in the chat template."""
-    spec, tokenizer = model.spec, Tokenizer.from_files(model.companions)
+    spec = model.spec
+    tokenizer = Tokenizer.from_files(model.companions)
     loops = spec.checked_loops(loops)
     ids = _encode(model, tokenizer, prompt, chat, min(MAX_TOKENS, MAX_CELLS // loops))
     if model.training:
         raise LooplmError("the model is in training mode, where routers see later tokens; call model.eval() first")
     require_memory(4 * ids.shape[1] * (5 * spec.vocab_size + 6 * loops * spec.width), "this trace", "; shorten it")
-    depths = Depths(model, ids, loops, exit_threshold, seed)
-    last, columns = depths.output.logits[0].log_softmax(-1), []
+    depths = run_depths(model, ids, loops, exit_threshold, seed)
+    deepest = depths.readouts[-1]
+    last = deepest.logits()[0].log_softmax(-1)
     weights = last.exp()
-    for number, logits in enumerate(depths.logits(), 1):
+    columns = []
+    for number, readout in enumerate(depths.readouts, 1):
+        logits = readout.logits()[0]
         if not logits.isfinite().all():
             raise LooplmError(f"the logits after loop {number} are not finite: the state has overflowed")
-        now = logits[0].log_softmax(-1)
-        top, loss = now.topk(min(_TOP, spec.vocab_size)), -now[:-1].gather(1, ids[0, 1:, None])[:, 0]
+        now = logits.log_softmax(-1)
+        top = now.topk(min(_TOP, spec.vocab_size))
+        loss = -now[:-1].gather(1, ids[0, 1:, None])[:, 0]
         columns.append((top.indices, top.values.exp(), loss, (last - now).mul_(weights).sum(-1).clamp(min=0)))
     top_ids, top_probabilities, losses, kl = (torch.stack(column, 1).cpu() for column in zip(*columns, strict=True))
 
-    states = torch.stack([depths.start, *depths.states], 1).float().cpu()
-    lengths, best, exits = _lengths(states[:, 1:]), top_ids[..., 0], depths.output.exit_weights
+    states = torch.stack([depths.start, *(each.state["hidden"][0] for each in depths.readouts)], 1).float().cpu()
+    lengths = _lengths(states[:, 1:])
+    path, path_variance = _principal_plane(states)
+    best = top_ids[..., 0]
+    exits = deepest.run.exit_weights()
     seen = {*ids[0].tolist(), *top_ids.flatten().tolist()}
     return Trace(
-        ids[0].cpu(),
-        {token: _spelled(tokenizer, token) for token in sorted(seen)},
-        top_ids,
-        top_probabilities,
-        losses,
-        kl,
-        _lengths(states.diff(dim=1)) / lengths.clamp(min=1e-30),
-        lengths / spec.width**0.5,
-        1 + ((best != best[:, -1:]) * torch.arange(1, loops + 1)).amax(1),
-        depths.output.loops[0].cpu(),
-        *_principal_plane(states),
-        None if exits is None else exits[0].cpu(),
-        torch.stack(depths.experts, 1).cpu() if depths.experts else None,
+        token_ids=ids[0].cpu(),
+        texts={token: _spelled(tokenizer, token) for token in sorted(seen)},
+        top_ids=top_ids,
+        top_probabilities=top_probabilities,
+        loss=losses,
+        kl=kl,
+        change=_lengths(states.diff(dim=1)) / lengths.clamp(min=1e-30),
+        size=lengths / spec.width**0.5,
+        settles=1 + ((best != best[:, -1:]) * torch.arange(1, loops + 1)).amax(1),
+        depth=deepest.loops[0].cpu(),
+        path=path,
+        path_variance=path_variance,
+        exit_probabilities=None if exits is None else exits[0].cpu(),
+        experts=torch.stack(depths.experts, 1).cpu() if depths.experts else None,
     )
 
 

@@ -1,35 +1,31 @@
 """A block: a mixer and an MLP, each on a residual branch."""
 
-import math
-
 from torch import Tensor, nn
 
-from looplm.model.conditioning import Modulation
-from looplm.model.layers import Layers
-from looplm.model.mixers import make_mixer
-from looplm.model.mlp import make_mlp
+from looplm.model.layers import Part
 from looplm.model.rows import Rows
-from looplm.spec import ModelSpec, StageSpec, axes
+from looplm.spec import BlockSpec, ModelSpec, StageSpec
 
 
 class Block(nn.Module):
-    def __init__(self, spec: ModelSpec, stage: StageSpec, index: int) -> None:
+    def __init__(self, model: ModelSpec, stage: StageSpec, spec: BlockSpec) -> None:
         super().__init__()
-        knowing, layers = stage.conditioning, Layers(spec.norm_eps)
-        if isinstance(knowing, axes.Lora):
-            layers = Layers(spec.norm_eps, spec.loops, knowing.rank)
-        self.mixer, self.mlp = make_mixer(spec, stage, index, layers), make_mlp(spec, layers)
-        self.norms_before = nn.ModuleList(layers.norm(spec.width) for _ in range(2) if "after" not in spec.norms)
-        self.norms_after = nn.ModuleList(layers.norm(spec.width) for _ in range(2) if spec.norms != "before")
-        self.norms_branch, self.norms_sum = spec.norms.endswith("branch"), spec.norms.endswith("sum")
-        self.modulation = Modulation(spec.width) if knowing.kind == "modulation" else None
-        self.scale = None
-        if isinstance(knowing, axes.ResidualScale):
-            self.scale = knowing.strength / (spec.loops * math.sqrt(spec.shape.core))
+        site = model.site(stage, spec)
+        self.mixer: Part = spec.mixer.build(site)
+        self.mlp: Part = spec.mlp.build(site)
+        self.norms_branch = spec.norms_branch
+        self.norms_sum = spec.norms_sum
+        self.norms_before = nn.ModuleList(site.norm(model.width) for _ in range(2) if spec.norms_input)
+        self.norms_after = nn.ModuleList(
+            site.norm(model.width) for _ in range(2) if self.norms_branch or self.norms_sum
+        )
+        self.modulation = stage.conditioning.build(model)
+        self.scale = stage.conditioning.branch_scale(model)
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
-        knobs = self.modulation(rows) if self.modulation else [(None, self.scale)] * 2
-        for index, (function, (gain, gate)) in enumerate(zip((self.mixer, self.mlp), knobs, strict=True)):
+        factors = self.modulation(rows) if self.modulation else [(None, self.scale)] * 2
+        for index, function in enumerate((self.mixer, self.mlp)):
+            gain, gate = factors[index]
             branch = self.norms_before[index](x, rows) if self.norms_before else x
             branch = function(branch if gain is None else branch * gain, rows)
             if self.norms_branch:
@@ -38,3 +34,9 @@ class Block(nn.Module):
             if self.norms_sum:
                 x = self.norms_after[index](x, rows)
         return x
+
+    def branch_ends(self) -> list[Tensor]:
+        """The parameters that set the size of what the block adds to the state."""
+        if self.norms_branch:
+            return list(self.norms_after.parameters())
+        return self.mixer.output_weights() + self.mlp.output_weights()

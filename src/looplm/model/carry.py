@@ -11,39 +11,44 @@ from looplm.model.rows import Rows, State
 from looplm.spec import ModelSpec
 
 
-class Carry(Part):
-    """The next loop starts where the last one ended."""
-
-    from_previous_position = False  # whether a loop continues the token before, and not this token's last loop
-
-    def __init__(self, spec: ModelSpec) -> None:
-        super().__init__()
+class CarryModule(Part):
+    """The next loop starts where the last one ended. Other carries override some of these steps."""
 
     def begin(self, x: Tensor, noise: Tensor, rows: Rows) -> State:
+        """The state before the first loop, from the stage's input. `noise` is for a `RandomStateCarry` alone."""
         return {"hidden": x}
 
     def enter(self, state: State, rows: Rows) -> Tensor:
+        """The first block's input."""
         return state["hidden"]
 
     def leave(self, state: State, hidden: Tensor, rows: Rows) -> Tensor:
+        """The new "hidden", given the state before the loop and the last block's output."""
         return hidden
+
+    def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
+        """Likewise, but every entry that changes."""
+        return {"hidden": self.leave(state, hidden, rows)}
 
     def finish(self, hidden: Tensor, rows: Rows) -> Tensor:
+        """The stage's output."""
         return hidden
 
+    from_previous_position = False
 
-class NormCarry(Carry):
+
+class NormCarry(CarryModule):
     """Nanbeige and Ouro: the final norm after every loop."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec)
+        super().__init__()
         self.norm = Norm(spec.width, spec.norm_eps)
 
     def leave(self, state: State, hidden: Tensor, rows: Rows) -> Tensor:
         return self.norm(hidden, rows)
 
 
-class InputCarry(Carry):
+class InputCarry(CarryModule):
     """The stage's input is added before every loop."""
 
     def begin(self, x: Tensor, noise: Tensor, rows: Rows) -> State:
@@ -62,22 +67,22 @@ class ShiftCarry(InputCarry):
         return state["source"] + rows.memory.previous(state["hidden"])
 
 
-class GatedCarry(Carry):
+class GatedCarry(CarryModule):
     """LT2: a learned share of each loop's input skips over it."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec)
+        super().__init__()
         self.gates = self.declare("gates", (spec.loops, spec.width), constant(0))
 
     def leave(self, state: State, hidden: Tensor, rows: Rows) -> Tensor:
         return hidden + rows.ops.lookup(self.gates, rows.loop) * state["hidden"]
 
 
-class AdapterCarry(Carry):
+class AdapterCarry(CarryModule):
     """Huginn: a linear map of the state and the input together. It has no residual, so it is never quantised."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec)
+        super().__init__()
         self.adapter = Linear(2 * spec.width, spec.width, precise=True)
 
     def begin(self, x: Tensor, noise: Tensor, rows: Rows) -> State:
@@ -87,11 +92,11 @@ class AdapterCarry(Carry):
         return self.adapter(rows.ops.concat(state["hidden"], state["source"]), rows)
 
 
-class DecayCarry(Carry):
+class DecayCarry(CarryModule):
     """Parcae: the state decays channel by channel, which keeps the loop stable, and the input is added."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec)
+        super().__init__()
         self.norm = Norm(spec.width, spec.norm_eps)
         self.log_rate = self.declare("log_rate", (spec.width,), constant(0))
         self.step = self.declare("step", (spec.width,), constant(math.log(math.sqrt(5) - 1)))  # a decay of sqrt(0.2)
@@ -106,14 +111,3 @@ class DecayCarry(Carry):
 
     def finish(self, hidden: Tensor, rows: Rows) -> Tensor:
         return self.read(hidden, rows)
-
-
-CARRIES: dict[str, type[Carry]] = {
-    "none": Carry,
-    "norm": NormCarry,
-    "input": InputCarry,
-    "shift": ShiftCarry,
-    "gated": GatedCarry,
-    "adapter": AdapterCarry,
-    "decay": DecayCarry,
-}

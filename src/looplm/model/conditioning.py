@@ -9,10 +9,10 @@ from looplm.model.rope import frequencies
 from looplm.model.rows import Rows
 from looplm.ops import reference
 from looplm.spec.axes import Rope
+from looplm.spec.axes.conditioning import CODE_WIDTH
 
-_CODE_WIDTH = 256
 _UNIT_STEP = 8  # in rates
-_CODE_RATES = frequencies(Rope(), _CODE_WIDTH)  # made in a block, it would break the compiled graph
+_CODE_RATES = frequencies(Rope(), CODE_WIDTH)  # made in a block, it would break the compiled graph
 
 
 def add_step_code(x: Tensor, rows: Rows) -> Tensor:
@@ -27,21 +27,22 @@ class Modulation(Part):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
-        for index, (inputs, outputs) in enumerate([(_CODE_WIDTH, width), (width, width), (width, 4 * width)]):
+        for index, (inputs, outputs) in enumerate([(CODE_WIDTH, width), (width, width), (width, 4 * width)]):
             # The last map starts at zero, which makes the block the identity.
             self.declare(f"weight{index}", (outputs, inputs), fan_in(inputs) if index < 2 else constant(0))
             self.declare(f"bias{index}", (outputs,), constant(0))
         # All tokens give these maps nearly one input, so AdamW moves a unit by the rate times its number of inputs.
         # At the full rate almost every unit dies, and the loops get one code.
-        self.slowed = {"weight0": _UNIT_STEP / _CODE_WIDTH, "weight1": min(1, _UNIT_STEP / width)}
+        self.slowed = {"weight0": _UNIT_STEP / CODE_WIDTH, "weight1": min(1, _UNIT_STEP / width)}
 
     def forward(self, rows: Rows) -> list[tuple[Tensor, Tensor]]:
         """(input gain, output gate) for the mixer and for the MLP."""
         table = reference.waves(torch.arange(rows.loop_limit, device=device_of(rows)), _CODE_RATES)
         for index in range(3):
-            weight, bias = getattr(self, f"weight{index}"), getattr(self, f"bias{index}")
+            weight = getattr(self, f"weight{index}")
+            bias = getattr(self, f"bias{index}")
             table = reference.linear(F.silu(table) if index else table, weight) + bias
         gates, gains = table.chunk(2, -1)
-        own, width = rows.ops.lookup(torch.cat([1 + gains, gates], -1), rows.loop), self.width
-        parts = [own[..., start : start + width] for start in range(0, 4 * width, width)]
+        own = rows.ops.lookup(torch.cat([1 + gains, gates], -1), rows.loop)
+        parts = [own[..., start : start + self.width] for start in range(0, 4 * self.width, self.width)]
         return [(parts[0], parts[2]), (parts[1], parts[3])]

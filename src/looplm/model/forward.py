@@ -1,6 +1,14 @@
-"""The forward pass over whole sequences."""
+"""The one forward pass over whole sequences.
 
+A `Run` takes all positions through each loop together, and a mask keeps the state of those that have left. A depth's
+loops are the first loops of a deeper one, so after each it yields a `Readout`: what the model gives if it ends there.
+Inference, training, evaluation and inspection all read those. A readout runs the coda and the head only when asked.
+"""
+
+import functools
 import math
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -11,6 +19,7 @@ from looplm.model.packed_memory import Attend, Entries, Layout, PackedMemory
 from looplm.model.rows import Memory, Rows, State
 from looplm.model.stage import Stage
 from looplm.ops import reference
+from looplm.ops.interface import Ops
 
 if TYPE_CHECKING:
     from looplm.model.network import Network
@@ -25,15 +34,40 @@ class Output:
     states: list[State]  # the last looped stage's state after each loop, if asked for
 
 
+@dataclass(eq=False)
+class Readout:
+    """The model's result if the loop ends after `depth` loops."""
+
+    run: Run
+    stage: int
+    depth: int
+    state: State
+    loops: Tensor  # [batch, position]: how many of them each token ran
+
+    @functools.cached_property
+    def stream(self) -> Tensor:
+        """The looped stage's output."""
+        return self.run.stages[self.stage].finish(self.state, self.run.rows[0])
+
+    @functools.cached_property
+    def hidden(self) -> Tensor:
+        """What the head sees, [batch, position, width]."""
+        return self.run.to_head(self.run.coda, self.stream)
+
+    def logits(self) -> Tensor:
+        """[batch, position, vocab], in float32. They are large, so they are not kept."""
+        return self.run.head(self.hidden).float()
+
+
 class Visit(NamedTuple):
+    """What one pass through a stage gives."""
+
     state: State
     entries: Entries
     balance_losses: list[Tensor]
 
 
 class Run:
-    """One call of the forward pass. Every row runs each loop, and a mask keeps the state of those that have left."""
-
     def __init__(
         self,
         network: Network,
@@ -41,115 +75,140 @@ class Run:
         mask: Tensor | None,
         loops: int,
         threshold: float | None,
-        keep_states: bool,
+        keep_states: bool = False,
         positions: Tensor | None = None,
+        ops: Ops = reference,
     ) -> None:
-        self.network, self.loops, self.keep_states = network, loops, keep_states
+        spec = network.spec
+        self.network = network
+        self.ids = ids
+        self.loops = loops
         self.stages = [stage for stage in network.stages if isinstance(stage, Stage)]
+        self.coda = len(self.stages) - bool(spec.shape.coda)  # the index after the last looped stage
         self.real = None if mask is None else mask.bool()
-        everything = torch.arange(ids.shape[1], device=ids.device)
-        if positions is not None:
-            self.layout = Layout(positions, self.real, (positions == 0).cumsum(1))
-        else:
-            self.layout = Layout(everything if self.real is None else (self.real.cumsum(1) - 1).clamp(min=0), self.real)
-        self.cutoff, self.rule = network.spec.cutoff(threshold), network.logit_rule
-        if threshold is None and network.training and any(s.halting.averages_in_training for s in self.stages):
+        self.layout = _layout(ids, self.real, positions)
+        self.rule = network.logit_rule
+        self.cutoff = spec.cutoff(threshold)
+        if threshold is None and network.training and spec.halting.predicts_at_every_loop:
             self.cutoff = math.inf
         self.lockstep = network.training  # whether to run empty loops, as ranks must to make the same calls
         self.attend: Attend = reference.attend
         outside = cast(Memory, None)  # nothing crosses positions except in a visit
-        shared = Rows(reference, outside, self.layout.position, everything[0], loops, self.cutoff, real=self.real)
+        first_loop = ids.new_zeros((), dtype=torch.long)
+        shared = Rows(ops, outside, self.layout.position, first_loop, loops, self.cutoff, real=self.real)
         self.rows = [shared] * len(self.stages)
         self.entries: dict[int, Entries] = {}  # by stage
-        self.depths = torch.zeros_like(ids, dtype=torch.long)
+        self.depths = torch.zeros_like(ids, dtype=torch.long)  # the loops that each token has run
         self.balance_losses: list[Tensor] = []
         self.masses: list[Tensor] = []
-        self.states: list[State] = []
+        self._memo: Tensor | None = None  # of the logit rule
 
-    def memory(self, stage: Stage, loop: int, active: Tensor | None, earlier: Entries) -> PackedMemory:
-        return PackedMemory(stage.spec, self.layout, loop, active, earlier, self.cutoff != math.inf, self.attend)
+    def embed(self) -> Tensor:
+        return self.network.embed(self.ids.long(), self.rows[0])
 
-    def compute(self, index: int, state: State, loop: int, active: Tensor | None, earlier: Entries) -> Visit:
-        """A visit, which changes nothing in the run."""
-        stage, rows, losses = self.stages[index], self.rows[index], list[Tensor]()
-        memory = self.memory(stage, loop, active, earlier)
-        fresh = stage(state, replace(rows, memory=memory, loop=rows.loop + loop, balance_losses=losses))
-        return Visit(fresh, memory.entries, losses)
+    def readouts(self, x: Tensor, noise: Tensor) -> Iterator[Readout]:
+        """From the embedding: one after each loop of the last looped stage, until every token has left."""
+        for index in range(self.coda - 1):
+            x = self.all_loops(index, x, noise) if self.stages[index].spec.looped else self.once(index, x)
+        return self.each_loop(self.coda - 1, x, noise)
 
-    def visit(self, index: int, state: State, loop: int, active: Tensor | None) -> State:
-        earlier = self.entries.get(index, {}) if loop else {}
-        fresh, self.entries[index], losses = self.compute(index, state, loop, active, earlier)
-        self.balance_losses += losses
-        return fresh
+    def last_readout(self, x: Tensor, noise: Tensor) -> Readout:
+        return _last(self.readouts(x, noise))
 
-    def once(self, index: int, x: Tensor, loop: int = 0, active: Tensor | None = None) -> Tensor:
-        """A stage that does not loop by itself."""
-        return self.visit(index, {"hidden": x}, loop, self.real if active is None else active)["hidden"]
+    def all_loops(self, index: int, x: Tensor, noise: Tensor) -> Tensor:
+        """In sequence order, a looped stage before the last."""
+        return _last(self.each_loop(index, x, noise)).stream
+
+    def each_loop(self, index: int, x: Tensor, noise: Tensor) -> Iterator[Readout]:
+        state = self.stages[index].begin(x, noise, self.rows[0])
+        active = self.real
+        hidden = None
+        self.depths = torch.zeros_like(self.depths)
+        for loop in range(self.loops):
+            fresh = self.visit(index, state, loop, active)
+            state = {name: _keep(value, state[name], active) for name, value in fresh.items()}
+            self.depths = self.depths + (1 if active is None else active)
+            if "mass" in state:
+                self.masses.append(state["mass"])
+            readout = Readout(self, index, loop + 1, state, self.depths)
+            if self.rule:  # the coda then runs after every loop, and has a cache for each
+                latest = self.to_head(self.coda, readout.stream, loop, active)
+                hidden = latest if hidden is None else _keep(latest, hidden, active)
+                readout.hidden = hidden
+            yield readout
+            may_leave = self.rule or ("stop" in state and self.cutoff != math.inf)
+            if may_leave and readout.depth < self.loops:
+                staying = ~self.leaving(readout)
+                active = staying if active is None else active & staying
+                if not self.lockstep and not active.any():
+                    return
+
+    def leaving(self, readout: Readout) -> Tensor:
+        """[batch, position]: whether the halting rule ends each token's loop here."""
+        if not self.rule:
+            return readout.state["stop"].squeeze(-1).bool()
+        stop, self._memo = self.rule(readout.logits().detach(), self._memo, self.cutoff)
+        return stop
 
     def to_head(self, first: int, x: Tensor, loop: int = 0, active: Tensor | None = None) -> Tensor:
         """What the head sees, from the input of the stages that follow the loop."""
         for index in range(first, len(self.stages)):
             x = self.once(index, x, loop, active)
-        return self.network.normed(x, self.rows[-1])
+        return self.network.normed(x, self.rows[0])
 
-    def read(self, first: int, x: Tensor, loop: int = 0, active: Tensor | None = None) -> Tensor:
-        """Logits, from the input of the stages that follow the loop."""
-        return self.network.head(self.to_head(first, x, loop, active), self.rows[-1]).float()
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.network.head(hidden, self.rows[0])
 
-    @property
-    def coda(self) -> int:
-        """The index of the stage after the loop, if there is one."""
-        return len(self.stages) - bool(self.network.spec.shape.coda)
+    def once(self, index: int, x: Tensor, loop: int = 0, active: Tensor | None = None) -> Tensor:
+        """A stage that does not loop by itself."""
+        return self.visit(index, {"hidden": x}, loop, self.real if active is None else active)["hidden"]
 
-    def through_loops(self, x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
-        logits = None
-        for index, stage in enumerate(self.stages[: self.coda]):
-            if stage.spec.looped:
-                x, logits = self.looping(index, x, noise)
-            else:
-                x = self.once(index, x)
-        return x, logits
+    def visit(self, index: int, state: State, loop: int, active: Tensor | None) -> State:
+        earlier = self.entries.get(index, {}) if loop else {}
+        done = self.compute(index, state, loop, active, earlier)
+        self.entries[index] = done.entries
+        self.balance_losses += done.balance_losses
+        return done.state
 
-    def through_stages(self, x: Tensor, noise: Tensor) -> Output:
-        x, logits = self.through_loops(x, noise)
-        logits = self.read(self.coda, x) if logits is None else logits
-        balance = torch.stack(self.balance_losses).mean() if self.balance_losses else None
-        return Output(logits, self.depths, self.exit_weights(), balance, self.states)
+    def compute(self, index: int, state: State, loop: int, active: Tensor | None, earlier: Entries) -> Visit:
+        """One pass through a stage. It changes nothing in the run, so training can recompute it."""
+        stage = self.stages[index]
+        memory = self.memory(stage, loop, active, earlier)
+        losses: list[Tensor] = []
+        rows = self.rows[0]
+        fresh = stage(state, replace(rows, memory=memory, loop=rows.loop + loop, balance_losses=losses))
+        return Visit(fresh, memory.entries, losses)
 
-    def looping(self, index: int, x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A looped stage's output, and the logits if its halting rule has read them on the way."""
-        stage, rows, rule = self.stages[index], self.rows[index], self.rule
-        state, active, logits, memo = stage.begin(x, noise, rows), self.real, None, None
-        self.depths, self.states = torch.zeros_like(self.depths), []
-        for loop in range(self.loops):
-            fresh = self.visit(index, state, loop, active)
-            state = {name: _keep(value, state[name], active) for name, value in fresh.items()}
-            self.depths += 1 if active is None else active
-            self.masses += [state["mass"]] if "mass" in state else []
-            self.observe(index, state, loop)
-            if rule:
-                latest = self.read(index + 1, stage.finish(state, rows), loop, active)
-                logits = latest if logits is None else _keep(latest, logits, active)
-                stop, memo = rule(latest.detach(), memo, self.cutoff)
-            elif "stop" in state and self.cutoff != math.inf:
-                stop = state["stop"].squeeze(-1).bool()
-            else:
-                continue
-            active = ~stop if active is None else active & ~stop
-            if not self.lockstep and not active.any():
-                break
-        return stage.finish(state, rows), logits
-
-    def observe(self, index: int, state: State, loop: int) -> None:
-        """Called with the state after each loop."""
-        self.states += [state] if self.keep_states else []
+    def memory(self, stage: Stage, loop: int, active: Tensor | None, earlier: Entries) -> PackedMemory:
+        return PackedMemory(stage.spec, self.layout, loop, active, earlier, self.cutoff != math.inf, self.attend)
 
     def exit_weights(self) -> Tensor | None:
+        """[batch, position, loop]. The loop at which a token left takes all the probability that was left."""
         if not self.masses:
             return None
         masses = torch.cat(self.masses + self.masses[-1:] * (self.loops - len(self.masses)), -1)
         last = torch.arange(1, self.loops + 1, device=masses.device) >= self.depths.unsqueeze(-1)
         return masses.masked_fill(last, 1).diff(dim=-1, prepend=torch.zeros_like(masses[..., :1]))
+
+    def through_loops(self, x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
+        for readout in self.readouts(x, noise):
+            if hasattr(self, "observe"):
+                self.observe(readout.stage, readout.state, readout.depth - 1)
+        if not self.rule:
+            return readout.stream, None
+        return readout.stream, readout.hidden if hasattr(self, "read") else readout.logits()
+
+
+def _layout(ids: Tensor, real: Tensor | None, positions: Tensor | None) -> Layout:
+    if positions is not None:
+        return Layout(positions, real, document=(positions == 0).cumsum(1))
+    if real is not None:
+        return Layout((real.cumsum(1) - 1).clamp(min=0), real)
+    return Layout(torch.arange(ids.shape[1], device=ids.device))
+
+
+def _last(readouts: Iterator[Readout]) -> Readout:
+    return deque(readouts, maxlen=1).pop()
 
 
 def _keep(new: Tensor, old: Tensor, active: Tensor | None) -> Tensor:

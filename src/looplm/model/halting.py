@@ -14,20 +14,16 @@ from looplm.model.rows import Rows, State
 from looplm.spec import ModelSpec
 
 
-def _zero(x: Tensor, rows: Rows) -> Tensor:
+def zeros(x: Tensor, rows: Rows) -> Tensor:
     """A float32 column: in bfloat16, a sum of probabilities would reach 1 too early."""
     return rows.ops.total(x[..., :1]) * 0.0
 
 
-class Halting(Part):
+class HaltingModule(Part):
     """Every row runs every loop."""
 
-    averages_in_training = False  # whether training runs every loop and weighs them, instead of leaving
-
-    def __init__(self, spec: ModelSpec) -> None:
-        super().__init__()
-
     def begin(self, x: Tensor, rows: Rows) -> State:
+        """The entries that it adds to the state, from the stage's input."""
         return {}
 
     def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
@@ -35,17 +31,17 @@ class Halting(Part):
         return {"hidden": hidden}
 
     def readout(self, state: State) -> Tensor:
+        """What a row leaves with."""
         return state["hidden"]
 
 
-class Gate(Halting):
+class Gate(HaltingModule):
     """Ouro and PonderNet: each loop takes a share of the probability left. A row leaves at a quantile of that."""
 
-    averages_in_training = True
     initial_bias = 0.0
 
     def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec)
+        super().__init__()
         self.weight = self.declare("weight", (spec.width,), normal(spec.width**-0.5))
         self.bias = self.declare("bias", (1,), constant(self.initial_bias))
 
@@ -56,7 +52,7 @@ class Gate(Halting):
         return rows.ops.apply("sigmoid", self.score(hidden, rows))
 
     def begin(self, x: Tensor, rows: Rows) -> State:
-        return dict.fromkeys(("mass", "stop"), _zero(x, rows))
+        return dict.fromkeys(("mass", "stop"), zeros(x, rows))
 
     def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
         mass = state["mass"] + (1 - state["mass"]) * self.probability(hidden, rows)
@@ -66,7 +62,6 @@ class Gate(Halting):
 class Act(Gate):
     """Adaptive Computation Time: the output is a mean of the states, and the last one takes the remainder."""
 
-    averages_in_training = False
     initial_bias = 1.0
 
     def begin(self, x: Tensor, rows: Rows) -> State:
@@ -83,7 +78,7 @@ class Act(Gate):
         return state["output"]
 
 
-class ExpertChoice(Halting):
+class ExpertChoice(HaltingModule):
     """MoR: each loop's router scores the rows, and scales what the loop adds to them.
 
     In training a loop takes a fixed share of the sequence, which looks at later tokens. Otherwise each row goes on
@@ -91,11 +86,11 @@ class ExpertChoice(Halting):
     """
 
     def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec)
+        super().__init__()
         self.routers = self.declare("routers", (spec.loops, spec.width), normal(spec.width**-0.5))
 
     def begin(self, x: Tensor, rows: Rows) -> State:
-        return {"score": rows.ops.total(x * self.routers[0]), "stop": _zero(x, rows)}
+        return {"score": rows.ops.total(x * self.routers[0]), "stop": zeros(x, rows)}
 
     def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
         ops = rows.ops
@@ -110,20 +105,21 @@ class ExpertChoice(Halting):
         return {"hidden": hidden, "score": score, "stop": stop}
 
 
-class TokenChoice(Halting):
+class TokenChoice(HaltingModule):
     """MoR: one router picks each row's depth before the first loop, and its probability scales the result."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec)
+        super().__init__()
         self.router = self.declare("router", (spec.loops, spec.width), normal(spec.width**-0.5))
 
     def begin(self, x: Tensor, rows: Rows) -> State:
         scores = rows.ops.concat(*(rows.ops.total(x * direction) for direction in self.router))
         weight = 1 / rows.ops.total(rows.ops.apply("exp", scores - rows.ops.largest(scores)))
-        return {"scores": scores, "weight": weight, "start": x, "stop": _zero(x, rows)}
+        return {"scores": scores, "weight": weight, "start": x, "stop": zeros(x, rows)}
 
     def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
-        ops, scores = rows.ops, state["scores"]
+        ops = rows.ops
+        scores = state["scores"]
         here = ops.total(scores * ops.lookup(torch.eye(len(self.router), device=device_of(rows)), rows.loop))
         return {"hidden": hidden, "stop": 1.0 * (here >= ops.largest(scores)) >= rows.cutoff}
 
@@ -131,24 +127,14 @@ class TokenChoice(Halting):
         return state["start"] + state["weight"] * state["hidden"]
 
 
-class LatentChange(Halting):
+class LatentChange(HaltingModule):
     """Huginn's cheapest rule: leave when a loop changes the state by less than a share of its size."""
 
     def begin(self, x: Tensor, rows: Rows) -> State:
-        return {"stop": _zero(x, rows)}
+        return {"stop": zeros(x, rows)}
 
     def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
-        ops, change = rows.ops, hidden - state["hidden"]
+        ops = rows.ops
+        change = hidden - state["hidden"]
         moving = ops.apply("sqrt", ops.total(change * change) / ops.total(hidden * hidden)) >= rows.cutoff
         return {"hidden": hidden, "stop": 1 - 1.0 * moving}
-
-
-# The rules that read logits keep the state as it is; see logit_rules.py.
-HALTINGS: dict[str, type[Halting]] = dict.fromkeys(("fixed", "entropy", "kl", "minp-kl", "argmax"), Halting) | {
-    "gate": Gate,
-    "ponder": Gate,
-    "act": Act,
-    "expert-choice": ExpertChoice,
-    "token-choice": TokenChoice,
-    "latent": LatentChange,
-}

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from looplm.model.rows import Rows
+from looplm.spec.costs import Count
 
 type Initializer = Callable[[Tensor], object]
 
@@ -41,27 +41,42 @@ class Part(nn.Module):
         self.register_parameter(name, nn.Parameter(torch.empty(shape, device="meta")))
         return self.get_parameter(name)
 
+    def output_weights(self) -> list[Tensor]:
+        """Those of its last linear map, which training scales down so that a new block starts by adding little."""
+        maps = [child for child in self.children() if isinstance(child, Linear)]
+        return [last.weight for last in maps[-1:]]
+
 
 class Linear(Part):
     matrices: tuple[str, ...] = ("weight",)
 
     def __init__(
-        self, inputs: int, outputs: int, initializer: Initializer | None = None, precise: bool = False
+        self,
+        inputs: int,
+        outputs: int,
+        initializer: Initializer | None = None,
+        precise: bool = False,
+        bias: bool = False,
     ) -> None:
         super().__init__()
         self.precise = precise
+        self.has_bias = bias
         self.weight = self.declare("weight", (outputs, inputs), initializer or fan_in(inputs))
+        if bias:
+            self.bias = self.declare("bias", (outputs,), constant(0))
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
-        return rows.ops.linear(x, self.weight)
+        product = rows.ops.linear(x, self.weight)
+        return product + self.bias if self.has_bias else product
 
 
 class RelaxedLinear(Linear):
     """W + B_r A_r at loop r. All loops' factors are stacked and a mask picks each row's, so rows may mix loops."""
 
-    def __init__(self, inputs: int, outputs: int, loops: int, rank: int) -> None:
-        super().__init__(inputs, outputs)
-        self.loops, self.rank = loops, rank
+    def __init__(self, inputs: int, outputs: int, loops: int, rank: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias=bias)
+        self.loops = loops
+        self.rank = rank
         self.lora_a = Linear(inputs, loops * rank)
         self.lora_b = Linear(loops * rank, outputs, constant(0))
 
@@ -83,21 +98,24 @@ class Norm(Part):
         return rows.ops.rms_norm(x, gain, self.eps)
 
 
-@dataclass(frozen=True)
-class Layers:
-    """Makes a stage's linear maps and norms."""
+def count_parameters(module: nn.Module) -> Count:
+    """A row is taken to be multiplied by each matrix once."""
+    count = Count()
+    for name, parameter in module.named_parameters():
+        path, _, attribute = name.rpartition(".")
+        part = module.get_submodule(path)
+        if not isinstance(part, Part) or attribute not in part.matrices:
+            count += Count(others=parameter.numel())
+        elif part.precise:
+            count += Count(precise=parameter.numel())
+        else:
+            count += Count(matrices=parameter.numel())
+    return count
 
-    eps: float
-    relaxed_loops: int | None = None
-    rank: int = 0
 
-    def linear(self, inputs: int, outputs: int) -> Linear:
-        if self.relaxed_loops:
-            return RelaxedLinear(inputs, outputs, self.relaxed_loops, self.rank)
-        return Linear(inputs, outputs)
-
-    def norm(self, width: int) -> Norm:
-        return Norm(width, self.eps, self.relaxed_loops)
+def numbers_kept(module: nn.Module) -> int:
+    """An estimate of what a row keeps for the backward pass: each linear map's input and output."""
+    return sum(sum(part.weight.shape) for part in module.modules() if isinstance(part, Linear))
 
 
 def split(x: Tensor, at: int) -> tuple[Tensor, ...]:

@@ -16,27 +16,24 @@ def _wide(x: Tensor) -> Tensor:
     return x.float() if x.is_mps else x.double()  # MPS has no float64
 
 
-def _entropy(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
+def entropy_change(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
     entropy = torch.special.entr(logits.softmax(-1)).sum(-1)
     return (entropy - (math.inf if before is None else before)).abs() < cutoff, entropy
 
 
-def _kl(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
+def divergence(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
     now = _wide(logits).log_softmax(-1)  # the cutoffs lie near float32's rounding of this sum
     before = torch.full_like(now, -math.log(now.shape[-1])) if before is None else before
     return (before.exp() * (before - now)).sum(-1).clamp(min=0) < cutoff, now
 
 
-def _min_p_kl(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
+def min_p_divergence(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
     probabilities = _wide(logits).softmax(-1)
     unlikely = probabilities < 0.1 * probabilities.amax(-1, keepdim=True)
-    return _kl(probabilities.masked_fill(unlikely, 1 / logits.shape[-1]).log(), before, cutoff)
+    return divergence(probabilities.masked_fill(unlikely, 1 / logits.shape[-1]).log(), before, cutoff)
 
 
-def _stable_argmax(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
+def stable_argmax(logits: Tensor, before: Tensor | None, cutoff: float) -> tuple[Tensor, Tensor]:
     token = logits.argmax(-1)
     steady = torch.zeros_like(token) if before is None else (before[..., 1] + 1) * (before[..., 0] == token)
     return steady >= cutoff, torch.stack([token, steady], -1)
-
-
-LOGIT_RULES: dict[str, LogitRule] = {"entropy": _entropy, "kl": _kl, "minp-kl": _min_p_kl, "argmax": _stable_argmax}

@@ -3,17 +3,18 @@
 import torch
 from torch import Tensor
 
-from looplm.model.layers import Layers, Linear, Part, fan_in
+from looplm.model.layers import Linear, Part, fan_in
 from looplm.model.rows import Rows
-from looplm.spec import ModelSpec, axes
+from looplm.spec import axes
+from looplm.spec.site import Site
 
 
 class Dense(Part):
-    def __init__(self, width: int, mlp: axes.Dense, layers: Layers) -> None:
+    def __init__(self, spec: axes.Dense, site: Site) -> None:
         super().__init__()
-        self.gated = mlp.kind == "swiglu"
-        self.up = layers.linear(width, 2 * mlp.width if self.gated else mlp.width)  # a gate's rows come first
-        self.down = layers.linear(mlp.width, width)
+        self.gated = spec.gated
+        self.up = site.linear(site.width, spec.up_width, spec.bias)  # a gate's rows come first
+        self.down = site.linear(spec.width, site.width, spec.bias)
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         up = self.up(x, rows)
@@ -23,12 +24,15 @@ class Dense(Part):
 class Experts(Part):
     matrices = ("up", "down")
 
-    def __init__(self, width: int, mlp: axes.Experts) -> None:
+    def __init__(self, spec: axes.Experts, site: Site) -> None:
         super().__init__()
-        self.spec = mlp
-        self.router = Linear(width, mlp.count, precise=True)
-        self.up = self.declare("up", (mlp.count, 2 * mlp.width, width), fan_in(width))
-        self.down = self.declare("down", (mlp.count, width, mlp.width), fan_in(mlp.width))
+        self.spec = spec
+        self.router = Linear(site.width, spec.count, precise=True)
+        self.up = self.declare("up", (spec.count, 2 * spec.width, site.width), fan_in(site.width))
+        self.down = self.declare("down", (spec.count, site.width, spec.width), fan_in(spec.width))
+
+    def output_weights(self) -> list[Tensor]:
+        return [self.down]
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         scores = self.router(x, rows)
@@ -45,9 +49,7 @@ def balance_loss(scores: Tensor, top_k: int, real: Tensor | None) -> Tensor:
     probabilities = scores.float().softmax(-1)
     picks = torch.zeros_like(probabilities).scatter(-1, probabilities.topk(top_k).indices, 1 / top_k)
     counted = torch.ones_like(picks[..., :1]) if real is None else real.unsqueeze(-1)
-    shares, means = ((x * counted).sum(-2) / counted.sum(-2).clamp(min=1) for x in (picks, probabilities))
+    tokens = counted.sum(-2).clamp(min=1)
+    shares = (picks * counted).sum(-2) / tokens
+    means = (probabilities * counted).sum(-2) / tokens
     return scores.shape[-1] * (shares * means).sum(-1)
-
-
-def make_mlp(spec: ModelSpec, layers: Layers) -> Part:
-    return Experts(spec.width, spec.mlp) if isinstance(spec.mlp, axes.Experts) else Dense(spec.width, spec.mlp, layers)

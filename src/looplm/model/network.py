@@ -1,18 +1,20 @@
 """The whole model: embedding, stages and head."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from looplm.model.forward import Output, Run
+from looplm.model.forward import Output, Readout, Run
 from looplm.model.layers import Linear, Norm, Part, fan_in
-from looplm.model.logit_rules import LOGIT_RULES
 from looplm.model.noise import position_key, state_noise
 from looplm.model.rows import Rows
 from looplm.model.stage import Stage
+from looplm.ops import reference
+from looplm.ops.interface import Ops
 from looplm.spec import ModelSpec
+from looplm.spec.choice import MAX_LOOPS
 from looplm.util.errors import LooplmError
 
 
@@ -23,23 +25,25 @@ class Network(Part):
         super().__init__()
         self.spec = spec
         self.embedding = self.declare("embedding", (spec.vocab_size, spec.width), fan_in(spec.width))
-        if spec.positions.kind == "learned":
+        if spec.positions.has_table:
             self.positions = self.declare("positions", (spec.context, spec.width), fan_in(spec.width))
-        # Where the last loop ends in a norm, that is the final norm.
-        self.norm = None if spec.carry.kind == "norm" and not spec.shape.coda else Norm(spec.width, spec.norm_eps)
+        self.norm = None if spec.ends_in_norm else Norm(spec.width, spec.norm_eps)
         self.stages = nn.ModuleList(Stage(spec, stage, self.norm) for stage in spec.stages)
         self.head = Linear(spec.width, spec.vocab_size)
         if spec.tied_head:
             self.head.weight = self.embedding
-        self.logit_rule = LOGIT_RULES.get(spec.halting.kind)
+        self.logit_rule = spec.halting.logit_rule()
 
     def places(self) -> Iterator[tuple[str, Part, str]]:
         """(name, owner, attribute) for each use of a parameter. A tied one has the same name at each."""
         names = {id(parameter): name for name, parameter in self.named_parameters()}
         uses = [(part, *entry) for part in self.modules() for entry in part.named_parameters(recurse=False)]
         for part, attribute, parameter in uses:
-            assert isinstance(part, Part)
-            yield names[id(parameter)], part, attribute
+            name = names[id(parameter)]
+            if not isinstance(part, Part):
+                advice = "make it with `site.linear`, `site.norm` or a Part's `declare`"
+                raise LooplmError(f"the parameter {name} belongs to a {type(part).__name__}, not a Part; {advice}")
+            yield name, part, attribute
 
     def assign(self, value: Callable[[str], Tensor]) -> None:
         """Set each parameter to value(name), keeping ties."""
@@ -53,14 +57,16 @@ class Network(Part):
         self.assign(lambda name: torch.empty(self.get_parameter(name).shape))
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(seed)
-            for _, part, attribute in self.places():
+            for name, part, attribute in self.places():
+                if attribute not in part.initializers:
+                    raise LooplmError(f"the parameter {name} has no initializer; make it with `declare`")
                 part.initializers[attribute](getattr(part, attribute))
 
     def embed(self, tokens: Tensor, rows: Rows) -> Tensor:
         x = rows.ops.lookup(self.embedding, tokens)
         if self.spec.embed_scale != 1:
             x = x * self.spec.embed_scale
-        return x + rows.ops.lookup(self.positions, rows.position) if self.spec.positions.kind == "learned" else x
+        return x + rows.ops.lookup(self.positions, rows.position) if self.spec.positions.has_table else x
 
     def normed(self, x: Tensor, rows: Rows) -> Tensor:
         return self.norm(x, rows) if self.norm else x
@@ -87,14 +93,48 @@ class Network(Part):
         or in training a fresh draw.
         """
         self._check(input_ids, initial_state, attention_mask=attention_mask, positions=positions)
-        depth = self.spec.checked_loops(loops)
-        run = Run(self, input_ids, attention_mask, depth, exit_threshold, keep_states, positions)
-        x = self.embed(input_ids.long(), run.rows[0])
-        noise = self._noise(x, run.rows[0].position, seed) if initial_state is None else initial_state.to(x)
-        return run.through_stages(x, noise)
+        run = Run(self, input_ids, attention_mask, self.spec.checked_loops(loops), exit_threshold, positions=positions)
+        x = run.embed()
+        noise = self._noise(x, run.layout.position, seed) if initial_state is None else initial_state.to(x)
+        states = []
+        for readout in run.readouts(x, noise):
+            if keep_states:
+                states.append(readout.state)
+        logits = readout.logits()
+        balance = torch.stack(run.balance_losses).mean() if run.balance_losses else None
+        return Output(logits, readout.loops, run.exit_weights(), balance, states)
+
+    def readouts(
+        self,
+        input_ids: Tensor,
+        depths: Iterable[int],
+        *,
+        exit_threshold: float | None = None,
+        seed: int | None = None,
+        ops: Ops = reference,
+    ) -> Iterator[Readout]:
+        """What `forward` gives at each of `depths`, in rising order, on the model's device.
+
+        They come from one pass, which goes on only as each is asked for. In sequence order each takes its own.
+        """
+        self._check(input_ids, None)
+        wanted = sorted(set(depths))
+        if not wanted or not all(isinstance(depth, int) and 1 <= depth <= MAX_LOOPS for depth in wanted):
+            raise LooplmError(f"depths must be whole numbers from 1 to {MAX_LOOPS}, not {wanted!r:.60}")
+        passes = [wanted] if self.spec.shape.order == "cycle" else [[depth] for depth in wanted]
+        for waiting in passes:
+            run = Run(self, input_ids.to(self.embedding.device), None, waiting[-1], exit_threshold, ops=ops)
+            x = run.embed()
+            for readout in run.readouts(x, self._noise(x, run.layout.position, seed)):
+                if readout.depth == waiting[0]:
+                    waiting.pop(0)
+                    yield readout
+            for _ in waiting:  # every token has left, so a deeper run would give the same
+                yield readout
 
     def _noise(self, x: Tensor, position: Tensor, seed: int | None) -> Tensor:
-        if not (std := self.spec.state_std):
+        std = self.spec.state_std
+        if not std:
             return x.new_zeros(()).expand_as(x)
         if seed is None and self.training:
             return std * nn.init.trunc_normal_(torch.empty_like(x), a=-3, b=3)

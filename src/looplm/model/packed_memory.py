@@ -1,9 +1,10 @@
 """`Memory` for whole sequences at once, [batch, position, ...], one loop after another.
 
-Each visit has a memory of its own, made from what the visit before it left. So a visit can be recomputed.
+Each pass through a stage has a memory of its own, made from what the pass before it left. So it can be recomputed.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from looplm.ops import reference
 from looplm.spec import StageSpec
-from looplm.spec.axes import OVERWRITING_KV, Attention, PlainKv
+from looplm.spec.axes.kv import PerLoopKv
 from looplm.spec.cache import Store, stores
+from looplm.util.errors import LooplmError
 
-type Entries = dict[int, tuple[Tensor, Tensor]]  # block -> the keys and values that a later loop may read
+type Entries = dict[int, tuple[Tensor, Tensor]]  # visit -> the keys and values that a later loop may read
 type Attend = Callable[[Tensor, Tensor, Tensor, int, Tensor | None], Tensor]
 
 _FORGET = -20.0  # a log decay that leaves less of a state than float32 resolves
@@ -24,7 +26,9 @@ class Layout:
     """Where the tokens stand. `real` is False at padding, and `document` numbers the texts that share a row."""
 
     def __init__(self, position: Tensor, real: Tensor | None = None, document: Tensor | None = None) -> None:
-        self.position, self.real, self.document = position, real, document
+        self.position = position
+        self.real = real
+        self.document = document
         self._visible: dict[int | None, Tensor | None] = {}
 
     def visible(self, window: int | None, present: Tensor | None) -> Tensor | None:
@@ -48,33 +52,42 @@ class Layout:
         return visible if present is None else visible & present.unsqueeze(-2) | itself  # no softmax over nothing
 
 
-class BlockMemory:
-    """One block's part of a visit. It holds no block or loop number, so one compiled graph serves them all."""
+class VisitMemory:
+    """One visit's part of a pass. It holds no block or loop number, so one compiled graph serves them all."""
 
-    def __init__(self, visit: PackedMemory, block: int, own: dict[bool, Store]) -> None:
-        layout, mixer, store = visit.layout, visit.stage.mixers[block], own[False]
-        self.active, self.document, self.kernel = visit.active, layout.document, visit.kernel
-        self.head_dim, self.earlier, self.writes = mixer.head_dim, visit.earlier.get(block), store.writes(visit.loop)
-        self.keeps = store.fills_holes and (visit.exits or not store.writes(visit.loop + 1))
+    def __init__(self, whole: PackedMemory, visit: int, own: dict[bool, Store]) -> None:
+        """`own` has the visit's stores, by whether they are local."""
+        layout = whole.layout
+        store = own[False]
+        self.active = whole.active
+        self.document = layout.document
+        self.kernel = whole.kernel
+        self.head_dim = store.head_dim
+        self.earlier = whole.earlier.get(visit)
+        self.writes = store.writes(whole.loop)
+        self.keeps = store.fills_holes and (whole.exits or not store.writes(whole.loop + 1))
         self.entry: tuple[Tensor, Tensor] | None = None
         self.visible = {
-            local: layout.visible(each.window, layout.real if each.fills_holes else visit.active)
+            local: layout.visible(each.window, layout.real if each.fills_holes else whole.active)
             for local, each in own.items()
-            if isinstance(mixer, Attention) and each.track(visit.loop) is not None
+            if each.kv and each.track(whole.loop) is not None
         }
 
-    def attend(self, block: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
+    def attend(self, visit: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
         if local not in self.visible:
+            if not local:
+                raise LooplmError("a mixer calls rows.attend, but its cache method does not return KeysAndValues")
             return torch.zeros_like(q)
         if not local:
             if self.earlier is not None and not self.writes:
                 k, v = self.earlier
             elif self.earlier is not None and self.active is not None:
-                k, v = (new.where(self.active[..., None], old) for new, old in zip((k, v), self.earlier, strict=True))
+                k = k.where(self.active[..., None], self.earlier[0])
+                v = v.where(self.active[..., None], self.earlier[1])
             self.entry = (k, v) if self.keeps else None
         return self.kernel(q, k.to(q.dtype), v.to(q.dtype), self.head_dim, self.visible[local])
 
-    def recur(self, block: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
+    def recur(self, visit: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
         if self.active is None:
             return _delta_rule(qkv, taps, strength, log_decay, self.document)
         order = _marked_first(self.active)  # so the recurrence passes over the other rows
@@ -95,25 +108,30 @@ class PackedMemory:
         kernel: Attend = reference.attend,
     ) -> None:
         """`active` marks the rows that run this loop, or is None for all. `exits` says whether any may leave early."""
-        if stage.kv.kind in OVERWRITING_KV:  # overwriting is defined token by token, so only the engine does it
-            stage = StageSpec(stage.mixers, kv=PlainKv())
-        self.stage, self.layout, self.loop, self.active = stage, layout, loop, active
-        self.earlier, self.exits, self.kernel = earlier, exits, kernel
+        if stage.kv.overwrites:  # overwriting is defined token by token, so only the engine does it
+            stage = replace(stage, kv=PerLoopKv())
+        self.layout = layout
+        self.loop = loop
+        self.active = active
+        self.earlier = earlier
+        self.exits = exits
+        self.kernel = kernel
         found = stores(stage)
-        self.blocks = [
-            BlockMemory(self, block, {store.local: store for store in found if block in store.sizes})
-            for block in range(len(stage.mixers))
+        self.visits = [
+            VisitMemory(self, visit, {store.local: store for store in found if visit in store.sizes})
+            for visit in range(len(stage.order))
         ]
+        self.blocks = self.visits
 
     @property
     def entries(self) -> Entries:
-        return {block: memory.entry for block, memory in enumerate(self.blocks) if memory.entry is not None}
+        return {visit: memory.entry for visit, memory in enumerate(self.visits) if memory.entry is not None}
 
-    def attend(self, block: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
-        return self.blocks[block].attend(block, q, k, v, local)
+    def attend(self, visit: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
+        return self.visits[visit].attend(visit, q, k, v, local)
 
-    def recur(self, block: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
-        return self.blocks[block].recur(block, qkv, taps, strength, log_decay)
+    def recur(self, visit: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
+        return self.visits[visit].recur(visit, qkv, taps, strength, log_decay)
 
     def previous(self, hidden: Tensor) -> Tensor:
         if self.layout.real is None:

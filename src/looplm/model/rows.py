@@ -13,8 +13,8 @@ type State = dict[str, Tensor]  # what a row carries from loop to loop; "hidden"
 class Memory(Protocol):
     """Everything that crosses positions, for one stage. It is all that differs between training and decoding."""
 
-    def attend(self, block: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor: ...
-    def recur(self, block: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor: ...
+    def attend(self, visit: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor: ...
+    def recur(self, visit: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor: ...
     def previous(self, hidden: Tensor) -> Tensor: ...
 
 
@@ -29,5 +29,14 @@ class Rows:
     loop_limit: int  # above every entry of `loop`
     cutoff: Tensor | float  # for the halting rule
     balance_losses: list[Tensor] | None = None  # collected here, since a second visit would overwrite a module's
-    rotations: dict[int, Tensor] = field(default_factory=dict)  # by head size, shared by the blocks
+    rotations: dict[str, Tensor] = field(default_factory=dict)  # shared by the blocks that turn their heads alike
     real: Tensor | None = None  # False at padding, which routers leave out of their counts
+    visit: int = 0  # within this pass through the stage
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
+        """Causal attention, scaled by head_dim ** -0.5. The heads lie side by side in the last dimension."""
+        return self.memory.attend(self.visit, q, k, v, local)
+
+    def recur(self, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
+        """The gated delta rule, after a short filter. `strength` and `log_decay` have a channel for each head."""
+        return self.memory.recur(self.visit, qkv, taps, strength, log_decay)

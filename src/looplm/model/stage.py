@@ -1,38 +1,89 @@
 """A stage: blocks, and one pass of rows through them. It keeps nothing between calls."""
 
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import cast
+
 from torch import Tensor, nn
 
 from looplm.model.block import Block
-from looplm.model.carry import CARRIES
-from looplm.model.conditioning import add_step_code
-from looplm.model.halting import HALTINGS
+from looplm.model.carry import CarryModule
+from looplm.model.halting import HaltingModule
 from looplm.model.layers import Norm
 from looplm.model.rows import Rows, State
-from looplm.spec import ModelSpec, StageSpec
-from looplm.spec.axes import RandomStateCarry
+from looplm.spec import ModelSpec, StageSpec, axes
+from looplm.spec.axes.shape import steps
+from looplm.util.errors import LooplmError
+
+
+class InnerLoop(nn.Module):
+    def __init__(self, model: ModelSpec, spec: axes.InnerLoop) -> None:
+        super().__init__()
+        self.spec = spec
+        self.carry: CarryModule = spec.carry.build(model)
+        self.inner = nn.ModuleList(InnerLoop(model, each) for each in spec.inner)
+        self.steps = list(steps(spec.span, spec.inner))
 
 
 class Stage(nn.Module):
     def __init__(self, model: ModelSpec, spec: StageSpec, final_norm: Norm | None) -> None:
         super().__init__()
         self.spec = spec
-        self.carry = CARRIES[spec.carry.kind](model)
-        self.blocks = nn.ModuleList(Block(model, spec, index) for index in range(len(spec.mixers)))
-        self.halting = HALTINGS[spec.halting.kind](model)
-        self.output_norm = final_norm if isinstance(spec.carry, RandomStateCarry) and spec.carry.norm_output else None
+        self.carry: CarryModule = spec.carry.build(model)
+        self.blocks = nn.ModuleList(Block(model, spec, block) for block in spec.blocks)
+        self.inner = nn.ModuleList(InnerLoop(model, each) for each in spec.inner)
+        self.steps = list(steps(range(len(spec.blocks)), spec.inner))
+        self.halting: HaltingModule = spec.halting.build(model)
+        norms_output = isinstance(spec.carry, axes.RandomStateCarry) and spec.carry.norm_output
+        self.output_norm = final_norm if norms_output else None
 
     def begin(self, x: Tensor, noise: Tensor, rows: Rows) -> State:
-        return self.carry.begin(x, noise, rows) | self.halting.begin(x, rows)
+        carried = self.carry.begin(x, noise, rows)
+        halting = self.halting.begin(x, rows)
+        if both := carried.keys() & halting.keys():
+            raise LooplmError(f"the carry and the halting rule both call an entry of the state '{min(both)}'")
+        if self.spec.halting.can_exit and not self.spec.halting.reads_logits and "stop" not in halting:
+            raise LooplmError(f"halting '{self.spec.halting.kind}' must begin the state with an entry 'stop'")
+        return carried | halting
 
     def forward(self, state: State, rows: Rows) -> State:
-        hidden = self.carry.enter(state, rows)
-        if self.spec.conditioning.kind == "step-code":
-            hidden = add_step_code(hidden, rows)
-        for block in self.blocks:
-            hidden = block(hidden, rows)
-        return state | self.halting.update(state, self.carry.leave(state, hidden, rows), rows)
+        hidden = self.spec.conditioning.mark(self.carry.enter(state, rows), rows)
+        hidden, state = self._run(self, hidden, state, rows, itertools.count())
+        carried = _updated(state, self.carry.update(state, hidden, rows))
+        return _updated(carried, self.halting.update(state, carried["hidden"], rows))
 
     def finish(self, state: State, rows: Rows) -> Tensor:
         """What the next stage sees if the rows leave with this state."""
         x = self.carry.finish(self.halting.readout(state), rows)
         return self.output_norm(x, rows) if self.output_norm else x
+
+    def _run(
+        self, body: Stage | InnerLoop, hidden: Tensor, state: State, rows: Rows, visits: Iterator[int]
+    ) -> tuple[Tensor, State]:
+        """Once through the blocks and inner loops of `body`."""
+        inner = iter(body.inner)
+        for step in body.steps:
+            if isinstance(step, int):
+                hidden = self.blocks[step](hidden, replace(rows, visit=next(visits)))
+            else:
+                hidden, state = self._repeat(cast(InnerLoop, next(inner)), hidden, state, rows, visits)
+        return hidden, state
+
+    def _repeat(
+        self, loop: InnerLoop, x: Tensor, outer: State, rows: Rows, visits: Iterator[int]
+    ) -> tuple[Tensor, State]:
+        """The entries that an inner carry begins are its own. It may change the others, which outlast its loop."""
+        own = loop.carry.begin(x, x, rows)
+        state = outer | own
+        for _ in range(loop.spec.loops):
+            hidden, state = self._run(loop, loop.carry.enter(state, rows), state, rows, visits)
+            state = _updated(state, loop.carry.update(state, hidden, rows))
+        lasting = {name: value if name in own else state[name] for name, value in outer.items()}
+        return loop.carry.finish(state["hidden"], rows), lasting
+
+
+def _updated(state: State, changes: State) -> State:
+    if unknown := changes.keys() - state.keys():
+        raise LooplmError(f"a loop updates the entry '{min(unknown)}' of the state, which `begin` did not make")
+    return state | changes

@@ -29,8 +29,10 @@ def cache_bytes(
     tracks, state = _tracks(spec, loops or spec.loops, number_bytes)
     total = (2 + guesses) * state  # a token's state is written before the last one is freed
     for (window, holds_generated), size in tracks.items():
-        slots = prompt + generated * holds_generated
-        slots = (min(slots, window + in_flight) if window else slots) + guesses
+        slots = prompt + generated if holds_generated else prompt
+        if window:
+            slots = min(slots, window + in_flight)
+        slots += guesses
         total += -(-slots // PAGE_SLOTS) * PAGE_SLOTS * size
     return total
 
@@ -43,7 +45,8 @@ def kv_bytes_per_token(spec: ModelSpec, number_bytes: int = 2, loops: int | None
 @functools.lru_cache(maxsize=64)  # the engine asks at every step while a request waits
 def _tracks(spec: ModelSpec, loops: int, number_bytes: int) -> tuple[Counter[tuple[int | None, bool]], int]:
     """Bytes per token by (window, whether generated tokens take slots), and the bytes of all recurrent states."""
-    tracks, state = Counter[tuple[int | None, bool]](), 0
+    tracks = Counter[tuple[int | None, bool]]()
+    state = 0
     for stage, count in zip(spec.stages, stage_loops(spec, loops), strict=True):
         for store in stores(stage):
             size = bytes_in(store, store.size, number_bytes)

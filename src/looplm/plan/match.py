@@ -10,11 +10,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from looplm.plan.flops import training_flops, visited
-from looplm.plan.parameters import body, parameters
+from looplm.plan.flops import training_flops
+from looplm.plan.parameters import body, parameters, visited
 from looplm.plan.report import Job
 from looplm.plan.training import activation_bytes, training_bytes
-from looplm.spec import ModelSpec, axes
+from looplm.spec import ModelSpec
 from looplm.spec.untied import is_plain
 from looplm.util.errors import LooplmError
 
@@ -60,11 +60,13 @@ def match(
     """
     if reference.blocks < LOOPS or not is_plain(reference):
         raise LooplmError(f"--match starts from an unlooped model of {LOOPS} blocks or more, such as vanilla")
+    if reference.overrides:
+        raise LooplmError("--match changes the number of blocks, so it cannot keep `overrides`, which names them")
     if not 1 <= batch <= MAX_BATCH or batch % job.micro_batch:
         raise LooplmError(f"batch must be a multiple of the micro-batch of {job.micro_batch}, up to {MAX_BATCH}")
     search = _Search(_resized(reference, reference.width, reference.blocks, 1), job, batch, timer)
     unit = max(16, 1 << int(math.log2(max(1, reference.width // 16))))
-    widths = [width for step in range(-1, 5) if (width := reference.width + step * unit) >= unit]
+    widths = [width for width in range(reference.width - unit, reference.width + 5 * unit, unit) if width >= unit]
     seed = reference.blocks / LOOPS / reference.width  # blocks for each channel, once halved
     grown = [(width, round(seed * width) or 1) for width in widths if width >= reference.width]
     tried = {*shapes, *grown, *((width, search.equal_depth(width)) for width in widths)}
@@ -80,20 +82,25 @@ def match(
 
 class _Search:
     def __init__(self, reference: ModelSpec, job: Job, batch: int, timer: Timer | None) -> None:
-        self.reference, self.job, self.batch = reference, job, batch
+        self.reference = reference
+        self.job = job
+        self.batch = batch
         self.time = functools.cache(timer or self.estimate)
         self.sizes = [size for size in range(1, batch + 1) if batch % size == 0]
-        self.budget, self.target = self.memory(reference, job.micro_batch), self.time(reference, job.micro_batch)
+        self.budget = self.memory(reference, job.micro_batch)
+        self.target = self.time(reference, job.micro_batch)
 
     def memory(self, spec: ModelSpec, micro_batch: int) -> int:
         return training_bytes(spec, micro_batch, self.job.context, **self.job.step)
 
     def estimate(self, spec: ModelSpec, micro_batch: int) -> float:
         """In FLOPs: the arithmetic, and the traffic of activations and of the weights, which each micro-batch reads."""
-        job, passes = self.job, 3 + self.job.recompute
+        job = self.job
+        passes = 4 if job.recompute else 3
         arithmetic = self.batch * job.context * training_flops(spec, job.context) * passes / 3
         activations = activation_bytes(spec, self.batch, job.context, number_bytes=job.number_bytes) * passes
-        met, stored = visited(spec, spec.loops, 1), body(spec)
+        met = visited(spec, spec.loops, 1)
+        stored = body(spec)
         weights = self.batch / micro_batch * (met.multiplied + met.idle) * (passes * job.number_bytes + _GRADIENT_BYTES)
         muon = (stored.matrices + stored.idle) * _MUON_FLOPS * min(spec.width, 2 * spec.mlp.width)
         return arithmetic + muon + _FLOPS_PER_BYTE * (activations + weights)
@@ -107,7 +114,8 @@ class _Search:
     def equal_depth(self, width: int) -> int:
         """Each timing corrects the estimates near it, until they point to the depth that was just timed."""
         estimate = functools.cache(lambda blocks: self.estimate(*self.sized(width, blocks)))
-        depths, blocks = range(1, self.reference.blocks + 1), 0
+        depths = range(1, self.reference.blocks + 1)
+        blocks = 0
         goal = self.estimate(self.reference, self.job.micro_batch)
         for _ in range(_MOST_TRIES):
             above = bisect_left(depths, goal, key=estimate)
@@ -122,36 +130,31 @@ class _Search:
         return self.compared(*self.sized(width, blocks))
 
     def compared(self, spec: ModelSpec, micro_batch: int) -> Candidate:
-        reference, context, memory = self.reference, self.job.context, self.memory(spec, micro_batch)
+        reference = self.reference
+        context = self.job.context
+        memory = self.memory(spec, micro_batch)
         activations = spec.blocks * spec.width / (reference.blocks * reference.width)
         return Candidate(
-            spec,
-            micro_batch,
-            parameters(spec).total,
-            activations * spec.loops * spec.width / reference.width,
-            activations,
-            training_flops(spec, context) / training_flops(reference, context),
-            memory / self.budget,
-            self.time(spec, micro_batch) / self.target,
-            memory <= self.budget,
+            spec=spec,
+            micro_batch=micro_batch,
+            parameters=parameters(spec).total,
+            compute=activations * spec.loops * spec.width / reference.width,
+            activation_memory=activations,
+            flops=training_flops(spec, context) / training_flops(reference, context),
+            memory=memory / self.budget,
+            step_time=self.time(spec, micro_batch) / self.target,
+            fits=memory <= self.budget,
         )
 
 
 def _resized(spec: ModelSpec, width: int, blocks: int, loops: int) -> ModelSpec:
     """Heads and the MLP grow with the width. In sequence order a block and its loop are one unit of recomputation."""
     ratio = width / spec.width
-
-    def widened(mixer: axes.Mixer) -> axes.Mixer:
-        if isinstance(mixer, axes.DeltaNet):
-            return mixer.replace(heads=max(1, round(mixer.heads * ratio)))
-        groups = max(1, round(mixer.kv_heads * ratio))
-        return mixer.replace(heads=groups * max(1, round(mixer.heads * ratio / groups)), kv_heads=groups)
-
     return spec.replace(
         width=width,
         shape={"core": blocks, "order": "sequence"},
-        mixers=[widened(mixer) for mixer in spec.mixers[:blocks]],
-        mlp=spec.mlp if ratio == 1 else spec.mlp.replace(width=16 * max(1, round(spec.mlp.width * ratio / 16))),
+        mixers=[mixer.widened(ratio) for mixer in spec.mixers[:blocks]],
+        mlp=spec.mlp.widened(ratio),
         loops=loops,
         trained_loops=None,
     )

@@ -12,7 +12,7 @@ from looplm.plan.training import activation_bytes, training_bytes
 from looplm.spec import ModelSpec
 from looplm.spec.axes import Frozen, Loops, Size
 from looplm.spec.model import describe
-from looplm.spec.untied import untied
+from looplm.spec.untied import unlooped, untied
 from looplm.util.errors import LooplmError
 
 DEFAULT_CONTEXT = 4096
@@ -54,8 +54,9 @@ class Job(Frozen):
 
 def report(spec: ModelSpec, job: Job, loops: int | None = None) -> dict[str, Any]:
     loops = spec.checked_loops(loops)
-    others = {"unlooped": untied(spec, 1), "untied": untied(spec, loops)}
-    settings = {"loops": loops, "kv": spec.kv.kind, "full_context": spec.context} | job.model_dump()
+    others = {"unlooped": unlooped(spec), "untied": untied(spec, loops)}
+    settings = {"loops": loops, "kv": spec.kv.kind, "vocab_size": spec.vocab_size, "full_context": spec.context}
+    settings |= job.model_dump()
     return (
         _figures(spec, loops, job)
         | settings
@@ -65,7 +66,8 @@ def report(spec: ModelSpec, job: Job, loops: int | None = None) -> dict[str, Any
 
 
 def _figures(spec: ModelSpec, loops: int, job: Job) -> dict[str, Any]:
-    count, weights = parameters(spec), weight_bytes(spec, _BITS[job.quantize or job.dtype], _BITS[job.dtype])
+    count = parameters(spec)
+    weights = weight_bytes(spec, _BITS[job.quantize or job.dtype], _BITS[job.dtype])
     training = training_bytes(spec, job.micro_batch, job.context, loops, **job.step)
 
     def running(context: int) -> int:
@@ -105,8 +107,8 @@ def _kv_rules(spec: ModelSpec, loops: int, job: Job) -> dict[str, dict[str, int]
     """Each rule that the design allows. `active` is left out: at full depth it keeps what `per-loop` does."""
     names = ["per-loop", "shared", "shared-window", "last-loop", *(f"modulo:{n}" for n in (2, 4, 8) if n < loops)]
     rules: dict[str, Any] = {name: name for name in names}
-    if spec.kv.kind == "shared-window":
-        rules["shared-window"] = spec.kv
+    if spec.kv.kind in rules:
+        rules[spec.kv.kind] = spec.kv  # with its own settings
     found = {}
     for name, rule in rules.items():
         try:

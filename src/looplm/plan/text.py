@@ -13,11 +13,14 @@ from looplm.util.tables import table
 
 
 def report_tables(name: str, plan: dict[str, Any]) -> list[Group | str]:
-    context, full, memory = f"{plan['context']:,}", f"{plan['full_context']:,}", _bytes(plan["memory"])
+    context = f"{plan['context']:,}"
+    full = f"{plan['full_context']:,}"
+    memory = _bytes(plan["memory"])
     caches = {"kv_bytes_per_token": "per token", "cache_bytes": f"at {context} tokens"}
-    caches |= {"full_context_cache_bytes": f"at {full} tokens"} if full != context else {}
-    whole, fits = "{:,}".format, lambda value: "yes" if value else "no"
-    recomputing = ", recomputing" * plan["recompute"]
+    if full != context:
+        caches["full_context_cache_bytes"] = f"at {full} tokens"
+    whole = "{:,}".format
+    recomputing = ", recomputing" if plan["recompute"] else ""
     lines: dict[str, tuple[str, Callable[[Any], str]]] = {
         "parameters": ("Parameters", whole),
         "non_embedding_parameters": ("  without embeddings and head", whole),
@@ -28,14 +31,16 @@ def report_tables(name: str, plan: dict[str, Any]) -> list[Group | str]:
         **{key: (f"Cache {label}", _bytes) for key, label in caches.items()},
         "decoding_bytes": (f"Memory to decode {plan['sequences']} x {context}", _bytes),
         "weight_bytes": (f"  weights in {plan['quantize'] or plan['dtype']}", _bytes),
-        "decoding_fits": (f"  fits in {memory}", fits),
+        "decoding_fits": (f"  fits in {memory}", _yes_or_no),
         "longest_context": ("  longest context that fits", whole),
         "training_bytes": (f"Memory to train on {plan['micro_batch']} x {context}", _bytes),
         "activation_bytes": (f"  activations{recomputing}", _bytes),
-        "training_fits": (f"  fits in {memory}", fits),
+        "training_fits": (f"  fits in {memory}", _yes_or_no),
     }
-    models = {f"{plan['loops']} loops": plan, "unlooped": plan["unlooped"], "untied": plan["untied"]}
-    models = models if plan["loops"] > 1 else {"1 loop": plan}
+    repeats = plan["block_applications"] > plan["unlooped"]["block_applications"]
+    models = {f"{plan['loops']} loops" if plan["loops"] > 1 else "1 loop": plan}
+    if repeats:
+        models |= {"unlooped": plan["unlooped"], "untied": plan["untied"]}
     rows = [[label, *(show(each[key]) for each in models.values())] for key, (label, show) in lines.items()]
     main = table(f"{name}, in {plan['dtype']}, at a context of {context}", ["", *models], rows)
     if plan["loops"] == 1:
@@ -58,11 +63,12 @@ def _cost(rule: str, own: str) -> str:
 
 def match_tables(found: Match, measured: bool) -> list[Group | str]:
     def row(candidate: Candidate) -> list[str]:
-        spec, ratios = candidate.spec, (candidate.compute, candidate.activation_memory)
+        spec = candidate.spec
         return [
             f"{'*' if candidate is found.best else ' '} {spec.width}, {spec.blocks}, {spec.loops}",
             f"{candidate.parameters / 1e6:,.1f}M",
-            *(f"{ratio:.3f}x" for ratio in ratios),
+            f"{candidate.compute:.3f}x",
+            f"{candidate.activation_memory:.3f}x",
             f"{candidate.flops:.2f}x",
             str(candidate.micro_batch),
             f"{candidate.memory:.2f}x",
@@ -74,7 +80,8 @@ def match_tables(found: Match, measured: bool) -> list[Group | str]:
     notes = "* is the match. compute is blocks x loops x width², and activation memory blocks x width."
     if abs(found.best.step_time - 1) > 0.1:
         notes += "\nNo candidate is within 10% of the reference's time; a deeper reference allows finer steps."
-    notes += "" if measured else "\nThe estimate is for a CPU; --measure times real steps on this machine."
+    if not measured:
+        notes += "\nThe estimate is for a CPU; --measure times real steps on this machine."
     return [table(title, [*columns, "step\ntime"], map(row, [found.reference, *found.candidates])), notes]
 
 
@@ -90,15 +97,21 @@ def match_json(found: Match, measured: bool) -> dict[str, Any]:
 
 def design_file(spec: ModelSpec, settings: dict[str, Any]) -> str:
     """TOML that `looplm.build` reads as `spec`, and `looplm train` as a recipe with these settings."""
-    tables = (spec.model_dump(mode="json", exclude_none=True), settings)
-    design, training = ("".join(f"{key} = {_toml(value)}\n" for key, value in each.items()) for each in tables)
-    return f"{design}\n[train]\n{training}"
+    return f"{_table(spec.model_dump(mode='json', exclude_none=True))}\n[train]\n{_table(settings)}"
+
+
+def _table(fields: dict[str, Any]) -> str:
+    return "".join(f"{key} = {_toml(value)}\n" for key, value in fields.items())
 
 
 def _toml(value: Any) -> str:
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{key} = {_toml(each)}" for key, each in value.items()) + " }"
     return f"[{', '.join(map(_toml, value))}]" if isinstance(value, list) else json.dumps(value)
+
+
+def _yes_or_no(value: bool) -> str:
+    return "yes" if value else "no"
 
 
 def _bytes(size: int) -> str:

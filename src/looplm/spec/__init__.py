@@ -1,7 +1,8 @@
-"""What a model is. Nothing here imports torch."""
+"""What a model is. Nothing here imports torch until a module is built."""
 
 from looplm.spec.design import design
-from looplm.spec.model import ModelSpec, StageSpec
+from looplm.spec.model import ModelSpec
 from looplm.spec.presets import PRESETS, preset
+from looplm.spec.stage import BlockSpec, StageSpec
 
-__all__ = ["PRESETS", "ModelSpec", "StageSpec", "design", "preset"]
+__all__ = ["PRESETS", "BlockSpec", "ModelSpec", "StageSpec", "design", "preset"]

@@ -1,17 +1,22 @@
-"""What each visit keeps of a token, and where: the map from (stage, block, loop) to cache slots."""
+"""What each visit keeps of a token, and where: the map from (stage, visit, loop) to cache slots.
+
+A visit is numbered by its place in one pass through the stage. Without inner loops, that is its block's number.
+"""
 
 from dataclasses import dataclass
 from itertools import accumulate
 
-from looplm.spec.axes import SHARING_KV, Attention, DeltaNet, Kv, ModuloKv, SharedWindowKv
-from looplm.spec.model import ModelSpec, StageSpec
+from looplm.spec.axes import Kv
+from looplm.spec.axes.mixers import RecurrentState
+from looplm.spec.model import ModelSpec
+from looplm.spec.stage import StageSpec
 
 
 @dataclass(frozen=True, eq=False)
 class Store:
-    """Blocks of one stage that keep the same things for equally long. One slot serves them all, for one loop."""
+    """Visits of one stage that keep the same things for equally long. One slot serves them all, for one loop."""
 
-    sizes: dict[int, int]  # block -> numbers in a slot
+    sizes: dict[int, int]  # visit -> numbers in a slot
     kv: Kv | None = None  # None for recurrent states, which stand for all tokens so far
     window: int | None = None
     local: bool = False  # the private window of the loops after the first
@@ -21,54 +26,58 @@ class Store:
     def size(self) -> int:
         return sum(self.sizes.values())
 
-    def offset(self, block: int) -> int:
-        return dict(zip(self.sizes, accumulate(self.sizes.values(), initial=0), strict=False))[block]
+    def offset(self, visit: int) -> int:
+        return dict(zip(self.sizes, accumulate(self.sizes.values(), initial=0), strict=False))[visit]
 
     def track(self, loop: int) -> int | None:
         """Which of a sequence's lists of slots `loop` reads, if any."""
         if self.local:
             return loop or None
-        if isinstance(self.kv, ModuloKv):
-            return loop % self.kv.slots
-        return 0 if self.kv and self.kv.kind in SHARING_KV else loop
+        return self.kv.track(loop) if self.kv else loop
 
     def writes(self, loop: int) -> bool:
-        return self.track(loop) == loop or isinstance(self.kv, ModuloKv)
+        if self.local:
+            return loop > 0
+        return self.kv is None or self.kv.writes(loop)
 
     @property
     def fills_holes(self) -> bool:
         """Whether deeper loops read the deepest entry of a token that left early. If not, they skip the token."""
-        return self.kv is not None and self.kv.kind != "active" and not self.local
+        return self.kv is not None and self.kv.fills_holes and not self.local
 
     @property
     def merges_generated(self) -> bool:
         """Whether a generated token has one slot, which each of its loops overwrites."""
-        return self.kv is not None and self.kv.kind == "last-loop"
+        return self.kv is not None and self.kv.merges_generated
 
     def tracks(self, loops: int) -> list[int]:
-        return sorted({track for loop in range(loops) if (track := self.track(loop)) is not None})
+        tracks = {self.track(loop) for loop in range(loops)}
+        return sorted(track for track in tracks if track is not None)
 
 
 def stores(stage: StageSpec) -> list[Store]:
-    groups: dict[tuple[int, int | None, bool], dict[int, int]] = {}
+    groups: dict[tuple[int, int | None, bool], dict[int, int]] = {}  # by head size, window and whether it is local
     states = {}
-    for block, mixer in enumerate(stage.mixers):
-        if isinstance(mixer, DeltaNet):
-            states[block] = mixer.heads * mixer.head_dim * (mixer.head_dim + 3 * (mixer.taps - 1))
+    for visit, block in enumerate(stage.visits):
+        kept = block.mixer.cache()
+        if isinstance(kept, RecurrentState):
+            states[visit] = kept.size
             continue
-        size = 2 * mixer.kv_heads * mixer.head_dim
-        groups.setdefault((mixer.head_dim, mixer.window, False), {})[block] = size
-        if isinstance(stage.kv, SharedWindowKv):
-            groups.setdefault((mixer.head_dim, local_window(mixer, stage.kv), True), {})[block] = size
-    found = [Store(sizes, stage.kv, window, local, dim) for (dim, window, local), sizes in groups.items()]
+        groups.setdefault((kept.head_dim, kept.window, False), {})[visit] = kept.size
+        if stage.kv.local_window:
+            window = local_window(kept.window, stage.kv.local_window)
+            groups.setdefault((kept.head_dim, window, True), {})[visit] = kept.size
+    found = [Store(sizes, stage.kv, window, local, head_dim) for (head_dim, window, local), sizes in groups.items()]
     return [*found, Store(states)] if states else found
 
 
-def local_window(mixer: Attention, kv: SharedWindowKv) -> int:
-    return min(kv.window, mixer.window or kv.window)
+def local_window(of_mixer: int | None, of_rule: int) -> int:
+    return min(of_mixer or of_rule, of_rule)
 
 
 def stage_loops(spec: ModelSpec, loops: int) -> list[int]:
     """How often each stage runs for a token. A halting rule that reads logits runs the coda after every loop."""
-    stages = spec.stages
-    return [loops if stage.looped or (stage is stages[-1] and spec.halting.reads_logits) else 1 for stage in stages]
+    counts = [loops if stage.looped else 1 for stage in spec.stages]
+    if spec.halting.reads_logits:
+        counts[-1] = loops
+    return counts

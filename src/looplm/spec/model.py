@@ -1,49 +1,58 @@
 """`ModelSpec`: everything that defines a model's function."""
 
-import math
+import functools
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
-from numbers import Integral, Real
+from dataclasses import replace
+from numbers import Integral
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, ValidationError, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationError, model_validator
 
-from looplm.spec import axes
-from looplm.spec.axes import MAX_BLOCKS, MAX_LOOPS, Attention, Experts, Frozen, Loops, RandomStateCarry, Size
+from looplm.spec.axes import Carry, Conditioning, Halting, Kv, Mixer, Mlp, Positions, RandomStateCarry, Rope, Shape
+from looplm.spec.axes.mixers import KeysAndValues
+from looplm.spec.choice import MAX_LOOPS, WITH_OWN_FIELDS, Frozen, Loops, Size, one_of, unused
+from looplm.spec.site import Site
+from looplm.spec.stage import BlockSpec, Norms, StageSpec
 from looplm.util.errors import LooplmError, LooplmWarning
 
+_AnyMixer = Annotated[Mixer, one_of(Mixer), WITH_OWN_FIELDS]
+_AnyMlp = Annotated[Mlp, one_of(Mlp), WITH_OWN_FIELDS]
+_AnyPositions = Annotated[Positions, one_of(Positions), WITH_OWN_FIELDS]
 
-@dataclass(frozen=True)
-class StageSpec:
-    """A run of blocks. A stage that does not loop keeps the defaults of every loop axis."""
 
-    mixers: tuple[axes.Mixer, ...]
-    looped: bool = False
-    carry: axes.Carry = axes.PlainCarry()  # noqa: RUF009
-    conditioning: axes.Conditioning = axes.PlainConditioning()  # noqa: RUF009
-    halting: axes.Halting = axes.Halting()  # noqa: RUF009
-    kv: axes.Kv = axes.PlainKv()  # noqa: RUF009
+class Override(Frozen):
+    """Other choices for some blocks, which are counted from 0 through the prelude, the core and the coda."""
+
+    blocks: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+    mixer: _AnyMixer | None = None
+    mlp: _AnyMlp | None = None
+    norms: Norms | None = None
+    positions: _AnyPositions | None = None
+
+    def applied_to(self, block: BlockSpec) -> BlockSpec:
+        return replace(block, **{axis: choice for axis, choice in self if choice and axis != "blocks"})
 
 
 class ModelSpec(Frozen):
     vocab_size: Size
     width: Size
     context: Size
-    shape: axes.Shape
-    mixers: Annotated[tuple[axes.Mixer, ...], Field(min_length=1)]  # repeated over the stored blocks, in order
-    mlp: axes.Mlp
-    norms: axes.Norms = "before"
+    shape: Shape
+    mixers: Annotated[tuple[_AnyMixer, ...], Field(min_length=1)]  # repeated over the stored blocks, in order
+    mlp: _AnyMlp
+    norms: Norms = "before"
     norm_eps: PositiveFloat = 1e-6
-    positions: axes.Positions = axes.Rope()
+    positions: _AnyPositions = Rope()
     embed_scale: PositiveFloat = 1
     tied_head: bool = False
     loops: Loops = 1
     trained_loops: tuple[Loops, Loops] | None = None  # fewest and most; by default `loops` alone
-    carry: axes.Carry = axes.PlainCarry()
-    conditioning: axes.Conditioning = axes.PlainConditioning()
-    halting: axes.HaltingChoice = axes.Halting()
-    kv: axes.Kv = axes.PlainKv()
+    carry: Annotated[Carry, one_of(Carry), WITH_OWN_FIELDS] = StageSpec.carry
+    conditioning: Annotated[Conditioning, one_of(Conditioning), WITH_OWN_FIELDS] = StageSpec.conditioning
+    halting: Annotated[Halting, one_of(Halting), WITH_OWN_FIELDS] = StageSpec.halting
+    kv: Annotated[Kv, one_of(Kv), WITH_OWN_FIELDS] = StageSpec.kv
+    overrides: tuple[Override, ...] = Field(default=(), exclude_if=unused)  # a later one wins
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -53,49 +62,49 @@ class ModelSpec(Frozen):
 
     @model_validator(mode="after")
     def _refuse_meaningless(self) -> Self:
-        for broken, reason in self._rules():
-            if broken:
-                raise ValueError(reason)
+        for objection in self._objections():
+            raise ValueError(objection)
         return self
 
-    def _rules(self) -> Iterator[tuple[bool, str]]:
-        shape, carry, halting, kv = self.shape, self.carry.kind, self.halting.kind, self.kv.kind
-        yield self.blocks > MAX_BLOCKS, f"a model has at most {MAX_BLOCKS} blocks"
-        yield len(self.mixers) > self.blocks, f"{len(self.mixers)} mixers are listed for {self.blocks} blocks"
-        for mixer in self.mixers:
-            if isinstance(mixer, Attention):
-                yield mixer.heads % mixer.kv_heads != 0, f"{mixer.heads} heads cannot share {mixer.kv_heads} KV heads"
-                yield mixer.heads > 128 * mixer.kv_heads, "at most 128 heads can share a KV head"
-        if isinstance(self.mlp, Experts):
-            yield self.mlp.top_k > self.mlp.count, f"top_k {self.mlp.top_k} is more than the {self.mlp.count} experts"
-        yield self.conditioning.kind == "step-code" and self.width % 2 == 1, "the step code needs an even width"
-        if shape.order == "sequence":
-            why = "in sequence order each block has a loop of its own"
-            yield halting != "fixed", f"halting '{halting}' needs one loop to leave, but {why}"
-            yield carry in ("adapter", "decay", "shift"), f"carry '{carry}' needs one loop around the core, but {why}"
-        if carry == "shift":
-            why = "carry 'shift' runs all of a token's loops at once"
-            yield halting != "fixed", f"{why}, so halting '{halting}' has nothing to skip"
-            yield kv in axes.OVERWRITING_KV, f"{why}, so they cannot overwrite one slot as kv '{kv}' does"
-        if halting in ("expert-choice", "token-choice"):
-            why = f"halting '{halting}' routes and adds to the token's own state"
-            yield isinstance(self.carry, RandomStateCarry), f"{why}, but carry '{carry}' starts from noise"
-        yield halting in axes.LEARNED_RULES and self.halting.default_threshold > 1, "a halting threshold is at most 1"
-        attends = any(isinstance(mixer, Attention) for stage in self.stages if stage.looped for mixer in stage.mixers)
-        yield kv != "per-loop" and not attends, f"kv '{kv}' needs attention in the loop, and there is none"
+    def _objections(self) -> Iterator[str]:
+        """Only the first is read, so each check may rely on those before it."""
+        yield from self.shape.objections()
+        if len(self.mixers) > self.blocks:
+            yield f"{len(self.mixers)} mixers are listed for {self.blocks} blocks"
+        for override in self.overrides:
+            if max(override.blocks) >= self.blocks:
+                yield f"an override names block {max(override.blocks)}, and the blocks are 0 to {self.blocks - 1}"
+            if override.positions and override.positions.has_table:
+                yield f"positions '{override.positions.kind}' are added to the embedding, so they are for all blocks"
+        for block in dict.fromkeys(self.block_specs):
+            yield from block.mixer.objections(self)
+            yield from block.mlp.objections(self)
+            kept = block.mixer.cache()
+            if isinstance(kept, KeysAndValues):
+                yield from block.positions.objections_to_heads(kept.head_dim)
+        for choice in (self.conditioning, self.halting, self.carry, self.kv):
+            yield from choice.objections(self)
 
     @property
     def blocks(self) -> int:
         return self.shape.prelude + self.shape.core + self.shape.coda
 
     @property
+    def block_specs(self) -> tuple[BlockSpec, ...]:
+        """The choices of each stored block."""
+        usual = [BlockSpec(mixer, self.mlp, self.norms, self.positions) for mixer in self.mixers]
+        blocks = [usual[index % len(usual)] for index in range(self.blocks)]
+        for override in self.overrides:
+            for index in override.blocks:
+                blocks[index] = override.applied_to(blocks[index])
+        return tuple(blocks)
+
+    @property
     def stages(self) -> tuple[StageSpec, ...]:
-        mixers = tuple(self.mixers[index % len(self.mixers)] for index in range(self.blocks))
-        start, end = self.shape.prelude, self.blocks - self.shape.coda
-        cores = [mixers[start:end]] if self.shape.order == "cycle" else [(mixer,) for mixer in mixers[start:end]]
-        looped = [StageSpec(core, True, self.carry, self.conditioning, self.halting, self.kv) for core in cores]
-        stages = StageSpec(mixers[:start]), *looped, StageSpec(mixers[end:])
-        return tuple(stage for stage in stages if stage.mixers)
+        return _stages(self)
+
+    def site(self, stage: StageSpec, block: BlockSpec) -> Site:
+        return Site(self.width, self.norm_eps, block.positions, stage.kv, self.loops, stage.conditioning.lora_rank)
 
     @property
     def ends_in_norm(self) -> bool:
@@ -105,10 +114,7 @@ class ModelSpec(Frozen):
     @property
     def state_std(self) -> float | None:
         """The scale of the noise that the loop starts from: 0 for zeros, None where it starts from its input."""
-        if not isinstance(self.carry, RandomStateCarry):
-            return None
-        default = math.sqrt(2 / 5 / (1 if self.carry.kind == "adapter" else self.width))
-        return 0.0 if self.carry.initial_state == "zeros" else self.carry.state_std or default
+        return self.carry.noise_std(self.width) if isinstance(self.carry, RandomStateCarry) else None
 
     def with_options(self, initial_state: str | None = None, **choices: Any) -> ModelSpec:
         """A copy with the choices that are not None. A loop that starts from its input has no state to zero."""
@@ -137,24 +143,29 @@ class ModelSpec(Frozen):
         return int(loops)
 
     def cutoff(self, exit_threshold: float | None) -> float:
-        """What the halting rule compares with. A threshold that means "never" gives one that nothing reaches."""
-        kind = self.halting.kind
-        threshold = self.halting.default_threshold if exit_threshold is None else exit_threshold
-        most = 1 if kind in axes.LEARNED_RULES else math.inf
-        if not isinstance(threshold, Real) or not 0 <= threshold <= most:
-            raise LooplmError(f"exit_threshold must be a number from 0 to {most}, not {threshold!r}")
-        if kind == "fixed" and threshold != 1:
-            rules = ", ".join(axes.FREE_RULES)
-            raise LooplmError(f"this model has no exit gate, so exit_threshold needs a halting rule: one of {rules}")
-        never = threshold == 1 if kind in axes.LEARNED_RULES else kind == "argmax" and threshold == 0
-        return math.inf if never else float(threshold)
+        """What the halting rule compares with."""
+        return self.halting.cutoff(exit_threshold)
+
+
+@functools.lru_cache(maxsize=64)  # the engine asks for each request
+def _stages(spec: ModelSpec) -> tuple[StageSpec, ...]:
+    blocks = spec.block_specs
+    start = spec.shape.prelude
+    end = start + spec.shape.core
+    cores = [blocks[start:end]] if spec.shape.order == "cycle" else [(block,) for block in blocks[start:end]]
+    loop_axes = spec.carry, spec.conditioning, spec.halting, spec.kv, spec.shape.inner
+    stages = StageSpec(blocks[:start]), *(StageSpec(core, True, *loop_axes) for core in cores), StageSpec(blocks[end:])
+    return tuple(stage for stage in stages if stage.blocks)
 
 
 def describe(error: ValidationError) -> str:
     """The first complaint, on one line. An unknown key comes first: it is often the misspelling behind the rest."""
     first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-    place, message = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+    place = ".".join(map(str, first["loc"]))
     if first["type"] == "extra_forbidden":
         return f"unknown key '{place}'"
-    given = "" if isinstance(first["input"], dict | Frozen) else f", not {first['input']!r:.60}"
-    return f"{place}: {message}{given}" if place else message
+    message = first["msg"].removeprefix("Value error, ")
+    is_ours = isinstance(first.get("ctx", {}).get("error"), LooplmError)  # which names the value itself
+    if not is_ours and not isinstance(first["input"], dict | Frozen):
+        message += f", not {first['input']!r:.60}"
+    return f"{place}: {message}" if place else first["msg"].removeprefix("Value error, ")

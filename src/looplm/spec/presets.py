@@ -32,16 +32,16 @@ def preset(name: str, size: int = DEFAULT_SIZE) -> ModelSpec:
         raise LooplmError(f"unknown design {name!r}; the presets are {', '.join(PRESETS)}")
     if isinstance(size, bool) or not isinstance(size, int) or not 1 <= size <= 256:
         raise LooplmError(f"size must be a whole number from 1 to 256, not {size!r}")
-    width, head_dim = 64 * size, 32 if size < 4 else 64 if size < 16 or size % 2 else 128
+    width = 64 * size
+    head_dim = _head_dim(size)
     heads = width // head_dim
     full = {"kind": "attention", "heads": heads, "kv_heads": heads, "head_dim": head_dim}
     grouped = full | {"kv_heads": heads if heads % 2 else heads // 2}
-    gated, linear = full | {"output_gate": True}, {"kind": "deltanet", "heads": heads, "head_dim": head_dim}
-    gelu, ends, any_depth = (
-        {"kind": "gelu", "width": 4 * width},
-        max(1, size // 4),
-        {"loops": 4, "trained_loops": (1, 4)},
-    )
+    gated = full | {"output_gate": True}
+    linear = {"kind": "deltanet", "heads": heads, "head_dim": head_dim}
+    gelu = {"kind": "gelu", "width": 4 * width}
+    ends = max(1, size // 4)
+    any_depth = {"loops": 4, "trained_loops": (1, 4)}
     recurrent = {"shape": {"prelude": ends, "core": size, "coda": ends}, "tied_head": True}
     routed = {"shape": {"prelude": 1, "core": size, "coda": 1}, "loops": 3, "trained_loops": (1, 3), "kv": "active"}
     universal = any_depth | {"mlp": gelu, "norms": "after-sum", "positions": "none", "conditioning": "step-code"}
@@ -91,3 +91,9 @@ def preset(name: str, size: int = DEFAULT_SIZE) -> ModelSpec:
         "mlp": {"kind": "swiglu", "width": 32 * round(width / 12)},
     }
     return ModelSpec(**(plain | designs[name]))
+
+
+def _head_dim(size: int) -> int:
+    if size < 4:
+        return 32
+    return 64 if size < 16 or size % 2 else 128

@@ -1,14 +1,17 @@
-"""The plain transformer that does a looped model's work, with a block of its own for each visit."""
+"""The plain transformers that stand beside a looped model: with each block run once, or a block for each visit."""
 
-from looplm.spec import axes
-from looplm.spec.model import ModelSpec
+from collections import defaultdict
+
+from looplm.spec.axes import Shape
+from looplm.spec.model import ModelSpec, Override
 
 _LOOP_AXES = ("loops", "trained_loops", "carry", "conditioning", "halting", "kv")
 
 
 def is_plain(spec: ModelSpec) -> bool:
     """Whether each block runs once, with nothing of a loop about it."""
-    return spec.loops == 1 and (spec.carry.kind, spec.conditioning.kind, spec.halting.kind) == ("none", "none", "fixed")
+    once = spec.loops == 1 and not spec.shape.inner
+    return once and spec.carry.is_identity and spec.conditioning.is_identity and not spec.halting.can_exit
 
 
 def visits_in_order(spec: ModelSpec, loops: int) -> list[tuple[int, int | None]]:
@@ -16,15 +19,32 @@ def visits_in_order(spec: ModelSpec, loops: int) -> list[tuple[int, int | None]]
     visits: list[tuple[int, int | None]] = []
     first = 0
     for stage in spec.stages:
-        blocks = range(first, first := first + len(stage.mixers))
         passes: list[int | None] = [*range(loops)] if stage.looped else [None]
-        visits += [(block, loop) for loop in passes for block in blocks]
+        visits += [(first + block, loop) for loop in passes for block in stage.order]
+        first += len(stage.blocks)
     return visits
 
 
+def unlooped(spec: ModelSpec) -> ModelSpec:
+    return _plain(spec, list(range(spec.blocks)))
+
+
 def untied(spec: ModelSpec, loops: int) -> ModelSpec:
-    """With `loops` 1 it is the unlooped model. It is not validated, since it may have more blocks than we can run."""
-    mixers = tuple(spec.mixers[block % len(spec.mixers)] for block, _ in visits_in_order(spec, loops))
-    plain = {axis: ModelSpec.model_fields[axis].default for axis in _LOOP_AXES}
-    shape = axes.Shape(core=len(mixers))
-    return spec.model_copy(update=plain | {"shape": shape, "mixers": mixers[:1] if len(spec.mixers) == 1 else mixers})
+    return _plain(spec, [block for block, _ in visits_in_order(spec, loops)])
+
+
+def _plain(spec: ModelSpec, sources: list[int]) -> ModelSpec:
+    """With a copy of each block of `sources`. It is not validated, since it may have more blocks than we can run."""
+    mixers = tuple(spec.mixers[block % len(spec.mixers)] for block in sources)
+    copies = defaultdict(list)
+    for copy, block in enumerate(sources):
+        copies[block].append(copy)
+    overrides: list[Override] = [
+        override.replace(blocks=sorted(copy for block in override.blocks for copy in copies[block]))
+        for override in spec.overrides
+    ]
+    changes = {axis: ModelSpec.model_fields[axis].default for axis in _LOOP_AXES}
+    changes["shape"] = Shape(core=len(sources))
+    changes["mixers"] = spec.mixers if len(spec.mixers) == 1 else mixers
+    changes["overrides"] = tuple(overrides)
+    return spec.model_copy(update=changes)

@@ -9,7 +9,8 @@ from looplm.ops import reference
 
 WIDENED_CONTEXT = 128
 _TILES = 2  # of queries; each skips the keys that come after it
-_HIDDEN, _FLOOR = -1e30, -60.0  # below the floor, exp takes a slow path and gives denormals
+_HIDDEN = -1e30
+_FLOOR = -60.0  # below it, exp takes a slow path and gives denormals
 
 
 class _Tile(torch.autograd.Function):
@@ -20,7 +21,8 @@ class _Tile(torch.autograd.Function):
         scores = ((q @ k.mT).unflatten(2, (-1, bias.shape[-2])).float() + bias).flatten(2, 3)
         scores = scores - scores.amax(-1, keepdim=True)
         weights = scores.clamp(min=_FLOOR).exp().where(scores > _FLOOR, 0)
-        total, weights = weights.sum(-1, keepdim=True), weights.to(v.dtype)
+        total = weights.sum(-1, keepdim=True)
+        weights = weights.to(v.dtype)
         mixed = ((weights @ v) / total).to(v.dtype)
         context.save_for_backward(q, k, v, weights, total, mixed)
         return mixed
@@ -41,13 +43,15 @@ def widened_attention(q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: T
 
 def short_attention(q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None) -> Tensor:
     """As `reference.attend`, for a `visible` that hides at least the later tokens. Plain products, to be compiled."""
-    length, groups = q.shape[1], k.shape[-1] // head_dim
+    length = q.shape[1]
+    groups = k.shape[-1] // head_dim
     if visible is None:
         visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril()
     bias = torch.where(visible, 0.0, _HIDDEN).view(-1, 1, 1, length, length)
     k, v = (x.unflatten(-1, (groups, head_dim)).transpose(1, 2) for x in (k, v))
     q = (q * head_dim**-0.5).unflatten(-1, (groups, -1, head_dim)).permute(0, 2, 3, 1, 4)  # [batch, group, head, ...]
-    parts, start = [], 0
+    parts = []
+    start = 0
     for tile in q.chunk(_TILES, 3):
         end = start + tile.shape[3]
         mixed = _Tile.apply(tile.flatten(2, 3), k[:, :, :end], v[:, :, :end], bias[..., start:end, :end])

@@ -36,7 +36,8 @@ class _HeadLoss(torch.autograd.Function):
         head_slope = torch.zeros_like(head, dtype=torch.float32) if for_head else None
         step = logit_rows(len(head), on_gpu=not head.is_cpu)
         for rows in (slice(start, start + step) for start in range(0, len(hidden), step)):
-            wanted, weight = targets[rows, None].clone(), weights[rows, None]
+            wanted = targets[rows, None].clone()
+            weight = weights[rows, None]
             loss, slope = softmax(product(hidden[rows].to(head.dtype), head.T), wanted)
             losses[rows] = loss.squeeze(1)
             slope.scatter_(1, wanted, torch.expm1(-loss).to(slope.dtype))  # p - 1, exact even where p rounds to 1
@@ -45,7 +46,8 @@ class _HeadLoss(torch.autograd.Function):
             if head_slope is not None:
                 accumulate(head_slope, product(slope.T, (hidden[rows] * weight).to(head.dtype)))
         context.save_for_backward(hidden_slope, None if head_slope is None else head_slope.to(head.dtype), losses)
-        context.mark_non_differentiable(shown := losses.clone())
+        shown = losses.clone()
+        context.mark_non_differentiable(shown)
         return (losses * weights).sum(), shown
 
     @staticmethod
@@ -58,5 +60,6 @@ def head_loss(
 ) -> tuple[Tensor, Tensor]:
     """sum(weights * losses), and the losses without a gradient. `hidden` is [row, width], and `head` [vocab, width]."""
     if not torch.is_grad_enabled():
-        hidden, head = hidden.detach(), head.detach()
+        hidden = hidden.detach()
+        head = head.detach()
     return _HeadLoss.apply(hidden, head, weights.float(), targets, compiled)

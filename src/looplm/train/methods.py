@@ -1,25 +1,31 @@
-"""The published objectives. Each weighs the cross-entropy of some readouts, and adds a cost for each token."""
+"""The objectives. Each weighs the cross-entropy of some readouts, and adds a cost for each token.
+
+They are choices like a design's, so a subclass of `Objective` with a `kind` of its own can be named in a recipe.
+"""
 
 import math
 from typing import Annotated, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from looplm.model.halting import Gate
 from looplm.model.mlp import balance_loss
 from looplm.spec import ModelSpec
-from looplm.spec.axes import Frozen
+from looplm.spec.axes import halting as rules
+from looplm.spec.choice import WITH_OWN_FIELDS, Choice, one_of
 from looplm.train.unroll import Unrolled
+from looplm.util.errors import LooplmError
 
 
-class Method(Frozen):
+class Objective(Choice):
     balance: NonNegativeFloat = 0.01  # the weight of the experts' balance loss, where there are experts
 
-    haltings: ClassVar[tuple[str, ...]] = ()  # those that it can train, if not all
-    reads_every_loop: ClassVar[bool] = False
+    axis = "objective"
+    halting: ClassVar[type[rules.Halting] | None] = None  # the rule that it trains, if it needs one
+    reads_every_loop: ClassVar[bool] = False  # or the last alone
     trains_network: ClassVar[bool] = True
 
     def weights(self, run: Unrolled) -> Tensor | float:
@@ -31,22 +37,22 @@ class Method(Frozen):
         return 0.0
 
 
-class Final(Method):
+class Final(Objective):
     kind: Literal["final"] = "final"
 
 
-class PerLoop(Method):
+class PerLoop(Objective):
     kind: Literal["per-loop"] = "per-loop"
 
-    reads_every_loop: ClassVar[bool] = True
+    reads_every_loop = True
 
     def weights(self, run: Unrolled) -> float:
         return 1 / len(run.states)
 
 
-class _ExitWeighted(Method):
-    haltings: ClassVar[tuple[str, ...]] = ("gate", "ponder")
-    reads_every_loop: ClassVar[bool] = True
+class _ExitWeighted(Objective):
+    halting = rules.Gated
+    reads_every_loop = True
 
     def weights(self, run: Unrolled) -> Tensor:
         """The exit distribution. Under truncation the first loop that is read stands for those before it."""
@@ -85,51 +91,53 @@ class GateOnly(_ExitWeighted):
     margin: NonNegativeFloat = 0.005
     sharpness: PositiveFloat = 50
 
-    trains_network: ClassVar[bool] = False
+    trains_network = False
 
     def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
         gate = run.stages[run.coda - 1].halting
-        assert isinstance(gate, Gate)
+        if not isinstance(gate, Gate):
+            raise LooplmError(f"objective 'gate' needs the scores of a Gate, which {type(gate).__name__} is not")
         scores = torch.cat([gate.score(state["hidden"], run.rows[-1]) for state in run.states], -1)[..., 1:]
         go_on = torch.sigmoid(self.sharpness * ((-losses.diff(dim=-1)).clamp(min=0) - self.margin))
         return F.binary_cross_entropy_with_logits(scores, 1 - go_on, reduction="none").sum(-1) / len(run.states)
 
 
-class Act(Method):
+class Act(Objective):
     """Adaptive Computation Time: tau times the loops run, plus the remainder that the last one took."""
 
     kind: Literal["act"] = "act"
     tau: NonNegativeFloat = 0.01
 
-    haltings: ClassVar[tuple[str, ...]] = ("act",)
+    halting = rules.Act
 
     def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
         return self.tau * (run.depths + _exit_weights(run).gather(-1, run.depths.unsqueeze(-1) - 1).squeeze(-1))
 
 
-class ExpertChoice(Method):
+class ExpertChoice(Objective):
     """MoR: each router learns to tell from a token alone whether its loop will take that token, as decoding needs."""
 
     kind: Literal["expert-choice"] = "expert-choice"
     predictor: NonNegativeFloat = 0.001
 
-    haltings: ClassVar[tuple[str, ...]] = ("expert-choice",)
+    halting = rules.ExpertChoice
 
     def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
         scores = torch.cat([state["score"] for state in run.states], -1)[..., :-1]  # each is for the next loop
-        ran, depths = torch.arange(run.untracked + 1, run.loops, device=scores.device), run.depths.unsqueeze(-1)
+        ran = torch.arange(run.untracked + 1, run.loops, device=scores.device)
+        depths = run.depths.unsqueeze(-1)
         errors = F.binary_cross_entropy_with_logits(scores, (depths > ran).float(), reduction="none")
         return self.predictor * (errors * (depths >= ran)).sum(-1)
 
 
-class TokenChoice(Method):
+class TokenChoice(Objective):
     """MoR: the router is kept from sending all tokens to one depth, and its scores from growing."""
 
     kind: Literal["token-choice"] = "token-choice"
     depth_balance: NonNegativeFloat = 0.1
     z_loss: NonNegativeFloat = 1e-5
 
-    haltings: ClassVar[tuple[str, ...]] = ("token-choice",)
+    halting = rules.TokenChoice
 
     def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
         scores = run.states[-1]["scores"]
@@ -137,28 +145,17 @@ class TokenChoice(Method):
         return self.depth_balance * uneven + self.z_loss * scores.logsumexp(-1).square()
 
 
-AnyMethod = Final | PerLoop | Entropy | Ponder | GateOnly | Act | ExpertChoice | TokenChoice
-MethodChoice = Annotated[
-    AnyMethod,
-    Field(discriminator="kind"),
-    BeforeValidator(lambda value: {"kind": value} if isinstance(value, str) else value),
-]
-_BY_HALTING = {
-    "gate": Entropy,
-    "ponder": Ponder,
-    "act": Act,
-    "expert-choice": ExpertChoice,
-    "token-choice": TokenChoice,
-}
+MethodChoice = Annotated[Objective, one_of(Objective), WITH_OWN_FIELDS]
 
 
-def own_method(spec: ModelSpec) -> Method:
-    return _BY_HALTING.get(spec.halting.kind, Final)()
+def own_method(spec: ModelSpec) -> Objective:
+    return Objective.parse(spec.halting.objective)
 
 
 def _exit_weights(run: Unrolled) -> Tensor:
     shares = run.exit_weights()
-    assert shares is not None
+    if shares is None:
+        raise LooplmError("this objective needs exit probabilities, and the halting rule's state has no entry 'mass'")
     return shares
 
 

@@ -1,4 +1,4 @@
-"""Next-token prediction as an `Objective`, for training and for validation."""
+"""The loss of next-token prediction, for training and for validation."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from looplm.model.network import Network
 from looplm.model.rows import State
 from looplm.train.head_loss import head_loss
 from looplm.train.learner import Score
-from looplm.train.methods import Method
+from looplm.train.methods import Objective
 from looplm.train.unroll import Unrolled, Unrolling
 
 type Numbered = tuple[int, Batch]  # with the index of its first row in the run
@@ -19,35 +19,40 @@ type Numbered = tuple[int, Batch]  # with the index of its first row in the run
 
 @dataclass(frozen=True)
 class NextToken:
-    method: Method
+    method: Objective
     how: Unrolling
     seed: int = 0
 
     def __call__(self, model: Network, numbered: Numbered) -> Score:
-        (first_row, batch), method = numbered, self.method
-        counted, norms = batch.targets != NO_LOSS, list[Tensor]()
+        first_row, batch = numbered
+        method = self.method
+        counted = batch.targets != NO_LOSS
         places = counted.nonzero(as_tuple=True)  # the one wait for a GPU; indexing by the mask would wait each time
-
-        def watch(_: Unrolled, state: State) -> None:
-            norms.append(_norm(state, counted))
-
-        run = Unrolled(model, batch.ids, batch.positions, batch.real, self.how, watch)
+        run = Unrolled(model, batch.ids, batch.positions, batch.real, self.how)
         with torch.set_grad_enabled(method.trains_network):
-            last = run.to_head(run.coda, run.start(self.seed, first_row))
+            norms = []
+            tracked = []
+            for readout in run.start(self.seed, first_row):
+                norms.append(_norm(readout.state, counted))
+                if readout.depth > run.untracked:
+                    tracked.append(readout)
+                    run.states.append(readout.state)
+            last = tracked[-1].hidden  # first, so that the balance counts the coda's experts once
             uneven = torch.stack(run.balance_losses).mean(0).unsqueeze(-1) if run.balance_losses else None
-            readouts = [*map(run.readout, run.states[:-1]), last] if method.reads_every_loop else [last]
+            readouts = [each.hidden for each in tracked] if method.reads_every_loop else [last]
             losses = torch.zeros(*counted.shape, len(readouts), device=counted.device)
             weights = (losses + method.weights(run))[places]
-            hidden = torch.stack([readout[places] for readout in readouts], 1).flatten(0, 1)
+            hidden = torch.stack([each[places] for each in readouts], 1).flatten(0, 1)
             targets = batch.targets[places].repeat_interleave(len(readouts))
-            total, each = head_loss(hidden, model.head.weight, targets, weights.flatten(), self.how.compiled)
-            losses[places] = each.view_as(weights)
+            total, of_each = head_loss(hidden, model.head.weight, targets, weights.flatten(), self.how.compiled)
+            losses[places] = of_each.view_as(weights)
         cost = method.cost(run, losses)
         metrics = {"loss": losses[..., -1].sum(), "state_norms": torch.stack(norms)} | _exits(run, counted)
         if method.reads_every_loop:
             metrics["loop_losses"] = losses.sum((0, 1))
         if uneven is not None:
-            cost, metrics["balance_loss"] = cost + method.balance * uneven, (uneven * counted).sum()
+            cost = cost + method.balance * uneven
+            metrics["balance_loss"] = (uneven * counted).sum()
         return Score(total + (cost * counted).sum(), counted.sum(), metrics)
 
 
@@ -59,16 +64,15 @@ class Validation:
 
     def __call__(self, model: Network, numbered: Numbered) -> Score:
         first_row, batch = numbered
-        counted, norms, losses = batch.targets != NO_LOSS, list[Tensor](), list[Tensor]()
+        counted = batch.targets != NO_LOSS
         targets = batch.targets[counted]
-
-        def watch(run: Unrolled, state: State) -> None:
-            norms.append(_norm(state, counted))
-            if not run.layer_loops or len(norms) == self.loops:  # layer loops have no early readout
-                losses.append(head_loss(run.readout(state)[counted], model.head.weight, targets, targets >= 0)[0])
-
-        run = Unrolled(model, batch.ids, batch.positions, batch.real, Unrolling(self.loops), watch)
-        run.start(0, first_row)
+        run = Unrolled(model, batch.ids, batch.positions, batch.real, Unrolling(self.loops))
+        norms = []
+        losses = []
+        for readout in run.start(0, first_row):
+            norms.append(_norm(readout.state, counted))
+            if not run.layer_loops or readout.depth == self.loops:  # layer loops have no early readout
+                losses.append(head_loss(readout.hidden[counted], model.head.weight, targets, targets >= 0)[0])
         metrics = {"loss": losses[-1], "loop_losses": torch.stack(losses), "state_norms": torch.stack(norms)}
         return Score(losses[-1], counted.sum(), metrics | _exits(run, counted))
 

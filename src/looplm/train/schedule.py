@@ -10,13 +10,13 @@ import numpy as np
 from looplm.model.network import Network
 from looplm.spec import ModelSpec
 from looplm.spec.axes import MAX_LOOPS
-from looplm.train.methods import Method, own_method
+from looplm.train.methods import Objective, own_method
 from looplm.train.settings import StageSettings
 from looplm.util.errors import LooplmError, LooplmWarning
 
-STEP_TOKENS, CONTEXT = 4096, 256
+STEP_TOKENS = 4096
+CONTEXT = 256
 _SIGMA = 0.5  # of the logarithm of a log-normal-Poisson depth's rate
-_DEPTHS = {"adapter": "log-normal-poisson", "decay": "poisson"}  # a loop that starts from noise is for any depth
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Schedule:
     steps: int
     batch: int
     context: int
-    objective: Method
+    objective: Objective
     loops: int
     depth: str
     max_loops: int
@@ -69,7 +69,7 @@ def filled(stage: StageSettings, spec: ModelSpec, defaults: dict[str, Any]) -> S
     """`stage` with what it leaves open taken from `defaults`, or else from the design."""
     fields = defaults | {key: getattr(stage, key) for key in stage.model_fields_set}
     loops = fields.setdefault("loops", spec.loops)
-    depth = fields.setdefault("depth", _DEPTHS.get(spec.carry.kind, "fixed"))
+    depth = fields.setdefault("depth", spec.carry.training_depth)
     fields.setdefault("max_loops", min(4 * loops, MAX_LOOPS))
     truncated = depth != "fixed" and spec.state_std is not None
     fields.setdefault("backprop_loops", min(8, max(4, loops // 2)) if truncated else MAX_LOOPS)
@@ -81,10 +81,12 @@ def filled(stage: StageSettings, spec: ModelSpec, defaults: dict[str, Any]) -> S
 def scheduled(stage: StageSettings, spec: ModelSpec) -> Schedule:
     """From a filled stage. What cannot be trained is refused."""
     schedule = Schedule(**{key: value for key, value in stage if key in Schedule.__dataclass_fields__})
-    method, truncated = schedule.objective, schedule.backprop_loops < schedule.deepest
-    kind, halting = dict(method)["kind"], spec.halting.kind
-    if method.haltings and halting not in method.haltings:
-        raise LooplmError(f"objective '{kind}' needs halting '{method.haltings[0]}', and this model has '{halting}'")
+    method = schedule.objective
+    kind = method.kind
+    truncated = schedule.backprop_loops < schedule.deepest
+    if method.halting and not isinstance(spec.halting, method.halting):
+        needed = repr(method.halting.kinds()[0])
+        raise LooplmError(f"objective '{kind}' needs halting {needed}, and this model has '{spec.halting.kind}'")
     if spec.shape.order == "sequence" and (method.reads_every_loop or truncated):
         what = "backprop_loops" if truncated else f"objective '{kind}'"
         raise LooplmError(f"{what} needs one loop around the core, but in sequence order each block has its own")
@@ -92,7 +94,7 @@ def scheduled(stage: StageSettings, spec: ModelSpec) -> Schedule:
         raise LooplmError(f"objective '{kind}' compares successive loops, so it needs at least 2")
     if schedule.warmup + schedule.decay > 1:
         raise LooplmError(f"warmup {schedule.warmup} and decay {schedule.decay} are more than the whole stage")
-    if truncated and spec.state_std is None and spec.carry.kind not in ("input", "shift"):
+    if truncated and not spec.carry.sees_input_each_loop:
         why = f"carry '{spec.carry.kind}' sees its input in the first loop alone"
         warnings.warn(f"backprop_loops leaves the embedding and any prelude untrained: {why}", LooplmWarning, 2)
     return replace(schedule, backprop_loops=min(schedule.backprop_loops, schedule.deepest))
@@ -102,10 +104,14 @@ def trained_spec(spec: ModelSpec, schedules: list[Schedule], fresh: bool) -> Mod
     """The design as it is saved: it runs at the last stage's depth, and knows the depths that it was trained at."""
     depths = [] if fresh else list(spec.trained_loops or [spec.loops])
     for each in schedules:
-        any_depth = each.depth != "fixed" or each.objective.reads_every_loop or each.objective.haltings
+        any_depth = each.depth != "fixed" or each.objective.reads_every_loop or each.objective.halting
         depths += [1 if any_depth else each.loops, each.deepest]
     moved = spec.replace(loops=schedules[-1].loops)
-    shapes = [[value.shape for value in Network(each).parameters()] for each in (spec, moved)]
-    if shapes[0] != shapes[1] or spec.conditioning.kind == "residual-scale":  # there `loops` is part of the function
+    if _depends_on_loops(moved) != _depends_on_loops(spec):
         moved = spec
     return moved.replace(trained_loops=(min(depths), max(depths)))
+
+
+def _depends_on_loops(spec: ModelSpec) -> object:
+    """All through which `loops` can be part of a model's function."""
+    return [value.shape for value in Network(spec).parameters()], spec.conditioning.branch_scale(spec)

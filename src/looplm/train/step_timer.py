@@ -37,7 +37,8 @@ def random_step(
     spec: ModelSpec, job: Job, batch: int, micro_batch: int, compiled: bool = False
 ) -> Callable[[], object]:
     """One whole update, on random tokens."""
-    ranks, dtype = _ranks(), torch.float32 if job.number_bytes == 4 else torch.bfloat16
+    ranks = _ranks()
+    dtype = torch.float32 if job.number_bytes == 4 else torch.bfloat16
     model = build(spec)
     if compiled:
         compile_blocks(model, spec.loops)
@@ -51,12 +52,14 @@ def random_step(
 
 def step_seconds(spec: ModelSpec, micro_batch: int, job: Job, batch: int) -> float:
     """The fastest of a few steps, after one to warm up: other work on the machine can only add time."""
-    needed, free = training_bytes(spec, micro_batch, job.context, **job.step), _ranks().free_memory()
+    needed = training_bytes(spec, micro_batch, job.context, **job.step)
+    free = _ranks().free_memory()
     if needed > free:
         shortage = f"needs {in_words(needed)} of memory, and {in_words(free)} is free"
         raise LooplmError(f"timing width {spec.width} with {spec.blocks} blocks {shortage}; leave out --measure")
     keep_freed_memory()
-    step, seconds = random_step(spec, job, batch, micro_batch), []
+    step = random_step(spec, job, batch, micro_batch)
+    seconds = []
     for _ in range(1 + _TIMED_STEPS):
         began = perf_counter()
         step()

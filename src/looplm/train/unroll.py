@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from looplm.model.forward import Run, Visit
+from looplm.model.forward import Readout, Run, Visit
 from looplm.model.network import Network
 from looplm.model.noise import position_key, state_noise
 from looplm.model.packed_memory import Entries
 from looplm.model.rows import State
-from looplm.plan.training import SHORT_CONTEXT
-from looplm.spec.axes import FREE_RULES
+from looplm.spec.costs import SHORT_CONTEXT
 from looplm.train.attention import WIDENED_CONTEXT, short_attention, widened_attention
 from looplm.train.products import training_ops
 
@@ -34,7 +33,8 @@ def _row_noise(key: int, like: Tensor) -> Tensor:
 
 def device_noise(key: int, like: Tensor) -> Tensor:
     """The distribution of `state_noise`, by inverting its cumulative one."""
-    edge, generator = math.erf(3 / math.sqrt(2)), torch.Generator(like.device).manual_seed(key)
+    edge = math.erf(3 / math.sqrt(2))
+    generator = torch.Generator(like.device).manual_seed(key)
     return torch.empty_like(like).uniform_(-edge, edge, generator=generator).erfinv_().mul_(math.sqrt(2))
 
 
@@ -47,39 +47,36 @@ class Unrolling:
 
 
 class Unrolled(Run):
-    """`states` has those of the loops that take gradients. `watch` is shown each loop's state, kept or not."""
+    """What an objective sees: `states` has those of the loops that take gradients, which follow `untracked` others."""
 
     def __init__(
-        self,
-        network: Network,
-        ids: Tensor,
-        positions: Tensor | None,
-        real: Tensor | None,
-        how: Unrolling,
-        watch: Callable[[Unrolled, State], None] = lambda *_: None,
+        self, network: Network, ids: Tensor, positions: Tensor | None, real: Tensor | None, how: Unrolling
     ) -> None:
-        never = 0 if network.spec.halting.kind in FREE_RULES else None  # those rules are for inference alone
-        super().__init__(network, ids, None, how.loops, never, network.training, positions)
-        self.ids, self.how, self.watch, self.rule, self.lockstep = ids, how, watch, None, True
+        halting = network.spec.halting
+        threshold = halting.never_threshold if halting.training_free else None
+        super().__init__(network, ids, None, how.loops, threshold, positions=positions, ops=training_ops())
+        self.how = how
+        self.rule = None
+        self.lockstep = True
         # Padding is a document, so it needs no mask.
-        self.rows = [replace(self.rows[0], real=real, ops=training_ops())] * len(self.stages)
+        self.rows = [replace(self.rows[0], real=real)] * len(self.stages)
         self.untracked = max(0, how.loops - (how.backprop_loops or how.loops))
         self.layer_loops = network.spec.shape.order == "sequence"
+        self.states: list[State] = []
         if ids.is_cpu and ids.shape[1] <= (SHORT_CONTEXT if how.compiled else WIDENED_CONTEXT):
             self.attend = short_attention if how.compiled else widened_attention
 
-    def start(self, seed: int, first_row: int) -> Tensor:
-        """Run to the end of the loop. A random state is keyed by the row, so that it does not depend on batching."""
-        x = self.network.embed(self.ids, self.rows[0]).float()  # the residual stream stays float32
-        noise = x.new_zeros(()).expand_as(x)
-        if std := self.network.spec.state_std:
-            keys = (position_key(seed, first_row + row, -1) for row in range(len(x)))
-            noise = std * torch.stack([_row_noise(key, x[0]) for key in keys])
-        return self.through_loops(x, noise)[0]
+    def embed(self) -> Tensor:
+        return super().embed().float()  # the residual stream stays float32
 
-    def readout(self, state: State) -> Tensor:
-        """What the head would see if the loop ended in `state`."""
-        return self.to_head(self.coda, self.stages[self.coda - 1].finish(state, self.rows[-1]))
+    def start(self, seed: int, first_row: int) -> Iterator[Readout]:
+        """A random state is keyed by the row, so that it does not depend on batching."""
+        x = self.embed()
+        std = self.network.spec.state_std
+        if not std:
+            return self.readouts(x, x.new_zeros(()).expand_as(x))
+        keys = (position_key(seed, first_row + row, -1) for row in range(len(x)))
+        return self.readouts(x, std * torch.stack([_row_noise(key, x[0]) for key in keys]))
 
     @property
     def halts(self) -> bool:
@@ -96,25 +93,20 @@ class Unrolled(Run):
         # The last loop's activations are needed at once, so dropping them would not lower the peak.
         return _recomputed(visit) if self._recomputes and not self.layer_loops and loop < self.loops - 1 else visit()
 
-    def looping(self, index: int, x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
-        if not (self._recomputes and self.layer_loops and index < self.coda - 1):
-            return super().looping(index, x, noise)
+    def all_loops(self, index: int, x: Tensor, noise: Tensor) -> Tensor:
+        if not self._recomputes:
+            return super().all_loops(index, x, noise)
 
         def all_visits(x: Tensor) -> tuple[Tensor, list[Tensor]]:
             apart = copy.copy(self)  # the recomputation must leave nothing in this run
-            apart.entries, apart.balance_losses = {}, []
-            return Run.looping(apart, index, x, noise)[0], apart.balance_losses
+            apart.entries = {}
+            apart.balance_losses = []
+            return Run.all_loops(apart, index, x, noise), apart.balance_losses
 
         x, losses = _recomputed(all_visits, x)
         self.balance_losses += losses
-        return x, None
+        return x
 
     @property
     def _recomputes(self) -> bool:
         return self.how.recompute and torch.is_grad_enabled()
-
-    def observe(self, index: int, state: State, loop: int) -> None:
-        if index == self.coda - 1:
-            self.watch(self, state)
-            if loop >= self.untracked:
-                super().observe(index, state, loop)

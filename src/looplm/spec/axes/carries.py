@@ -1,0 +1,154 @@
+"""How the state passes from one loop to the next."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from pydantic import PositiveFloat
+
+from looplm.spec.choice import Buildable
+from looplm.spec.costs import Count
+lazy from looplm.model import carry as modules
+
+if TYPE_CHECKING:
+    from looplm.spec.model import ModelSpec
+
+
+class Carry(Buildable):
+    """Its module is a `CarryModule`."""
+
+    axis = "carry"
+    is_identity: ClassVar[bool] = False  # whether a loop just starts where the last one ended
+    ends_in_norm: ClassVar[bool] = False  # whether its module's `norm` ends each loop, and may be the final norm
+    sees_input_each_loop: ClassVar[bool] = False
+    starts_from_noise: ClassVar[bool] = False
+    from_previous_position: ClassVar[bool] = False  # whether a loop continues the token before, and not this one
+    training_depth: ClassVar[str] = "fixed"  # how training draws the depth, unless it is told
+    state_copies: ClassVar[int] = 2  # that each loop keeps for the backward pass
+
+    def parameters_outside_loop(self, spec: ModelSpec) -> Count:
+        """Those of its parameters that a token meets once, on entering or leaving."""
+        return Count()
+
+    def objections(self, spec: ModelSpec) -> Iterator[str]:
+        if spec.shape.order == "sequence" and (self.starts_from_noise or self.from_previous_position):
+            why = "in sequence order each block has a loop of its own"
+            yield f"carry '{self.kind}' needs one loop around the core, but {why}"
+        if self.from_previous_position:
+            why = f"carry '{self.kind}' runs all of a token's loops at once"
+            if spec.halting.can_exit:
+                yield f"{why}, so halting '{spec.halting.kind}' has nothing to skip"
+            if spec.kv.overwrites:
+                yield f"{why}, so they cannot overwrite one slot as kv '{spec.kv.kind}' does"
+
+
+class NoCarry(Carry):
+    kind: Literal["none"] = "none"
+
+    is_identity = True
+    state_copies = 0
+
+    def build(self, spec: ModelSpec) -> modules.CarryModule:
+        return modules.CarryModule()
+
+    def parameters(self, spec: ModelSpec) -> Count:
+        return Count()
+
+
+class NormCarry(Carry):
+    kind: Literal["norm"] = "norm"
+
+    ends_in_norm = True
+
+    def build(self, spec: ModelSpec) -> modules.CarryModule:
+        return modules.NormCarry(spec)
+
+    def parameters(self, spec: ModelSpec) -> Count:
+        return Count(others=spec.width)
+
+
+class InputCarry(Carry):
+    kind: Literal["input"] = "input"
+
+    sees_input_each_loop = True
+    state_copies = 0
+
+    def build(self, spec: ModelSpec) -> modules.CarryModule:
+        return modules.InputCarry()
+
+    def parameters(self, spec: ModelSpec) -> Count:
+        return Count()
+
+
+class ShiftCarry(InputCarry):
+    kind: Literal["shift"] = "shift"  # type: ignore[assignment]
+
+    from_previous_position = True
+
+    def build(self, spec: ModelSpec) -> modules.CarryModule:
+        return modules.ShiftCarry()
+
+    def parameters(self, spec: ModelSpec) -> Count:
+        return Count()
+
+
+class GatedCarry(Carry):
+    kind: Literal["gated"] = "gated"
+
+    state_copies = 1
+
+    def build(self, spec: ModelSpec) -> modules.CarryModule:
+        return modules.GatedCarry(spec)
+
+    def parameters(self, spec: ModelSpec) -> Count:
+        return Count(others=spec.loops * spec.width)
+
+
+class RandomStateCarry(Carry):
+    """The loop refines a state that starts as noise, and sees its input afresh each time."""
+
+    state_std: PositiveFloat | None = None  # by default `usual_std`
+    initial_state: Literal["random", "zeros"] = "random"
+    norm_output: bool = False  # put the model's final norm before the coda too
+
+    starts_from_noise = True
+    sees_input_each_loop = True
+    training_depth = "poisson"  # a loop that starts from noise is for any depth
+
+    def usual_std(self, width: int) -> float:
+        return math.sqrt(2 / 5 / width)
+
+    def noise_std(self, width: int) -> float:
+        if self.initial_state == "zeros":
+            return 0.0
+        return self.state_std or self.usual_std(width)
+
+
+class AdapterCarry(RandomStateCarry):
+    kind: Literal["adapter"] = "adapter"
+
+    training_depth = "log-normal-poisson"
+
+    def usual_std(self, width: int) -> float:
+        return math.sqrt(2 / 5)
+
+    def build(self, spec: ModelSpec) -> modules.CarryModule:
+        return modules.AdapterCarry(spec)
+
+    def parameters(self, spec: ModelSpec) -> Count:
+        return Count(precise=2 * spec.width**2)
+
+
+class DecayCarry(RandomStateCarry):
+    kind: Literal["decay"] = "decay"
+
+    state_copies = 1
+
+    def build(self, spec: ModelSpec) -> modules.CarryModule:
+        return modules.DecayCarry(spec)
+
+    def parameters(self, spec: ModelSpec) -> Count:
+        return self.parameters_outside_loop(spec) + Count(others=2 * spec.width)
+
+    def parameters_outside_loop(self, spec: ModelSpec) -> Count:
+        return Count(precise=2 * spec.width**2, others=spec.width)

@@ -1,0 +1,94 @@
+"""Which keys and values a loop reads. A sequence keeps lists of slots, called tracks, and each loop has one of them."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+from looplm.spec.choice import Choice, Loops, Size
+
+if TYPE_CHECKING:
+    from looplm.spec.model import ModelSpec
+
+
+class Kv(Choice):
+    axis = "kv"
+    shared: ClassVar[bool] = False  # whether all loops read the first loop's entries
+    fills_holes: ClassVar[bool] = True  # whether deeper loops read the deepest entry of a token that left early
+    overwrites: ClassVar[bool] = False  # whether a later loop takes an earlier one's slot; only the engine does that
+    merges_generated: ClassVar[bool] = False  # whether a generated token has one slot, and a prompt token one a loop
+    one_token_at_a_time: ClassVar[bool] = False  # whether even a prompt's token must finish before the next starts
+
+    @classmethod
+    def parse(cls, value: Any) -> Self:
+        """Also reads the short form, such as modulo:4."""
+        if isinstance(value, str) and ":" in value:
+            kind, _, slots = value.partition(":")
+            value = {"kind": kind, "slots": slots}
+        return super().parse(value)
+
+    @property
+    def local_window(self) -> int | None:
+        """How many entries of its own each later loop keeps, beside the shared ones."""
+        return None
+
+    def track(self, loop: int) -> int:
+        return 0 if self.shared else loop
+
+    def writes(self, loop: int) -> bool:
+        return self.overwrites or self.track(loop) == loop
+
+    def objections(self, spec: ModelSpec) -> Iterator[str]:
+        mixers = {block.mixer for stage in spec.stages if stage.looped for block in stage.blocks}
+        attending = [mixer for mixer in mixers if not mixer.recurrent]
+        if not attending:
+            yield f"kv '{self.kind}' needs attention in the loop, and there is none"
+        for mixer in attending:
+            if self.local_window and not mixer.reads_local_window:
+                yield f"mixer '{mixer.kind}' does not read the window of kv '{self.kind}'"
+
+
+class PerLoopKv(Kv):
+    kind: Literal["per-loop"] = "per-loop"
+
+    def objections(self, spec: ModelSpec) -> Iterator[str]:
+        yield from ()
+
+
+class ActiveKv(Kv):
+    kind: Literal["active"] = "active"
+
+    fills_holes = False
+
+
+class SharedKv(Kv):
+    kind: Literal["shared"] = "shared"
+
+    shared = True
+
+
+class SharedWindowKv(Kv):
+    kind: Literal["shared-window"] = "shared-window"
+    window: Size = 64  # counts the current token
+
+    shared = True
+
+    @property
+    def local_window(self) -> int:
+        return self.window
+
+
+class LastLoopKv(Kv):
+    kind: Literal["last-loop"] = "last-loop"
+
+    overwrites = True
+    merges_generated = True
+
+
+class ModuloKv(Kv):
+    kind: Literal["modulo"] = "modulo"
+    slots: Loops
+
+    overwrites = True
+    one_token_at_a_time = True
+
+    def track(self, loop: int) -> int:
+        return loop % self.slots

@@ -1,0 +1,77 @@
+"""The part of a block that works on each token alone."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from looplm.spec.choice import Buildable, Size, unused
+from looplm.spec.costs import FLOAT_BYTES, Count, Step
+from looplm.spec.site import Site
+lazy from looplm.model import mlp as modules
+lazy from looplm.model.layers import numbers_kept
+
+if TYPE_CHECKING:
+    from looplm.spec.model import ModelSpec
+
+
+class Mlp(Buildable):
+    """Its module maps (x, rows) to as many channels."""
+
+    width: Size  # of its hidden layer
+
+    axis = "mlp"
+
+    def activation_bytes(self, site: Site, step: Step) -> int:
+        """What a token's visit keeps for the backward pass."""
+        return numbers_kept(self.build(site)) * step.number_bytes
+
+    def widened(self, ratio: float) -> Mlp:
+        """For a model that is `ratio` times as wide."""
+        return self if ratio == 1 else self.replace(width=16 * max(1, round(self.width * ratio / 16)))
+
+
+class Dense(Mlp):
+    kind: Literal["swiglu", "gelu"] = "swiglu"
+    bias: bool = Field(default=False, exclude_if=unused)
+
+    @property
+    def gated(self) -> bool:
+        return self.kind == "swiglu"
+
+    @property
+    def up_width(self) -> int:
+        return 2 * self.width if self.gated else self.width
+
+    def build(self, site: Site) -> modules.Dense:
+        return modules.Dense(self, site)
+
+    def parameters(self, site: Site) -> Count:
+        up = site.count_linear(site.width, self.up_width, self.bias)
+        return up + site.count_linear(self.width, site.width, self.bias)
+
+    def activation_bytes(self, site: Site, step: Step) -> int:
+        return 2 * self.up_width * step.number_bytes
+
+
+class Experts(Mlp):
+    kind: Literal["experts"] = "experts"
+    count: Size
+    top_k: Size
+    renormalize: bool = True
+
+    def objections(self, spec: ModelSpec) -> Iterator[str]:
+        if self.top_k > self.count:
+            yield f"top_k {self.top_k} is more than the {self.count} experts"
+
+    def build(self, site: Site) -> modules.Experts:
+        return modules.Experts(self, site)
+
+    def parameters(self, site: Site) -> Count:
+        expert = 3 * site.width * self.width
+        idle = self.count - self.top_k
+        return Count(matrices=self.top_k * expert, precise=self.count * site.width, idle=idle * expert)
+
+    def activation_bytes(self, site: Site, step: Step) -> int:
+        expert = 4 * self.width * step.number_bytes + site.width * (2 * step.number_bytes + FLOAT_BYTES)
+        return self.top_k * expert + 3 * self.count * FLOAT_BYTES

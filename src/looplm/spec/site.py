@@ -1,0 +1,37 @@
+"""What a mixer or an MLP knows of the block that it stands in."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from looplm.spec.costs import Count
+lazy from looplm.model.layers import Linear, Norm, RelaxedLinear
+
+if TYPE_CHECKING:
+    from looplm.spec.axes import Kv, Positions
+
+
+@dataclass(frozen=True)
+class Site:
+    """Linear maps and norms that are made here follow the design: under `lora`, each loop has a part of its own."""
+
+    width: int
+    norm_eps: float
+    positions: Positions
+    kv: Kv
+    loops: int
+    lora_rank: int = 0
+
+    def linear(self, inputs: int, outputs: int, bias: bool = False) -> Linear:
+        if self.lora_rank:
+            return RelaxedLinear(inputs, outputs, self.loops, self.lora_rank, bias)
+        return Linear(inputs, outputs, bias=bias)
+
+    def norm(self, width: int) -> Norm:
+        return Norm(width, self.norm_eps, self.loops if self.lora_rank else None)
+
+    def count_linear(self, inputs: int, outputs: int, bias: bool = False) -> Count:
+        factors = self.loops * self.lora_rank * (inputs + outputs)
+        return Count(matrices=inputs * outputs + factors, others=outputs if bias else 0)
+
+    def count_norm(self, width: int) -> Count:
+        return Count(others=self.loops * width if self.lora_rank else width)

@@ -1,0 +1,71 @@
+"""A design, resolved: its stages, and the choices of each of their blocks."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+from looplm.spec.axes import Carry, Conditioning, Halting, InnerLoop, Kv, Mixer, Mlp, Positions
+from looplm.spec.axes.carries import NoCarry
+from looplm.spec.axes.conditioning import NoConditioning
+from looplm.spec.axes.halting import Fixed
+from looplm.spec.axes.kv import PerLoopKv
+from looplm.spec.axes.shape import visit_order
+
+# Where a block's norms stand. With f the mixer or the MLP:
+Norms = Literal[
+    "before",  # x + f(N x)
+    "around-branch",  # x + N f(N x)
+    "around-sum",  # N(x + f(N x))
+    "after-branch",  # x + N f(x)
+    "after-sum",  # N(x + f(x))
+]
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    mixer: Mixer
+    mlp: Mlp
+    norms: Norms
+    positions: Positions
+
+    @property
+    def norms_input(self) -> bool:
+        return not self.norms.startswith("after")
+
+    @property
+    def norms_branch(self) -> bool:
+        return self.norms.endswith("branch")
+
+    @property
+    def norms_sum(self) -> bool:
+        return self.norms.endswith("sum")
+
+    @property
+    def norm_count(self) -> int:
+        return 4 if self.norms.startswith("around") else 2
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    """A run of blocks. A stage that does not loop keeps the defaults of every loop axis."""
+
+    blocks: tuple[BlockSpec, ...]
+    looped: bool = False
+    carry: Carry = NoCarry()  # noqa: RUF009
+    conditioning: Conditioning = NoConditioning()  # noqa: RUF009
+    halting: Halting = Fixed()  # noqa: RUF009
+    kv: Kv = PerLoopKv()  # noqa: RUF009
+    inner: tuple[InnerLoop, ...] = ()
+
+    @property
+    def mixers(self) -> tuple[Mixer, ...]:
+        return tuple(block.mixer for block in self.blocks)
+
+    @functools.cached_property
+    def order(self) -> tuple[int, ...]:
+        """The block of each visit in one pass. Only inner loops visit a block twice."""
+        return tuple(visit_order(range(len(self.blocks)), self.inner))
+
+    @property
+    def visits(self) -> list[BlockSpec]:
+        return [self.blocks[block] for block in self.order]
