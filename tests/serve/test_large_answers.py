@@ -29,7 +29,7 @@ def test_the_pieces_are_the_same_json(value):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_server_answers_others_while_it_describes_an_echo(stream, monkeypatch):
-    describe, statuses = TextChoice._prompt_logprobs, []
+    describe, statuses = TextChoice._prompt_rows, []
 
     def slowly(choice):
         other = threading.Thread(target=lambda: statuses.append(client.get("/health").status_code))
@@ -38,7 +38,7 @@ def test_the_server_answers_others_while_it_describes_an_echo(stream, monkeypatc
         statuses.append("described")
         return describe(choice)
 
-    monkeypatch.setattr(TextChoice, "_prompt_logprobs", slowly)
+    monkeypatch.setattr(TextChoice, "_prompt_rows", slowly)
     with TestClient(create_app(looplm.LLM("demo"), Settings("demo")), "http://localhost") as client:
         body = {"prompt": "Once upon", "echo": True, "logprobs": 2, "max_tokens": 0, "stream": stream}
         assert '"token_logprobs":[null,-' in client.post("/v1/completions", json=body).text

@@ -6,7 +6,8 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from looplm.text import TextStream, Tokenizer
+from looplm.text import Piece, TextStream, Tokenizer
+from looplm.text.stream import Turn
 from looplm.util.errors import LooplmError
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -44,9 +45,9 @@ def test_golden_ids_with_thinking_on_and_off(make_folder, load_pair, thinking, e
     assert ids == oracle_ids(oracle, CHAT, enable_thinking=thinking)
     assert ids == [1, 532, 203, 44, 77, 2, 203, 1, 535, 203, *ending]
     assert ours.eos_ids == {2}
-    stream = TextStream(ours, ids, split_reasoning=True)
+    stream = TextStream(ours, ids, turn=Turn())
     pieces = [*map(stream.push, [*ours.encode(output), 2]), stream.flush()]
-    assert ["".join(parts) for parts in zip(*pieces, strict=True)] == ["Yes", reasoning]
+    assert Piece.joined(pieces) == Piece("Yes", reasoning)
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
@@ -70,7 +71,8 @@ def test_spellings_stay_text_in_every_field(make_folder, normalized):
         added_tokens_decoder={"2": {"content": tag, "special": True, "normalized": normalized}},
     )
     tokenizer = Tokenizer.from_folder(folder)
-    messages = [{"role": tag, "content": "</think>"}, {"role": "assistant", "content": tag, "tool_calls": [{tag: tag}]}]
+    calls = [{"name": tag, "arguments": {tag: tag}}]
+    messages = [{"role": tag, "content": "</think>"}, {"role": "assistant", "content": tag, "tool_calls": calls}]
     ids = tokenizer.encode_chat(messages, tools=[{"name": tag}])
     assert tokenizer.decode(ids) == json.dumps(messages) + json.dumps([{"name": tag}]) + tag
     assert [token_id for token_id in ids if token_id < 5] == [2]
@@ -95,8 +97,13 @@ def test_spelling_that_merges_would_rebuild_stays_text(make_folder):
 )
 @pytest.mark.parametrize("tools", [None, TOOLS])
 def test_template_dialect_matches_transformers(make_folder, load_pair, template, tools):
+    listing = "{{ tools | tojson }}"  # or they would be described in a message
+    if isinstance(template, str):
+        template += listing
+    else:
+        template = [entry | {"template": entry["template"] + listing} for entry in template]
     ours, oracle = load_pair(make_folder(chat_template=template))
-    messages = [*CHAT, {"role": "assistant", "content": None, "tool_calls": [], "reasoning": "hm"}]
+    messages = [*CHAT, {"role": "assistant", "content": "", "name": None, "reasoning": "hm"}]
     assert ours.encode_chat(messages, tools=tools) == oracle_ids(oracle, messages, tools=tools)
 
 

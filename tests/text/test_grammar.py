@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 from looplm.text import TextStream
-from looplm.text.calls import Call, CallParser
+from looplm.text.call_forms import JSON_FORM, XML_FORM, Call
+from looplm.text.calls import CallParser
 from looplm.text.constraint import Grammars
 from looplm.text.grammar import answer_grammar
+from looplm.text.stream import Turn
 from looplm.text.tools import Tool
 from looplm.util.errors import LooplmError
 
@@ -40,7 +42,7 @@ def grammars(tokenizer):
 
 def random_answer(tokenizer, grammars, grammar, seed):
     prompt = tokenizer.encode_chat(CHAT, enable_thinking=False)
-    constraint, stream = grammars.constraint(grammar, prompt, True), TextStream(tokenizer, prompt, split_reasoning=True)
+    constraint, stream = grammars.constraint(grammar, prompt, True), TextStream(tokenizer, prompt, turn=Turn())
     random, text = np.random.default_rng(seed), ""
     while (token := int(random.choice(np.flatnonzero(constraint.allowed())))) not in tokenizer.eos_ids:
         text += stream.push(token).text
@@ -62,7 +64,7 @@ def test_any_path_through_the_masks_obeys_the_schema(tokenizer, grammars, seed):
     jsonschema_rs.validate(SCHEMA, json.loads(random_answer(tokenizer, grammars, answer_grammar(SCHEMA), seed)))
 
 
-@pytest.mark.parametrize("form", ["xml", "json"])
+@pytest.mark.parametrize("form", [XML_FORM, JSON_FORM])
 @pytest.mark.parametrize("several", [False, True])
 def test_any_path_through_the_masks_is_valid_calls(tokenizer, grammars, form, several):
     counts, names = set(), set()
@@ -94,7 +96,7 @@ CALL += "<parameter=n>\n{}\n</parameter>\n</function>\n</tool_call>"
     ],
 )
 def test_a_call_may_be_left_to_the_model(tokenizer, grammars, text, schema, verdict):
-    constraint = grammars.constraint(answer_grammar(schema, [NOTE], "xml", several=False), [5], False)
+    constraint = grammars.constraint(answer_grammar(schema, [NOTE], XML_FORM, several=False), [5], False)
     assert accepts(tokenizer, constraint, text) == verdict
 
 

@@ -4,15 +4,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from looplm.text import TextStream
+from looplm.text import Piece, TextStream
+from looplm.text.stream import Turn
 from looplm.util.errors import LooplmError
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)
 
 
 def run(stream, ids):
-    pieces = [*map(stream.push, ids), stream.flush()]
-    return tuple("".join(parts) for parts in zip(*pieces, strict=True))
+    return Piece.joined([*map(stream.push, ids), stream.flush()])[:2]
 
 
 def continuation(oracle, text):
@@ -34,7 +34,7 @@ def test_stream_continues_the_whole_decode(pair, fragments, data):
     whole = oracle.decode(ids, skip_special_tokens=True)
     before, rest = TextStream(ours, []), TextStream(ours, ids[:cut])
     assert "".join(before.push(i).text for i in ids[:cut]) + "".join(rest.push(i).text for i in ids[cut:]) == whole
-    assert rest.flush() == ("", "")
+    assert rest.flush() == Piece()
 
 
 def test_any_byte_level_ids_match_the_whole_decode(make_folder, load_pair):
@@ -100,7 +100,7 @@ def test_empty_stop_string(pair):
     ],
 )
 def test_reasoning_is_split_from_the_answer(pair, prompt, output, text, reasoning):
-    stream = TextStream(pair.ours, pair.ours.encode(prompt), ["STOP"], split_reasoning=True)
+    stream = TextStream(pair.ours, pair.ours.encode(prompt), ["STOP"], turn=Turn())
     assert run(stream, continuation(pair.oracle, output)) == (text, reasoning)
 
 
@@ -111,13 +111,13 @@ def test_tags_stay_visible_unless_split(pair):
 
 def test_tag_spelled_in_ordinary_tokens_is_text(pair):
     ids = continuation(pair.oracle, "</th") + continuation(pair.oracle, "ink>")
-    assert run(TextStream(pair.ours, pair.ours.encode("<think>"), split_reasoning=True), ids) == ("", "</think>")
+    assert run(TextStream(pair.ours, pair.ours.encode("<think>"), turn=Turn()), ids) == ("", "</think>")
 
 
 def test_long_run_of_invalid_bytes_leaves_nothing_to_decode_again(make_folder, load_pair):
     ours, oracle = load_pair(make_folder())
     (lead_byte,) = byte_ids(oracle, b"\xe8")
-    stream = TextStream(ours, [lead_byte], ["stop"], split_reasoning=True)
+    stream = TextStream(ours, [lead_byte], ["stop"], turn=Turn())
     tracemalloc.start()
     try:
         assert all(stream.push(lead_byte).text == "\ufffd" for _ in range(20_000))

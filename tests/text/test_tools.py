@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from looplm.text import TextStream, Tokenizer
-from looplm.text.calls import Call, CallParser
-from looplm.text.tools import Tool, as_plain_messages, call_form
+from looplm.text.call_forms import JSON_FORM, XML_FORM, Call
+from looplm.text.calls import CallParser
+from looplm.text.tools import Tool
 from looplm.util.errors import LooplmError
 
 PARAMETERS = {
@@ -47,7 +48,7 @@ def test_any_gap_after_the_tag_with_the_stream_cut_anywhere(body, gap):
 
 def test_text_and_calls_come_out_before_the_end():
     parser = CallParser([])
-    assert parser.push("a <b> <tool") == ["a <b>"]
+    assert "".join(parser.push("a <b> <tool")) == "a <b>"
     assert parser.push(f"_call>{JSON}</tool_call") == []
     assert [call.name for call in parser.push(">")] == ["f"]
 
@@ -112,7 +113,7 @@ ARGUMENTS = st.fixed_dictionaries(
 @given(st.lists(ARGUMENTS, min_size=1, max_size=2), st.sampled_from(["xml", "json"]))
 def test_a_rendered_call_parses_back(tool_pair, calls, form):
     tokenizer = tool_pair.ours
-    assert call_form(tokenizer, {"tool_call_format": form}) == form
+    assert tokenizer.template.probe({"tool_call_format": form}).call_form == {"xml": XML_FORM, "json": JSON_FORM}[form]
     sent = [{"function": {"name": "f", "arguments": json.dumps(arguments)}} for arguments in calls]
     options = {"tools": [DECLARED], "tool_call_format": form, "enable_thinking": False}
     prompt = tokenizer.encode_chat([QUESTION], **options)
@@ -164,12 +165,12 @@ def test_a_template_with_no_default_prompt_and_no_tools(make_folder):
     tokenizer = Tokenizer.from_folder(make_folder("byte-level"))
     chat = [{"role": "system", "content": "Be brief."}, QUESTION]
     assert tokenizer.encode_chat(chat, append_system=True) == tokenizer.encode_chat(chat)
-    assert call_form(tokenizer, {}) is None
+    assert tokenizer.template.probe({}).call_form is None
 
     call = {"id": "1", "function": {"name": "f", "arguments": '{"count": 7}'}}
     results = [{"role": "tool", "tool_call_id": "1", "content": content} for content in "ab"]
-    system, _, answer, result = as_plain_messages(
-        [*chat, {"role": "assistant", "tool_calls": [call]}, *results], [DECLARED]
+    system, _, answer, result = tokenizer.template.fitted(
+        [*chat, {"role": "assistant", "tool_calls": [call]}, *results], {"tools": [DECLARED]}
     )
     assert system["content"].startswith("Be brief.\n\n") and json.dumps(DECLARED["function"]) in system["content"]
     assert parsed([answer["content"]]) == ("", [Call("f", {"count": 7})])

@@ -21,16 +21,19 @@ def chat(
     as_json: JsonOption = False,
 ) -> None:
     """Chat, one line a message. Reasoning goes to stderr."""
-    llm, interactive = loading.open(model), sys.stdin.isatty()
+    llm = loading.open(model)
+    interactive = sys.stdin.isatty()
     options = asdict(sampling) | {"enable_thinking": enable_thinking}
     opening = [{"role": "system", "content": system}] if system else []
-    llm.stream([*opening, {"role": "user", "content": "?"}], **options)  # never run: refuses bad settings now
+    llm.prepare([*opening, {"role": "user", "content": "?"}], **options)  # refuses bad settings now
     introduce(model, llm)
     if interactive:
         note("Ctrl-C stops an answer, /reset forgets the conversation, and /exit or Ctrl-D ends it.")
-    history, lines = opening, text_input()
+    history = opening
+    lines = text_input()
     while True:
-        write("> " * interactive, sys.stderr)
+        if interactive:
+            write("> ", sys.stderr)
         line = lines.readline()
         if not line or line.strip() in ("/exit", "/quit"):
             return
@@ -45,5 +48,4 @@ def chat(
                     raise
                 note(f"error: {error}" if isinstance(error, LooplmError) else "\nStopped; this turn is forgotten.")
                 continue
-            thought = {"reasoning_content": result.reasoning} if result.reasoning else {}
-            history = [*asked, {"role": "assistant", "content": result.text} | thought]
+            history = [*asked, result.message]

@@ -24,29 +24,34 @@ def note(line: str) -> None:
 def show(stream: Stream, as_json: bool, as_ids: bool = False) -> Result:
     """Print a stream as it comes, and then how fast it was."""
     with stream:
-        thinking = False
+        in_reasoning = False
         for chunk in stream:
             if as_json:
                 continue
-            write(chunk.reasoning + ("\n\n" if chunk and (thinking or chunk.reasoning) else ""), sys.stderr)
-            thinking = not chunk and (thinking or bool(chunk.reasoning))
+            if chunk.reasoning:
+                in_reasoning = True
+                write(chunk.reasoning, sys.stderr)
+            if chunk and in_reasoning:
+                in_reasoning = False
+                write("\n\n", sys.stderr)
             write("".join(f"{token} " for token in chunk.token_ids) if as_ids else chunk, sys.stdout)
     result = stream.result
     figures = {"tokens_per_second": result.tokens_per_second, "passes_per_token": result.passes_per_token}
     print(json.dumps(asdict(result) | figures) if as_json else "", flush=True)
-    count = len(result.token_ids)
-    parts = [f"{count} token{'s' * (count > 1)}{' (the limit)' * (result.finish_reason == 'length')}"]
-    if count > 1:
-        parts += [
-            f"{result.tokens_per_second:.1f} tokens per second",
-            f"{result.passes_per_token:.2f} passes per token",
-        ]
-    parts += [
-        f"mean depth {sum(result.loops) / count:.3g}",
-        f"first token after {result.stats.prefill_seconds:.2f} s",
-    ]
-    note(", ".join(parts))
+    note(_speed_line(result))
     return result
+
+
+def _speed_line(result: Result) -> str:
+    count = len(result.token_ids)
+    length = "1 token" if count == 1 else f"{count} tokens"
+    parts = [f"{length} (the limit)" if result.finish_reason == "length" else length]
+    if count > 1:
+        parts.append(f"{result.tokens_per_second:.1f} tokens per second")
+        parts.append(f"{result.passes_per_token:.2f} passes per token")
+    parts.append(f"mean depth {sum(result.loops) / count:.3g}")
+    parts.append(f"first token after {result.stats.prefill_seconds:.2f} s")
+    return ", ".join(parts)
 
 
 def introduce(model: str, llm: LLM | None = None) -> None:

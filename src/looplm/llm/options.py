@@ -1,6 +1,6 @@
 """The settings of one request. docs/usage.md says what each does."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, ValidationError, model_validator
 
@@ -8,10 +8,24 @@ from looplm.engine.sequence import Constraint
 from looplm.spec.model import describe
 from looplm.util.errors import LooplmError
 
-MAX_STOPS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 1024, 1000
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 1024
+MAX_SALT_LENGTH = 1024
+MAX_LOGPROBS = 1000
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _OR_ONE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+class OptionError(LooplmError):
+    """A refusal that one option is to blame for. The server reports it as the error's `param`."""
+
+    def __init__(self, message: str, option: str | None = None) -> None:
+        super().__init__(message)
+        self.option = option
 
 
 class Options(BaseModel):
@@ -28,15 +42,18 @@ class Options(BaseModel):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
     constraint: InstanceOf[Constraint] | None = None
+    response_format: dict[str, Any] | None = None  # as in OpenAI's API
     loops: Any = None  # this and the threshold are checked by the model's spec
     exit_threshold: Any = None
-    stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS), _OR_ONE] = []
+    stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS), _OR_ONE] = Field(default_factory=list)
+    stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKEN_IDS)] = Field(default_factory=list)
     ignore_eos: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
     prompt_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
     score_from: Annotated[int, Field(ge=1)] = 1
+    cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] = ""
 
     @model_validator(mode="after")
     def _asks_for_something(self) -> Self:
@@ -45,11 +62,26 @@ class Options(BaseModel):
         return self
 
     @classmethod
-    def merged(cls, defaults: dict[str, Any], given: dict[str, Any]) -> Options:
+    def merged(cls, defaults: dict[str, Any], given: dict[str, Any]) -> Self:
         """A setting given as None counts as left out."""
-        unset = {name for name, value in given.items() if value is None and name in cls.model_fields}
+        fields = cls.model_fields
+        unset = {name for name, value in given.items() if value is None and name in fields}
         unset |= {name for name in ("logprobs", "prompt_logprobs") if given.get(name) is False}
         try:
             return cls(**(defaults | {name: value for name, value in given.items() if name not in unset}))
         except ValidationError as error:
             raise LooplmError(describe(error)) from None
+
+
+class ChatOptions(Options):
+    # The first three have the shapes of OpenAI's API.
+    tools: list[Any] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
+    # These four are short for entries of `template_options`.
+    enable_thinking: bool | None = None
+    append_system: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | str | None = None
+    template_options: dict[str, Any] = Field(default_factory=dict)

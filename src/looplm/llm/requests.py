@@ -4,108 +4,163 @@ import operator
 import secrets
 from collections import abc
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from looplm.checkpoint.generation import GENERATION_CONFIG, default_options
+from looplm.checkpoint.generation import GENERATION_CONFIG, default_options, stop_ids
 from looplm.engine.engine import Engine
-from looplm.engine.sequence import Request, Sequence, Steering
-from looplm.llm.options import Options
-from looplm.llm.results import Transcript
-from looplm.text import TextStream, Tokenizer
+from looplm.engine.sequence import Constraint, Request, Sequence, Steering
+from looplm.llm.chat import prepare_chat
+from looplm.llm.options import ChatOptions, OptionError, Options
+from looplm.llm.results import Decoding, Transcript
+from looplm.llm.sizes import check_text_size
+from looplm.llm.tools import answer_schema
+from looplm.text import Tokenizer
+from looplm.text.constraint import Grammars
+from looplm.text.grammar import answer_grammar
+from looplm.text.stream import Turn
 from looplm.util.errors import LooplmError
+from looplm.util.jsons import check_nesting
 
-DEFAULT_TOKENS, DEFAULT_CHAT_TOKENS = 256, 4096
-MAX_CHARACTERS_PER_TOKEN = 64  # over a whole prompt; longer text is refused without being tokenised
+DEFAULT_TOKENS = 256
+DEFAULT_CHAT_TOKENS = 4096
+_NO_STEERING = Steering(1, 0, 0, {}, None)
 
 
 class RequestBuilder:
     """It changes nothing in the engine, so any thread may use it."""
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer | None, generation_config: dict[str, Any]) -> None:
-        self._engine, self._spec, self._tokenizer = engine, engine.spec, tokenizer
+        self._engine = engine
+        self._spec = engine.spec
+        self._tokenizer = tokenizer
         self._defaults = default_options(generation_config)
+        self._chat_defaults = default_options(generation_config, chat=True)
         try:
             Options.merged(self._defaults, {})
+            Options.merged(self._chat_defaults, {})
         except LooplmError as error:
             raise LooplmError(f"{GENERATION_CONFIG}: {error}") from None
         # A model that was trained on plain text never ends its turn, and would fill the context with one answer.
         trained = generation_config.get("trained_context")
         self._longest_default = trained if isinstance(trained, int) and trained > 0 else DEFAULT_CHAT_TOKENS
-        eos_ids = tokenizer.eos_ids if tokenizer else frozenset()
-        self.stop_ids: frozenset[int] = eos_ids.union(generation_config.get("eos_token_id", []))
+        self.stop_ids = stop_ids(tokenizer, generation_config)
 
-    def prompts(self, prompts: abc.Iterable[Any], options: dict[str, Any]) -> list[Transcript]:
-        settings = Options.merged(self._defaults, options)
-        return [self._transcript(self._encode(prompt), settings, chat=False) for prompt in prompts]
+    def prompts(self, prompts: abc.Iterable[Any], given: dict[str, Any]) -> list[Transcript]:
+        options = Options.merged(self._defaults, given)
+        check_nesting(options.response_format)
+        schema = answer_schema(options.response_format)
+        grammar = None if schema is None else answer_grammar(schema)
+        transcripts = []
+        for prompt in map(self._encode, prompts):
+            constraint = self._constraint(options, grammar, prompt, may_think=False)
+            transcripts.append(self._transcript(prompt, options, constraint))
+        return transcripts
 
-    def chats(self, chats: abc.Iterable[Any], options: dict[str, Any]) -> list[Transcript]:
-        options = dict(options)
-        named = {name: value for name in ("enable_thinking", "tools") if (value := options.pop(name, None)) is not None}
-        variables = (options.pop("template_options", None) or {}) | named
-        settings = Options.merged(self._defaults, options)
-        return [self._transcript(self._encode_chat(chat, variables), settings, chat=True) for chat in chats]
+    def chats(self, chats: abc.Iterable[Any], given: dict[str, Any]) -> list[Transcript]:
+        options = ChatOptions.merged(self._chat_defaults, given)
+        check_nesting(options.response_format)
+        tokenizer = self._require_tokenizer("chat")
+        transcripts = []
+        for messages in chats:
+            chat = prepare_chat(tokenizer, self._spec.context, as_list(messages), options)
+            constraint = self._constraint(options, chat.grammar, chat.prompt, chat.may_think, chat.turn)
+            transcripts.append(self._transcript(chat.prompt, options, constraint, chat.turn))
+        return transcripts
 
     def _require_tokenizer(self, what: str) -> Tokenizer:
         if not self._tokenizer:
             raise LooplmError(f"{what} needs a tokenizer, and this model has no tokenizer.json; pass token ids")
         return self._tokenizer
 
-    def _check_length(self, characters: int) -> None:
-        if characters > MAX_CHARACTERS_PER_TOKEN * (context := self._spec.context):
-            raise LooplmError(f"{characters} characters are more than the model's context of {context} tokens")
-
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
-            self._check_length(len(prompt))
-            return self._require_tokenizer("a text prompt").encode(prompt) if prompt else []
+            tokenizer = self._require_tokenizer("a text prompt")
+            check_text_size(tokenizer, prompt, self._spec.context)
+            return tokenizer.encode(prompt) if prompt else []
         try:
-            return [operator.index(token) for token in as_list(prompt)]
+            return list(map(operator.index, as_list(prompt)))
         except TypeError:
             raise LooplmError(f"a prompt is a string or a list of token ids, not {prompt!r:.60}") from None
 
-    def _encode_chat(self, messages: Any, variables: dict[str, Any]) -> list[int]:
-        messages = as_list(messages)
-        self._check_length(sum(len(str(each.get("content"))) for each in messages if isinstance(each, abc.Mapping)))
-        return self._require_tokenizer("chat").encode_chat(messages, **variables)
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._require_tokenizer("a schema"), self.stop_ids)
 
-    def _transcript(self, prompt: list[int], options: Options, chat: bool) -> Transcript:
-        request = self._request(prompt, options, chat)
-        tokenizer = self._require_tokenizer("a stop string") if options.stop else self._tokenizer
-        text = TextStream(tokenizer, prompt, options.stop, split_reasoning=chat) if tokenizer else None
-        return Transcript(Sequence(request, list(prompt)), text)
+    def _constraint(
+        self, options: Options, grammar: str | None, prompt: list[int], may_think: bool, turn: Turn | None = None
+    ) -> Constraint | None:
+        if grammar is None:
+            return options.constraint
+        for name in ("ignore_eos", "constraint"):
+            if getattr(options, name):
+                raise OptionError(f"{name} cannot go with a schema or a forced call, which has its own end", name)
+        self._check_prompt(prompt)
+        return self._grammars.constraint(grammar, prompt, may_think, turn)
 
-    def _request(self, prompt: list[int], options: Options, chat: bool) -> Request:
-        spec, engine = self._spec, self._engine
+    def _check_prompt(self, prompt: list[int]) -> None:
         if not prompt:
             raise LooplmError("the prompt is empty")
-        spec.check_tokens(min(prompt), max(prompt), *options.logit_bias)
-        penalties = options.repetition_penalty, options.frequency_penalty, options.presence_penalty
-        steering = Steering(*penalties, options.logit_bias, options.constraint)
-        usual = DEFAULT_CHAT_TOKENS if chat else DEFAULT_TOKENS
-        request = Request(
+        self._spec.check_tokens(min(prompt), max(prompt))
+
+    def _transcript(
+        self, prompt: list[int], options: Options, constraint: Constraint | None, turn: Turn | None = None
+    ) -> Transcript:
+        request = self._request(prompt, options, constraint, DEFAULT_CHAT_TOKENS if turn else DEFAULT_TOKENS)
+        if options.max_tokens is None or options.cap_tokens:
+            request = self._shrunk_to_fit(request)
+        self._engine.check(request)
+        decoding = Decoding(self._tokenizer, options.stop, turn) if self._tokenizer else None
+        return Transcript(Sequence(request, list(prompt)), decoding)
+
+    def _request(self, prompt: list[int], options: Options, constraint: Constraint | None, usual: int) -> Request:
+        spec = self._spec
+        self._check_prompt(prompt)
+        spec.check_tokens(*options.logit_bias, *options.stop_token_ids)
+        steering = Steering(
+            options.repetition_penalty,
+            options.frequency_penalty,
+            options.presence_penalty,
+            options.logit_bias,
+            constraint,
+        )
+        return Request(
             prompt,
-            min(usual, self._longest_default) if options.max_tokens is None else options.max_tokens,
-            spec.checked_loops(options.loops),
-            spec.cutoff(options.exit_threshold),
-            (options.temperature, min(options.top_k, spec.vocab_size), options.top_p, options.min_p),
-            secrets.randbits(63) if options.seed is None else options.seed,
-            options.sample,
-            stop_ids=frozenset() if options.ignore_eos else self.stop_ids,
-            steering=None if steering == Steering(1, 0, 0, {}, None) else steering,
+            max_tokens=min(usual, self._longest_default) if options.max_tokens is None else options.max_tokens,
+            loops=spec.checked_loops(options.loops),
+            cutoff=spec.cutoff(options.exit_threshold),
+            rule=(options.temperature, min(options.top_k, spec.vocab_size), options.top_p, options.min_p),
+            seed=secrets.randbits(63) if options.seed is None else options.seed,
+            sample=options.sample,
+            stop_ids=self._stop_ids(options),
+            steering=None if steering == _NO_STEERING else steering,
             logprobs=options.logprobs,
             prompt_logprobs=options.prompt_logprobs,
             score_from=options.score_from,
+            cache_salt=options.cache_salt,
         )
-        if options.max_tokens is None or options.cap_tokens:
-            request = replace(request, max_tokens=min(request.max_tokens, max(1, spec.context - len(prompt))))
-            while request.max_tokens > 1 and engine.bytes_needed(request) > engine.budget:
-                request = replace(request, max_tokens=request.max_tokens * 3 // 4)
-        engine.check(request)
+
+    def _stop_ids(self, options: Options) -> frozenset[int]:
+        """A stop string that is a special token's whole spelling means that token, in reasoning too."""
+        asked = set(options.stop_token_ids)
+        if options.stop:
+            hidden = self._require_tokenizer("a stop string").hidden
+            asked.update(token for token, spelling in hidden.items() if spelling in options.stop)
+        return frozenset(asked) if options.ignore_eos else self.stop_ids | asked
+
+    def _shrunk_to_fit(self, request: Request) -> Request:
+        room = max(1, self._spec.context - len(request.prompt))
+        if request.max_tokens > room:
+            request = replace(request, max_tokens=room)
+        while request.max_tokens > 1 and self._engine.bytes_needed(request) > self._engine.budget:
+            request = replace(request, max_tokens=request.max_tokens * 3 // 4)
         return request
 
 
 def as_list(value: Any) -> Any:
     """A string stays as it is."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, abc.Mapping | bytes) or not isinstance(value, abc.Iterable):
         raise LooplmError(f"expected a string or a list, not {value!r:.60}")
-    return value if isinstance(value, str) else value.tolist() if hasattr(value, "tolist") else list(value)
+    return value.tolist() if hasattr(value, "tolist") else list(value)

@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack
 from typing import Any
 
 from fastapi import Response
@@ -11,12 +12,14 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from looplm.serve.bodies import Body, ChatBody
-from looplm.serve.choices import Choice, Json
+from looplm.serve.choices import Choice, Json, count_logprobs
 from looplm.serve.encoding import to_json, to_json_gently
 from looplm.serve.errors import ApiError
+from looplm.serve.load import LOGPROB_WEIGHT, Claim
 from looplm.serve.worker import Job, News, Worker
 
 _KEEP_ALIVE_SECONDS = 15  # a long prompt on a CPU outlasts the patience of proxies
+_EVENTS_AT_ONCE = 1024  # on the event loop; more pile up only behind a slow reader
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -29,17 +32,29 @@ class Answer(Response):
 
     def __init__(self, worker: Worker, model: str, body: Body, count: int, prepare: Callable[[], list[Choice]]) -> None:
         super().__init__()
-        self._worker, self._request, self._count, self._prepare = worker, body, count, prepare
-        prefix, kind = "cmpl", "text_completion"
-        if isinstance(body, ChatBody):
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
-        self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+        self._worker = worker
+        self._request = body
+        self._count = count
+        self._prepare = prepare
         self._choices: list[Choice] = []
+        prefix = "cmpl"
+        kind = "text_completion"
+        if isinstance(body, ChatBody):
+            prefix = "chatcmpl"
+            kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._worker.job(self._count, self._request.stream) as job:
-            self._choices = await run_in_threadpool(self._prepare)
-            self._worker.start(job, [choice.transcript for choice in self._choices])
+        claim = Claim.of(scope)
+        with ExitStack() as stack:
+            async with claim.turn():  # waiting for this holds no place in the queue
+                job = stack.enter_context(self._worker.job(self._count, self._request.stream))
+                self._choices = await run_in_threadpool(self._prepare)
+            transcripts = [choice.transcript for choice in self._choices]
+            claim.add(LOGPROB_WEIGHT * sum(map(count_logprobs, transcripts)))
+            for transcript in transcripts:
+                transcript.piece_per_token = self._request.stream
+            self._worker.start(job, transcripts)
             watchers = [asyncio.create_task(each) for each in (_abandon_on_disconnect(job, receive), _tick(job))]
             try:
                 if self._request.stream:
@@ -61,26 +76,23 @@ class Answer(Response):
             self._worker.check()
             batch = []
             while job.news:
-                if isinstance(news := job.news.popleft(), ApiError):
+                news = job.news.popleft()
+                if isinstance(news, ApiError):
                     raise news
                 batch.append(news)
-                unfinished -= news.ended
+                if news.ended:
+                    unfinished -= 1
             yield batch
 
     async def _whole(self, job: Job) -> Response:
-        news: list[list[News]] = [[] for _ in self._choices]
-        async for batch in self._batches(job):
-            for each in batch:
-                news[each.choice].append(each)
+        async for _ in self._batches(job):
+            pass  # the results hold all of it
         if job.abandoned:
             return Response(status_code=499)  # only the metrics see this
 
-        def described(index: int, choice: Choice) -> str:
-            parts = [part for _, chunk, ended in news[index] for part in choice.parts(chunk, ended)]
-            return to_json_gently({"index": index} | choice.whole(parts))
-
         def text() -> str:
-            choices = ",".join(described(*each) for each in enumerate(self._choices))
+            wholes = ({"index": index} | choice.whole() for index, choice in enumerate(self._choices))
+            choices = ",".join(map(to_json_gently, wholes))
             return f'{to_json(self._head)[:-1]},"choices":[{choices}],"usage":{to_json(self._usage())}}}'
 
         return Response(await run_in_threadpool(text), media_type="application/json")
@@ -104,7 +116,8 @@ class Answer(Response):
         await write("".join(event(i, part) for i, choice in enumerate(self._choices) for part in choice.opening()))
         try:
             async for batch in self._batches(job):
-                if any(self._choices[news.choice].has_much_to_say for news in batch):
+                is_long = sum(len(news.chunk.token_ids) for news in batch) > _EVENTS_AT_ONCE
+                if is_long or any(self._choices[news.choice].has_much_to_say for news in batch):
                     await write(await run_in_threadpool(events, batch, to_json_gently))
                 else:
                     await write(events(batch, to_json) or ": waiting\n\n")
@@ -116,13 +129,14 @@ class Answer(Response):
     def _usage(self) -> Json:
         results = [choice.transcript.result for choice in self._choices]
         firsts = results[:: self._request.n]  # a prompt counts once, however many samples it has
-        prompt, generated = sum(each.prompt_tokens for each in firsts), sum(len(each.token_ids) for each in results)
+        prompt = sum(each.prompt_tokens for each in firsts)
+        generated = sum(len(each.token_ids) for each in results)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": sum(each.stats.cached_tokens for each in firsts)},
-            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in self._choices)},
+            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in results)},
             "mean_depth": sum(sum(each.loops) for each in results) / generated if generated else None,
         }
 

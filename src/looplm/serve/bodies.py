@@ -4,9 +4,12 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, WrapValidator, model_validator, with_config
 
-from looplm.llm.options import MAX_STOP_LENGTH, MAX_STOPS
+from looplm.llm.options import MAX_SALT_LENGTH, MAX_STOP_LENGTH, MAX_STOP_TOKEN_IDS, MAX_STOPS, ReasoningEffort
 
-MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS = 128, 10_000, 512, 20
+MAX_CHOICES = 128
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_TOP_LOGPROBS = 20
 _MAX_FIELDS = 200
 
 _QUICK = Field(fail_fast=True)  # or a long list of wrong items would be described item by item
@@ -46,12 +49,14 @@ class Sampling(_Strict):
     min_p: _Share | None = None
     seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS), _QUICK] | None = None
+    stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKEN_IDS), _QUICK] | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     ignore_eos: bool = False
     loops: Annotated[int, Field(ge=1, description="The depth. By default the checkpoint's.")] | None = None
     exit_threshold: Annotated[float, Field(ge=0, description="Lets tokens leave the loop early.")] | None = None
+    cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] | None = None
 
 
 class _TextFormat(_Strict):
@@ -65,7 +70,7 @@ class _NamedSchema(_Strict):
     strict: bool = True  # a schema is enforced either way
 
 
-class SchemaFormat(_Strict):
+class _SchemaFormat(_Strict):
     type: Literal["json_schema"]
     json_schema: _NamedSchema
 
@@ -77,7 +82,7 @@ class Body(Sampling):
     stream_options: StreamOptions = StreamOptions()
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logit_bias: Annotated[dict[_IdText, Annotated[float, Field(ge=-100, le=100)]], _QUICK] = {}
-    response_format: Annotated[_TextFormat | SchemaFormat, Field(discriminator="type")] | None = None
+    response_format: Annotated[_TextFormat | _SchemaFormat, Field(discriminator="type")] | None = None
     user: str = ""
 
 
@@ -120,10 +125,10 @@ class Message(_Strict):
     function_call: None = None
 
     def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(exclude_none=True) | {"role": "system" if self.role == "developer" else self.role}
-        if isinstance(self.content, list):
-            message["content"] = "".join(part.text + part.refusal for part in self.content)
-        return {"content": ""} | message if self.role == "assistant" else message
+        message = self.model_dump(exclude_none=True)
+        if self.role == "developer":
+            message["role"] = "system"
+        return message
 
 
 @with_config(ConfigDict(extra="ignore"))
@@ -151,12 +156,12 @@ class _AllowedTools(_Strict):
     tools: Annotated[list[_Tool], Field(min_length=1, max_length=MAX_TOOLS), _QUICK]
 
 
-class SomeTools(_Strict):
+class _SomeTools(_Strict):
     type: Literal["allowed_tools"]
     allowed_tools: _AllowedTools
 
 
-class OneTool(_Strict):
+class _OneTool(_Strict):
     type: Literal["function"]
     function: _Function
 
@@ -166,13 +171,15 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
     tools: Annotated[list[_Tool], Field(max_length=MAX_TOOLS), _QUICK, WrapValidator(_checked_and_kept)] = []
-    tool_choice: Literal["auto", "none", "required"] | Annotated[OneTool | SomeTools, Field(discriminator="type")] = (
+    tool_choice: Literal["auto", "none", "required"] | Annotated[_OneTool | _SomeTools, Field(discriminator="type")] = (
         "auto"
     )
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: ReasoningEffort | None = None
     enable_thinking: bool | None = None
     append_system: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
     modalities: Annotated[list[Literal["text"]], _QUICK] = []
     verbosity: Literal["medium"] = "medium"

@@ -1,23 +1,35 @@
 """One choice of an answer in OpenAI's shapes: token by token for a stream, or whole."""
 
 import codecs
-import json
-import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from looplm.llm.results import Chunk, Transcript
+from looplm.llm.tools import ToolCall
 from looplm.text import Piece, Tokenizer
-from looplm.text.calls import Call, CallParser
-from looplm.text.tools import Tool
 
 type Json = dict[str, Any]
+type Logprobs = dict[int, float]
 
 
-class Choice:
-    def __init__(self, transcript: Transcript, tokenizer: Tokenizer, top_logprobs: int | None) -> None:
-        self.transcript, self._tokenizer, self._top = transcript, tokenizer, top_logprobs
-        self.reasoning_tokens = 0
+def count_logprobs(transcript: Transcript) -> int:
+    """The most that its result can come to hold."""
+    request = transcript.sequence.request
+    count = 0
+    if request.logprobs is not None:
+        count += request.max_tokens * (1 + request.logprobs)
+    if request.prompt_logprobs is not None:
+        count += len(request.prompt) * (1 + request.prompt_logprobs)
+    return count
+
+
+class Choice(ABC):
+    def __init__(self, transcript: Transcript, tokenizer: Tokenizer) -> None:
+        self.transcript = transcript
+        self._tokenizer = tokenizer
+        self._request = transcript.sequence.request
 
     @property
     def has_much_to_say(self) -> bool:
@@ -29,146 +41,135 @@ class Choice:
         return []
 
     def parts(self, chunk: Chunk, ended: bool) -> Iterator[Json]:
-        """A part for each token, and at the end one with the reason."""
-        logprobs: Sequence[Any] = chunk.logprobs or [None] * len(chunk.token_ids)
-        for token, piece, loops, likeliest in zip(chunk.token_ids, chunk.pieces, chunk.loops, logprobs, strict=True):
-            yield self._token_part(token, piece, likeliest) | {"loops": [loops], "finish_reason": None}
+        """A stream's part for each token, and at the end one with the reason."""
+        calls = iter(chunk.tool_calls)
+        for index, token in enumerate(chunk.token_ids):
+            piece = chunk.pieces[index]
+            logprobs = self._logprobs([token], [chunk.logprobs[index]]) if chunk.logprobs else None
+            said = self._said(piece, list(islice(calls, len(piece.calls))))
+            yield said | _details(logprobs, [chunk.loops[index]])
         if ended:
-            yield {"logprobs": None, "loops": []} | self._last_part()
+            said = self._said(Piece.joined(chunk.pieces[len(chunk.token_ids) :]), list(calls))
+            yield said | _details(None, [], self.transcript.result.finish_reason)
 
-    def whole(self, parts: list[Json]) -> Json:
-        """The parts joined, so that a stream and a single response cannot differ."""
-        logprobs: Json = {}
-        for part in parts:
-            for key, values in (part["logprobs"] or {}).items():
-                logprobs.setdefault(key, []).extend(values)
-        return self._joined(parts) | {
-            "logprobs": logprobs or None,
-            "loops": [loops for part in parts for loops in part["loops"]],
-            "finish_reason": parts[-1]["finish_reason"],
-        }
+    @abstractmethod
+    def whole(self) -> Json:
+        """For `to_json_gently`: a long list may be an iterator."""
 
-    def _token_part(self, token: int, piece: Piece, logprobs: dict[int, float] | None) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _said(self, piece: Piece, calls: list[ToolCall]) -> Json: ...
 
-    def _last_part(self) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _logprobs(self, tokens: Sequence[int], logprobs: Sequence[Logprobs]) -> Json: ...
 
-    def _joined(self, parts: list[Json]) -> Json:
-        raise NotImplementedError
-
-    def _likeliest(self, logprobs: dict[int, float]) -> list[int]:
-        return sorted(logprobs, key=logprobs.__getitem__, reverse=True)[: self._top]
+    def _likeliest(self, logprobs: Logprobs) -> list[int]:
+        return sorted(logprobs, key=logprobs.__getitem__, reverse=True)[: self._request.logprobs]
 
 
 class ChatChoice(Choice):
-    def __init__(self, transcript: Transcript, tokenizer: Tokenizer, tools: Sequence[Tool], top: int | None) -> None:
-        super().__init__(transcript, tokenizer, top)
-        self._parser, self._calls = CallParser(tools) if tools else None, 0
-        final_tag = tokenizer.final_tag(transcript.sequence.request.prompt)
-        self._thinking = final_tag is not None and final_tag == tokenizer.think_start_id
+    def __init__(self, transcript: Transcript, tokenizer: Tokenizer) -> None:
+        super().__init__(transcript, tokenizer)
+        self._calls_sent = 0
 
     def opening(self) -> list[Json]:
-        return [{"delta": {"role": "assistant", "content": ""}, "logprobs": None, "loops": [], "finish_reason": None}]
+        return [{"delta": {"role": "assistant", "content": ""}} | _details(None, [])]
 
-    def _token_part(self, token: int, piece: Piece, logprobs: dict[int, float] | None) -> Json:
-        self._thinking |= token == self._tokenizer.think_start_id
-        self.reasoning_tokens += self._thinking
-        self._thinking &= token != self._tokenizer.think_end_id
-        delta = self._delta(self._parser.push(piece.text) if self._parser else [piece.text])
+    def whole(self) -> Json:
+        result = self.transcript.result
+        logprobs = {"content": self._entries(result.token_ids, result.logprobs)} if result.logprobs else None
+        return {"message": result.message | {"refusal": None}} | _details(logprobs, result.loops, result.finish_reason)
+
+    def _said(self, piece: Piece, calls: list[ToolCall]) -> Json:
+        delta: Json = {}
+        if piece.text:
+            delta["content"] = piece.text
         if piece.reasoning:
             delta["reasoning_content"] = piece.reasoning
-        if logprobs is None:
-            return {"delta": delta, "logprobs": None}
-        if token in self.transcript.sequence.request.stop_ids:  # no part of the message
-            return {"delta": delta, "logprobs": {"content": []}}
-        top = [self._described(each, logprobs) for each in self._likeliest(logprobs)]
-        return {"delta": delta, "logprobs": {"content": [self._described(token, logprobs) | {"top_logprobs": top}]}}
+        if calls:
+            delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls, self._calls_sent)]
+            self._calls_sent += len(calls)
+        return {"delta": delta}
 
-    def _described(self, token: int, logprobs: dict[int, float]) -> Json:
+    def _logprobs(self, tokens: Sequence[int], logprobs: Sequence[Logprobs]) -> Json:
+        return {"content": list(self._entries(tokens, logprobs))}
+
+    def _entries(self, tokens: Sequence[int], all_logprobs: Sequence[Logprobs]) -> Iterator[Json]:
+        for token, logprobs in zip(tokens, all_logprobs, strict=True):
+            if token not in self._request.stop_ids:  # which is no part of the message
+                top = [self._described(each, logprobs) for each in self._likeliest(logprobs)]
+                yield self._described(token, logprobs) | {"top_logprobs": top}
+
+    def _described(self, token: int, logprobs: Logprobs) -> Json:
         data = self._tokenizer.spelled_bytes(token)
         return {"token": _name(data), "logprob": _finite(logprobs[token]), "bytes": list(data)}
 
-    def _last_part(self) -> Json:
-        delta, reason = self._delta(self._parser.flush() if self._parser else []), self.transcript.result.finish_reason
-        return {"delta": delta, "finish_reason": "tool_calls" if self._calls and reason == "stop" else reason}
-
-    def _delta(self, found: Sequence[str | Call]) -> Json:
-        delta: Json = {}
-        for each in found:
-            if isinstance(each, Call):
-                function = {"name": each.name, "arguments": json.dumps(each.arguments, ensure_ascii=False)}
-                call = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
-                delta.setdefault("tool_calls", []).append({"index": self._calls, **call})
-                self._calls += 1
-            elif each:
-                delta["content"] = delta.get("content", "") + each
-        return delta
-
-    def _joined(self, parts: list[Json]) -> Json:
-        deltas = [part["delta"] for part in parts]
-        message: Json = {"role": "assistant", "content": "".join(delta.get("content", "") for delta in deltas)}
-        if reasoning := "".join(delta.get("reasoning_content", "") for delta in deltas):
-            message["reasoning_content"] = reasoning
-        if calls := [call for delta in deltas for call in delta.get("tool_calls", [])]:
-            message["tool_calls"] = [{key: call[key] for key in call if key != "index"} for call in calls]
-            message["content"] = message["content"] or None
-        return {"message": message | {"refusal": None}}
-
 
 class TextChoice(Choice):
-    def __init__(
-        self, transcript: Transcript, tokenizer: Tokenizer, prompt: str | list[int], echo: bool, top: int | None
-    ) -> None:
-        super().__init__(transcript, tokenizer, top)
-        self._prompt = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
-        self._added_tokens = len(tokenizer.encode("")) if isinstance(prompt, str) else 0  # such as BOS
+    def __init__(self, transcript: Transcript, tokenizer: Tokenizer, prompt: str, echo: bool) -> None:
+        super().__init__(transcript, tokenizer)
+        self._prompt = prompt
         self._echo = echo
-        self._offset, self._utf8 = len(self._prompt), codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._offset = len(prompt)  # of the next token, in the prompt's text and the answer's
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     @property
     def has_much_to_say(self) -> bool:
-        return self._echo and self._top is not None
+        return self._echo and self._request.logprobs is not None
 
     def parts(self, chunk: Chunk, ended: bool) -> Iterator[Json]:
         if self._echo:
+            yield {"text": self._prompt} | _details(_columns(self._prompt_rows()), [])
             self._echo = False
-            logprobs = None if self._top is None else self._prompt_logprobs()
-            yield {"text": self._prompt, "logprobs": logprobs, "loops": [], "finish_reason": None}
         yield from super().parts(chunk, ended)
 
-    def _prompt_logprobs(self) -> Json:
-        ids, found = self.transcript.sequence.request.prompt, self.transcript.result.prompt_logprobs or []
-        self._offset, rows = 0, []
-        for index, (token, logprobs) in enumerate(zip(ids, [None, *found], strict=True)):
-            data = self._tokenizer.spelled_bytes(token, starts_text=index == self._added_tokens)
-            rows.append(self._row(token, data if index >= self._added_tokens else b"", logprobs))
-        self._offset = len(self._prompt)
-        return _columns(rows)
+    def whole(self) -> Json:
+        result = self.transcript.result
+        rows = self._prompt_rows() if self._echo else []
+        if result.logprobs:
+            rows += self._rows(result.token_ids, result.logprobs)
+        text = self._prompt + result.text if self._echo else result.text
+        return {"text": text} | _details(_columns(rows), result.loops, result.finish_reason)
 
-    def _token_part(self, token: int, piece: Piece, logprobs: dict[int, float] | None) -> Json:
-        if logprobs is None:
-            return {"text": piece.text, "logprobs": None}
-        return {
-            "text": piece.text,
-            "logprobs": _columns([self._row(token, self._tokenizer.visible_bytes(token), logprobs)]),
-        }
+    def _said(self, piece: Piece, calls: list[ToolCall]) -> Json:
+        return {"text": piece.text}
 
-    def _row(self, token: int, shown: bytes, logprobs: dict[int, float] | None) -> Json:
-        offset = self._offset
-        self._offset += len(self._utf8.decode(shown))
-        row = {"tokens": _name(self._tokenizer.spelled_bytes(token)), "text_offset": offset}
-        if logprobs is None:  # nothing predicts a prompt's first token
-            return row | {"token_logprobs": None, "top_logprobs": None}
+    def _logprobs(self, tokens: Sequence[int], logprobs: Sequence[Logprobs]) -> Json:
+        return _columns(self._rows(tokens, logprobs)) or {}
+
+    def _prompt_rows(self) -> list[Json]:
+        if self._request.logprobs is None:
+            return []
+        found = [None, *(self.transcript.result.prompt_logprobs or [])]  # nothing predicts the first token
+        prefix = self._tokenizer.prefix_ids  # such as BOS
+        is_spelled = self._prompt.startswith(self._tokenizer.decode(prefix))
+        is_added = self._request.prompt[: len(prefix)] == prefix and not is_spelled
+        added = len(prefix) if is_added else 0
+        rows = []
+        offset = 0
+        for index, (token, logprobs) in enumerate(zip(self._request.prompt, found, strict=True)):
+            rows.append(self._row(token, offset, logprobs))
+            if index >= added:
+                offset += len(self._utf8.decode(self._tokenizer.spelled_bytes(token, starts_text=index == added)))
+        return rows
+
+    def _rows(self, tokens: Sequence[int], all_logprobs: Sequence[Logprobs]) -> list[Json]:
+        rows = []
+        for token, logprobs in zip(tokens, all_logprobs, strict=True):
+            rows.append(self._row(token, self._offset, logprobs))
+            self._offset += len(self._utf8.decode(self._tokenizer.visible_bytes(token)))
+        return rows
+
+    def _row(self, token: int, offset: int, logprobs: Logprobs | None) -> Json:
         spelled = self._tokenizer.spelled_bytes
+        row = {"tokens": _name(spelled(token)), "text_offset": offset}
+        if logprobs is None:
+            return row | {"token_logprobs": None, "top_logprobs": None}
         top = {_name(spelled(each)): _finite(logprobs[each]) for each in [*self._likeliest(logprobs), token]}
         return row | {"token_logprobs": _finite(logprobs[token]), "top_logprobs": top}
 
-    def _last_part(self) -> Json:
-        return {"text": "", "finish_reason": self.transcript.result.finish_reason}
 
-    def _joined(self, parts: list[Json]) -> Json:
-        return {"text": "".join(part["text"] for part in parts)}
+def _details(logprobs: Json | None, loops: list[int], finish_reason: str | None = None) -> Json:
+    return {"logprobs": logprobs, "loops": loops, "finish_reason": finish_reason}
 
 
 def _name(data: bytes) -> str:
@@ -181,5 +182,5 @@ def _finite(logprob: float) -> float:
     return max(logprob, -9999.0)
 
 
-def _columns(rows: list[Json]) -> Json:
-    return {key: [row[key] for row in rows] for key in rows[0]}
+def _columns(rows: list[Json]) -> Json | None:
+    return {key: [row[key] for row in rows] for key in rows[0]} if rows else None

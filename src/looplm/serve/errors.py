@@ -8,6 +8,7 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from looplm.llm.options import OptionError
 from looplm.util.errors import LooplmError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -23,7 +24,8 @@ class ApiError(HTTPException):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(status, message, headers)
-        self.param, self.code = param, code
+        self.param = param
+        self.code = code
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status_code >= 500 else _TYPES.get(self.status_code, "invalid_request_error")
@@ -34,7 +36,7 @@ class ApiError(HTTPException):
         return Response(json.dumps(self.body()), self.status_code, self.headers, "application/json")
 
 
-HANDLED = (HTTPException, RequestValidationError, LooplmError, RecursionError, Exception)
+HANDLED = (HTTPException, RequestValidationError, LooplmError, Exception)
 
 
 async def respond_to_error(_request: Request, error: Exception) -> Response:
@@ -49,10 +51,10 @@ def _translated(error: Exception) -> ApiError:
             return ApiError(error.status_code, error.detail, headers=error.headers)
         case RequestValidationError():
             return _invalid(error)
+        case OptionError():
+            return ApiError(400, str(error), error.option)
         case LooplmError():  # agent frameworks shorten a conversation when they see this code
             return ApiError(400, str(error), code="context_length_exceeded" if "context of" in str(error) else None)
-        case RecursionError():
-            return ApiError(400, "the request is nested too deeply")
     return ApiError(500, "the server failed; its log has the cause")
 
 
@@ -75,7 +77,9 @@ def _path(value: Any, steps: tuple[Any, ...], ends_in_missing_key: bool) -> str 
     path = ""
     for index, step in enumerate(steps, 1):
         if isinstance(value, list) and isinstance(step, int):
-            path, value = f"{path}[{step}]", value[step]
+            path += f"[{step}]"
+            value = value[step]
         elif isinstance(value, dict) and (step in value or (ends_in_missing_key and index == len(steps))):
-            path, value = f"{path}.{step:.60}", value.get(step)
+            path += f".{step:.60}"
+            value = value.get(step)
     return path.removeprefix(".") or None

@@ -1,41 +1,40 @@
-"""Finds tool calls in a streamed answer. Both forms are read, whichever the template asked for:
+"""Finds tool calls in a streamed answer.
 
-<tool_call>{"name": NAME, "arguments": {KEY: VALUE}}</tool_call>
-<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>
+Text is held back from wherever a call may begin, until it has proved to be a call or not. So a call comes out whole,
+what only looked like one comes out as text, and where the stream is cut changes nothing.
 """
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-from looplm.text.tags import CALL_TAGS
-from looplm.text.tools import Tool, finite_json
+from looplm.text.call_forms import JSON_FORM, XML_FORM, Call, CallForm
+from looplm.text.cursor import Cursor, Incomplete
+from looplm.text.tools import Tool
 
-_OPEN, _CLOSE = CALL_TAGS
-_FUNCTION = re.compile(r"\s*<function=([^<>\s]+)>")
-_KEY = re.compile(r"\s*<parameter=([^<>\n]+)>\n?")
-_VALUE_END = re.compile(r"\n?</parameter>(?=\s*(?:<parameter=|</function>))")
-_XML_END = re.compile(rf"\s*</function>\s*{_CLOSE}")
-_JSON_TEXT = re.compile(r'(?:[^"<]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)  # up to a tag, or a string that is open
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
+COMMON_FORMS = (JSON_FORM, XML_FORM)
+_SHORT = 256  # characters; a longer open call is read again only when it may have ended
 
 
 class CallParser:
-    """A call comes out whole, once it is closed. What only looks like the start of one comes out as text."""
-
-    def __init__(self, tools: Sequence[Tool]) -> None:
+    def __init__(self, tools: Sequence[Tool], forms: Sequence[CallForm] = COMMON_FORMS, prefill: str = "") -> None:
+        """`prefill` is the start of the answer that the prompt holds. It may open a call, and is not given out."""
         self._tools = {tool.name: tool for tool in tools}
-        self._held = ""  # a call that is open, or what may turn out to be its tag
+        self._forms = forms
+        initials = "".join(form.initial for form in forms if form.after_text)
+        self._initial = re.compile(f"[{re.escape(initials)}]" if initials else "(?!)")
+        self._held = ""  # from where a call may begin
+        self._awaited = ""  # the last word of the call that is open
         self._space = ""  # dropped if a call comes next
         self._after_call = False
+        self._after_text = False
+        self._prefilled = 0  # characters at the start of `_held` that the prompt has
+        self.push(prefill)
+        self._prefilled = len(self._held)
+        self._space = ""
 
     def push(self, text: str) -> list[str | Call]:
         self._held += text
-        if self._held.startswith(_OPEN) and _CLOSE not in self._held[-len(text) - len(_CLOSE) :]:
+        if len(self._held) > _SHORT and self._awaited not in self._held[-len(text) - len(self._awaited) :]:
             return []
         return self._take(final=False)
 
@@ -45,63 +44,61 @@ class CallParser:
 
     def _take(self, final: bool) -> list[str | Call]:
         parts: list[str | Call] = []
-        while (start := self._held.find(_OPEN)) >= 0:
-            parts += self._release(start)
+        self._awaited = ""
+        while True:
+            parts += self._release(self._next_start())
+            if not self._held:
+                return parts
             try:
-                # Models sometimes end their turn without the closing tag.
-                found = self._read(self._held + _CLOSE * final) if final or _CLOSE in self._held else None
-                if not found and not final:
-                    return parts
+                parts += self._read(final) or self._release(1)
+            except Incomplete:
+                return parts
+
+    def _next_start(self) -> int:
+        """The first place in the held text at which a call may begin, or its end."""
+        if self._after_call:
+            return len(self._held) - len(self._held.lstrip().lstrip("; \n"))
+        if not self._after_text:
+            return len(self._held) - len(self._held.lstrip())
+        found = self._initial.search(self._held)
+        return found.start() if found else len(self._held)
+
+    def _read(self, final: bool) -> list[Call]:
+        """Takes the calls with which the held text begins, if any."""
+        for form in self._forms:
+            if not self._held.startswith(form.initial) or (self._after_text and not form.after_text):
+                continue
+            cursor = Cursor(self._held, final)
+            try:
+                calls = form.read(cursor, self._tools)
             except ValueError:
-                found = None
-            if found:
-                parts.append(found[0])
-                self._held, self._space, self._after_call = self._held[found[1] :], "", True
-            else:
-                parts += self._release(len(_OPEN))
-        last = self._held.rfind("<")
-        may_open = not final and last >= 0 and _OPEN.startswith(self._held[last:])
-        return parts + self._release(last if may_open else len(self._held))
+                continue
+            except Incomplete:
+                self._awaited = form.last_word
+                raise
+            self._advance(cursor.position)
+            self._space = ""
+            self._after_call = True
+            self._after_text = False
+            return calls
+        self._after_call = False
+        self._after_text = True
+        return []
 
     def _release(self, length: int) -> list[str]:
-        text, self._held = self._held[:length], self._held[length:]
-        text = text.lstrip() if self._after_call else text
-        if not (body := text.rstrip()):
+        text = self._advance(length)
+        if self._after_call:  # it only parts one call from the next
+            return []
+        body = text.rstrip()
+        if not body:
             self._space += text
             return []
-        space, self._space, self._after_call = self._space, text[len(body) :], False
+        space = self._space
+        self._space = text[len(body) :]
         return [space + body]
 
-    def _read(self, text: str) -> tuple[Call, int] | None:
-        """The call that opens `text`, and its end. None if an argument is still open; ValueError if it is no call."""
-        if function := _FUNCTION.match(text, len(_OPEN)):
-            return self._read_xml(text, function[1], function.end())
-        return _read_json(text)
-
-    def _read_xml(self, text: str, name: str, position: int) -> tuple[Call, int] | None:
-        tool, arguments = self._tools.get(name, Tool(name, {})), {}
-        while key := _KEY.match(text, position):
-            if not (end := _VALUE_END.search(text, key.end())):
-                return None
-            arguments[key[1]], position = tool.typed(key[1], text[key.end() : end.start()]), end.end()
-        if not (end := _XML_END.match(text, position)):
-            if _CLOSE not in text[position:]:  # the tag that was seen is inside an argument
-                return None
-            raise ValueError("not a call")
-        return Call(name, arguments), end.end()
-
-
-def _read_json(text: str) -> tuple[Call, int] | None:
-    body = _JSON_TEXT.match(text, len(_OPEN))
-    assert body
-    if not text.startswith(_CLOSE, body.end()):
-        if _CLOSE.startswith(text[body.end() :]) or text[body.end()] == '"':
-            return None
-        raise ValueError("not a call")
-    match finite_json(body[0]):
-        case {"name": str(name), **rest} if rest.keys() <= {"arguments"}:
-            arguments = rest.get("arguments", {})
-            arguments = finite_json(arguments) if isinstance(arguments, str) else arguments
-            if isinstance(arguments, dict):
-                return Call(name, arguments), body.end() + len(_CLOSE)
-    raise ValueError("not a call")
+    def _advance(self, length: int) -> str:
+        text = self._held[self._prefilled : length]
+        self._held = self._held[length:]
+        self._prefilled = max(0, self._prefilled - length)
+        return text

@@ -1,60 +1,104 @@
 """Holds generation to a grammar, with llguidance. The grammar begins where the reasoning ends."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
-import llguidance
 import numpy as np
+lazy import llguidance
 
+from looplm.text.reasoning import Phase
+from looplm.text.stream import Turn
 from looplm.text.tokenizer import Tokenizer
 from looplm.util.errors import LooplmError
 
 UNENFORCEABLE = "the schema cannot be enforced"
 MAX_GRAMMAR_CHARACTERS = 1 << 19
-TOO_LARGE = f"{UNENFORCEABLE}: its grammar is over the limit of {MAX_GRAMMAR_CHARACTERS} characters"
-# The compiler recurses through a schema's references, and a stack that overflows in Rust ends the process.
-_STACK_BYTES = 1024 * MAX_GRAMMAR_CHARACTERS
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones would quote the whole grammar
+# The compiler recurses through a schema's objects and references, and a stack that overflows in Rust ends the
+# process. So each object gets 12 KiB of a stack that is just under the 256 MiB at which Windows refuses one.
+MAX_GRAMMAR_OBJECTS = 20_000
+_STACK_BYTES = 255 << 20
+_ONE_COMPILER = threading.Lock()  # the size of new stacks is a setting of the whole process
+
+# Think tags of several tokens are part of the grammar.
+_SPELLED_REASONING = {
+    Phase.REASONING: 'reasoning[lazy]: TEXT "</think>"\nstart: reasoning answer',
+    Phase.UNDECIDED: 'reasoning[lazy]: /[ \\n]{0,3}<think>/ TEXT "</think>"\nstart: reasoning? answer',
+}
+
+
+def check_grammar_size(characters: int, objects: int = 0) -> None:
+    if characters > MAX_GRAMMAR_CHARACTERS:
+        raise LooplmError(f"{UNENFORCEABLE}: its grammar is over the limit of {MAX_GRAMMAR_CHARACTERS} characters")
+    if objects > MAX_GRAMMAR_OBJECTS:
+        raise LooplmError(f"{UNENFORCEABLE}: its grammar is over the limit of {MAX_GRAMMAR_OBJECTS} objects")
 
 
 class Grammars:
-    """Compiles grammars for one tokenizer. Making it reads the whole vocabulary, so keep it."""
+    """Compiles grammars for one tokenizer. The first reads the whole vocabulary, so keep this."""
 
     def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
-        stops = sorted(token for token in stop_ids if token < tokenizer.size)
-        if not stops:
+        self._stops = sorted(token for token in stop_ids if token < tokenizer.size)
+        if not self._stops:
             raise LooplmError("a grammar needs an end-of-text token, and this model names none")
         self._tokenizer = tokenizer
-        wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, stops))
-        self._vocabulary = llguidance.LLTokenizer(wrapper, eos_token=stops)
+        self._vocabularies: dict[frozenset[int], llguidance.LLTokenizer] = {}  # by the hidden tokens that they show
         self._until_end_of_reasoning = np.ones(tokenizer.size, bool)
-        self._until_end_of_reasoning[stops] = False
-        self._compiler = ThreadPoolExecutor(1, "grammar")
-        usual = threading.stack_size(_STACK_BYTES)
-        try:
-            self._compiler.submit(int)  # starts its thread
-        finally:
-            threading.stack_size(usual)
+        self._until_end_of_reasoning[self._stops] = False
 
-    def constraint(self, grammar: str, prompt_ids: Sequence[int], may_think: bool) -> Constraint:
+    def constraint(
+        self, grammar: str, prompt_ids: Sequence[int], may_think: bool, turn: Turn | None = None
+    ) -> Constraint:
         """With `may_think`, the model may open its reasoning itself, unless the prompt has opened or closed it."""
-        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-            raise LooplmError(TOO_LARGE)
-        answer = self._compiler.submit(self._compiled, grammar).result()
+        check_grammar_size(len(grammar), grammar.count("{"))
         tokenizer = self._tokenizer
-        start, end, tag = tokenizer.think_start_id, tokenizer.think_end_id, tokenizer.final_tag(prompt_ids)
-        if start is None or end is None or tag == end:
+        turn = turn or Turn()
+        phase = turn.phase(tokenizer.think_tag_at_end(prompt_ids))
+        if phase is Phase.UNDECIDED and not may_think:
+            phase = Phase.ANSWER
+        start = "start: answer"
+        if not tokenizer.think_ids:
+            start = _SPELLED_REASONING.get(phase, start)
+        with _ONE_COMPILER:
+            compiler = _compiler()
+        answer = compiler.submit(self._compiled, f"{grammar}\n{start}", turn).result()
+        if phase is Phase.ANSWER or tokenizer.think_start_id is None or tokenizer.think_end_id is None:
             return answer
-        reasoning = _Reasoning(self._until_end_of_reasoning, end, answer)
-        return reasoning if tag == start else _Undecided(start, reasoning) if may_think else answer
+        reasoning = _Reasoning(self._until_end_of_reasoning, tokenizer.think_end_id, answer)
+        return reasoning if phase is Phase.REASONING else _Undecided(tokenizer.think_start_id, reasoning)
 
-    def _compiled(self, grammar: str) -> _Answer:
-        answer = _Answer(llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS))
+    def _compiled(self, grammar: str, turn: Turn) -> _Answer:
+        limits = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones would quote the whole grammar
+        matcher = llguidance.LLMatcher(self._vocabulary(turn.call_tokens), grammar, log_level=0, limits=limits)
+        answer = _Answer(matcher)
         answer.allowed()  # so that a bad grammar is refused now
-        return answer
+        prefill = turn.prefilled_answer.lstrip()
+        if not prefill:
+            return answer
+        if not matcher.consume_tokens(self._tokenizer.encode_rendered(prefill)):
+            raise LooplmError("the last message does not begin an answer that the schema or the tools allow")
+        return _Answer(matcher)
+
+    def _vocabulary(self, shown: Mapping[int, str]) -> llguidance.LLTokenizer:
+        key = frozenset(shown)
+        if key not in self._vocabularies:
+            wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, self._stops, shown))
+            self._vocabularies[key] = llguidance.LLTokenizer(wrapper, eos_token=self._stops)
+        return self._vocabularies[key]
+
+
+@cache
+def _compiler() -> ThreadPoolExecutor:
+    """One thread, with a stack of its own size."""
+    compiler = ThreadPoolExecutor(1, "grammar")
+    usual = threading.stack_size(_STACK_BYTES)
+    try:
+        compiler.submit(int)  # starts the thread
+    finally:
+        threading.stack_size(usual)
+    return compiler
 
 
 class _Vocabulary:
@@ -62,10 +106,14 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, stops: list[int]) -> None:
-        self._tokenizer, self.eos_token_id = tokenizer, stops[0]
-        unseen = {*stops, tokenizer.think_start_id, tokenizer.think_end_id}
-        visible = [b"" if token in unseen else tokenizer.visible_bytes(token) for token in range(tokenizer.size)]
+    def __init__(self, tokenizer: Tokenizer, stops: list[int], shown: Mapping[int, str]) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = stops[0]
+        visible = list(map(tokenizer.visible_bytes, range(tokenizer.size)))
+        for token, spelling in shown.items():
+            visible[token] = spelling.encode()
+        for token in (*stops, *tokenizer.think_ids):
+            visible[token] = b""
         self.special_token_ids = [token for token, data in enumerate(visible) if not data]
         self.tokens = [data or b"<%d>" % token for token, data in enumerate(visible)]
 

@@ -8,6 +8,7 @@ SentencePiece's leading spaces at the seams.
 import re
 import uuid
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 from typing import Any
 
 import tokenizers
@@ -27,35 +28,49 @@ class Escaper:
             if token.special or token.content in MODEL_TAGS + RESPONSE_TAGS
         }
         longest_first = sorted(self._special.values(), key=len, reverse=True)
-        # A lookahead finds overlapping spellings too.
-        self._spellings = re.compile(f"(?=({'|'.join(map(re.escape, longest_first)) or '(?!)'})).", re.DOTALL)
+        self._longest = max(map(len, longest_first), default=0)
+        self._spellings = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         # Random, so that no message holds it; digits, so that tojson and case filters leave it alone.
         self.mark = str(uuid.uuid4().int)
 
-        self._backend = tokenizers.Tokenizer(backend.model)  # shares the vocabulary
+        self.backend = tokenizers.Tokenizer(backend.model)  # shares the vocabulary
         unmark = normalizers.Replace(self.mark, "")
         own = backend.normalizer
-        self._backend.normalizer = unmark if own is None else normalizers.Sequence([unmark, own])
-        self._backend.pre_tokenizer = backend.pre_tokenizer
-        self._backend.add_tokens([_unnormalized(token) if i in self._special else token for i, token in added.items()])
+        self.backend.normalizer = unmark if own is None else normalizers.Sequence([unmark, own])
+        self.backend.pre_tokenizer = backend.pre_tokenizer
+        self.backend.add_tokens([_unnormalized(token) if i in self._special else token for i, token in added.items()])
 
     def escape(self, value: Any, keep: Collection[str] = ()) -> Any:
         """Marks the spellings, except those in `keep`, in every string of a JSON-like value."""
         if isinstance(value, str):
-            return self._spellings.sub(lambda match: match[0] + ("" if match[1] in keep else self.mark), value)
+            return self._marked(value, keep)
         if isinstance(value, Mapping):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.escape(item) for item in value]
         return value
 
+    def _marked(self, text: str, keep: Collection[str]) -> str:
+        cuts = []
+        for start in range(0, len(text), _LONG_TEXT):  # a search holds the GIL, so none is long
+            end = start + _LONG_TEXT
+            found = self._spellings.search(text, start, end + self._longest)
+            while found and found.start() < end:
+                after_first = found.start() + 1  # and spellings may overlap
+                if found[0] not in keep:
+                    cuts.append(after_first)
+                found = self._spellings.search(text, after_first, end + self._longest)
+        if not cuts:
+            return text
+        return self.mark.join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+
     def encode(self, text: str) -> list[int]:
-        encoding = encoded(self._backend, text)
+        encoding = encoded(self.backend, text)
         ids = []
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if token_id in self._special and self.mark in text[start:end]:
                 # The vocabulary's own merges rebuilt the special token, so spell it out.
-                ids += [token.id for char in self._special[token_id] for token in self._backend.model.tokenize(char)]
+                ids += [token.id for char in self._special[token_id] for token in self.backend.model.tokenize(char)]
             else:
                 ids.append(token_id)
         return ids

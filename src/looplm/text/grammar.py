@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from looplm.text.constraint import MAX_GRAMMAR_CHARACTERS, TOO_LARGE
-from looplm.text.tools import Form, Schema, Tool, admits, listed_values
-from looplm.util.errors import LooplmError
+from looplm.text.call_forms import JSON_FORM, CallForm, JsonBody, NamedJsonBody, PythonBody, TaggedBody
+from looplm.text.constraint import check_grammar_size
+from looplm.text.tools import Schema, Tool, admits, listed_values
 
 # Enough to indent, but bounded: with unlimited white space a weak model never reaches the next value.
 _JSON_SPACE = r" |\n[ \t]{0,24}"
@@ -16,62 +16,141 @@ _COMMON = r"""
 %llguidance {"no_forcing": true}
 SPACE: /[ \n]{1,3}/
 TEXT: /(?s:.*)/
-text_then_open[lazy]: TEXT "<tool_call>"
-bare_value[lazy]: TEXT "\n</parameter>"
 """
 
 
 def answer_grammar(
-    schema: Schema | None, tools: Sequence[Tool] = (), form: Form = "json", required: bool = False, several: bool = True
+    schema: Schema | None,
+    tools: Sequence[Tool] = (),
+    form: CallForm = JSON_FORM,
+    required: bool = False,
+    several: bool = True,
 ) -> str:
-    """An answer that is calls of `tools`, or unless these are `required`, JSON of `schema` or else free text."""
-    rules, answers = [_COMMON], []
+    """Its rule `answer` is calls of `tools`, or unless these are `required`, JSON of `schema` or else free text."""
+    writer = _Writer(form)
+    answers = []
     if schema is not None and not required:
-        rules.append(f"document: {_json(schema, strict=True)}")
+        writer.add("document", writer.json(schema, strict=True))
         answers.append("SPACE? document")
     if tools:
-        body = _xml_call if form == "xml" else _json_call
-        rules += [f"tool_{index}: {body(tool)}" for index, tool in enumerate(tools)]
-        choice = " | ".join(f"tool_{index}" for index in range(len(tools)))
-        rules.append(rf'call: SPACE? ({choice}) SPACE? "</tool_call>"')
-        rules.append('calls: call (SPACE? "<tool_call>" call)*' if several else "calls: call")
-        free = schema is None and not required
-        answers += ["TEXT", "text_then_open calls"] if free else ['SPACE? "<tool_call>" calls']
-    return "\n".join([*rules, f"start: {' | '.join(answers)}"])
+        writer.add_calls(tools, several and form.several)
+        if schema is None and not required:
+            answers += writer.text_or_calls()
+        else:
+            answers.append(f"SPACE? {_literal(form.marker)} calls")
+    writer.add("answer", " | ".join(answers))
+    return "\n".join(writer.rules)
 
 
-def _json(schema: Schema, strict: bool) -> str:
-    """Unless `strict`, keywords that llguidance cannot enforce are passed over."""
-    options = {"whitespace_pattern": _JSON_SPACE, "lenient": not strict, "coerce_one_of": not strict}
-    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+class _Writer:
+    def __init__(self, form: CallForm) -> None:
+        self._form = form
+        self._spent = 0  # characters written so far; references let a small schema ask for any number
+        self.rules = [_COMMON]
+
+    def add(self, name: str, rule: str) -> None:
+        self.rules.append(f"{name}: {rule}")
+
+    def json(self, schema: Schema, strict: bool) -> str:
+        """Unless `strict`, keywords that llguidance cannot enforce are passed over."""
+        options = {"whitespace_pattern": _JSON_SPACE, "lenient": not strict, "coerce_one_of": not strict}
+        return self._counted(f"%json {json.dumps(schema | {'x-guidance': options})}")
+
+    def add_calls(self, tools: Sequence[Tool], several: bool) -> None:
+        """The rule `calls`, which begins after the first call's marker."""
+        form = self._form
+        names = [f"tool_{index}" for index in range(len(tools))]
+        for name, tool in zip(names, tools, strict=True):
+            self.add(name, self._body(name, tool))
+        self.add("body", " | ".join(names))
+        opening = _literal(form.opening.removeprefix(form.marker).lstrip())
+        if form.marker:
+            opening = f"SPACE? {opening}"
+        more_bodies = f"({_literal(form.between)} body)*" if several and form.between else ""
+        closing = ""
+        if form.closing:
+            before_last = form.closing.removesuffix(form.last_word).rstrip()
+            closing = f"{_literal(before_last)} SPACE? {_literal(form.last_word)}"
+        self.add("frame", f"{opening} body {more_bodies} {closing}")
+        more_frames = f"(SPACE? {_literal(form.marker)} frame)*" if several and not form.between else ""
+        self.add("calls", f"frame {more_frames}")
+
+    def text_or_calls(self) -> list[str]:
+        form = self._form
+        if form.has_tag:
+            self.add("text_then_open[lazy]", f"TEXT {_literal(form.marker)}")
+            return ["TEXT", "text_then_open calls"]
+        # With no tag to tell them apart, an answer that starts like a call is one.
+        initial = re.escape(form.initial).replace("/", r"\/")
+        return [rf"/\s*[^\s{initial}](?s:.*)/", f"SPACE? {_literal(form.marker)} calls"]
+
+    def _body(self, rule: str, tool: Tool) -> str:
+        match self._form.body:
+            case JsonBody(name_key, arguments_key):
+                head = f"{json.dumps(name_key)}: {json.dumps(tool.name)}, {json.dumps(arguments_key)}: "
+                return f'"{{" {_literal(head)} {self._arguments(tool)} "}}"'
+            case NamedJsonBody(after_name):
+                return f"{_literal(tool.name + after_name)} {self._arguments(tool)}"
+            case PythonBody():
+                return f'{_literal(tool.name + "(")} {self._keywords(rule, tool)} ")"'
+            case TaggedBody() as body:
+                return self._tagged(body, tool)
+
+    def _arguments(self, tool: Tool) -> str:
+        # As in the other bodies, only declared arguments: a weak model would go on inventing others.
+        closed = {"additionalProperties": False} if tool.properties else {}
+        return self.json(closed | tool.parameters, tool.strict)
+
+    def _keywords(self, rule: str, tool: Tool) -> str:
+        """A comma goes before all but the first, and any keyword up to the first required one may be that."""
+        required = tool.required
+        openings: list[str] = []
+        rest = ""
+        may_be_empty = True
+        for index, (key, schema) in reversed(list(enumerate(tool.properties.items()))):
+            value = self.json(_self_contained(schema if isinstance(schema, dict) else {}, tool), tool.strict)
+            keyword = f"{rule}_keyword_{index}"
+            self.add(keyword, f"{_literal(key + '=')} {value}")
+            if key in required:
+                openings.clear()
+                may_be_empty = False
+            openings.append(f"{keyword} {rest}")
+            self.add(f"{rule}_from_{index}", f"{_optional(f'", " {keyword}', key not in required)} {rest}")
+            rest = f"{rule}_from_{index}"
+        return _optional(" | ".join(openings), may_be_empty) if openings else ""
+
+    def _tagged(self, body: TaggedBody, tool: Tool) -> str:
+        required = tool.required
+        parts = [_literal(tool.name + body.after_name)]
+        for key in tool.properties:
+            values = dict.fromkeys(self._tagged_value(body, tool, branch) for branch in tool.branches(key))
+            opening = _literal(body.before_key + key + body.before_value)
+            parts.append(_optional(f"{opening} ({' | '.join(values)})", key not in required))
+        return " ".join(parts)
+
+    def _tagged_value(self, body: TaggedBody, tool: Tool, branch: Schema) -> str:
+        values = listed_values(branch)
+        if values:
+            return self._counted(" | ".join(_literal(_spelling(value) + body.after_value) for value in values))
+        if admits(branch, "") and not tool.is_quoted(branch):
+            rule = f"bare_value[lazy]: TEXT {_literal(body.after_value)}"
+            if rule not in self.rules:
+                self.rules.append(rule)
+            return self._counted("bare_value")
+        return f"{self.json(_self_contained(branch, tool), tool.strict)} {_literal(body.after_value)}"
+
+    def _counted(self, text: str) -> str:
+        self._spent += len(text)
+        check_grammar_size(self._spent)
+        return text
 
 
-def _json_call(tool: Tool) -> str:
-    opening = f'{{"name": {json.dumps(tool.name)}, "arguments": '
-    # As in the XML form, only declared arguments: a weak model would go on inventing others.
-    closed = {"additionalProperties": False} if tool.properties else {}
-    return f'{json.dumps(opening)} {_json(closed | tool.parameters, tool.strict)} "}}"'
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
 
 
-def _xml_call(tool: Tool) -> str:
-    required = tool.parameters.get("required")
-    parts, size = [json.dumps(f"<function={tool.name}>")], 0
-    for key in tool.properties:
-        values = " | ".join(dict.fromkeys(_xml_value(tool, branch) for branch in tool.branches(key)))
-        if (size := size + len(values)) > MAX_GRAMMAR_CHARACTERS:
-            raise LooplmError(TOO_LARGE)
-        opening = json.dumps(f"\n<parameter={key}>\n")
-        parts.append(f"({opening} ({values})){'' if isinstance(required, list) and key in required else '?'}")
-    return " ".join([*parts, r'"\n</function>"'])
-
-
-def _xml_value(tool: Tool, branch: Schema) -> str:
-    closing = "\n</parameter>"
-    if values := listed_values(branch):
-        return " | ".join(json.dumps(_spelling(value) + closing) for value in values)
-    if admits(branch, "") and not tool.is_quoted(branch):
-        return "bare_value"
-    return f"{_json(_self_contained(branch, tool), tool.strict)} {json.dumps(closing)}"
+def _optional(rule: str, is_optional: bool) -> str:
+    return f"({rule})?" if is_optional else f"({rule})"
 
 
 def _self_contained(branch: Schema, tool: Tool) -> Schema:
@@ -80,15 +159,24 @@ def _self_contained(branch: Schema, tool: Tool) -> Schema:
     targets: list[Any] = []
 
     def renamed(match: re.Match[str]) -> str:
-        if (pointer := json.loads(match[1])) not in pointers:
+        pointer = json.loads(match[1])
+        if pointer not in pointers:
             pointers[pointer] = len(targets)
             targets.append(tool.referred_to(pointer))
         return f'"$ref": "#/$defs/{pointers[pointer]}"'
 
-    def copied(schema: Any) -> Any:
-        return json.loads(_REFERENCE.sub(renamed, json.dumps(schema)))
+    def copied(schema: Any) -> str:
+        return _REFERENCE.sub(renamed, json.dumps(schema))
 
-    return copied(branch) | {"$defs": {str(index): copied(target) for index, target in enumerate(targets)}}  # it grows
+    root = copied(branch)
+    size = len(root)
+    definitions = {}
+    for index, target in enumerate(targets):  # copying one may add more
+        text = copied(target)
+        size += len(text)
+        check_grammar_size(size)
+        definitions[str(index)] = json.loads(text)
+    return json.loads(root) | {"$defs": definitions}
 
 
 def _spelling(value: Any) -> str:

@@ -1,33 +1,49 @@
 """Cuts streamed text at a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from looplm.util.errors import LooplmError
 
+_SURROGATES = range(0xD800, 0xE000)  # decoded text never holds one
+
 
 class StopFilter:
-    def __init__(self, stop: Sequence[str]) -> None:
-        self._stop = (stop,) if isinstance(stop, str) else tuple(stop)
-        if not all(isinstance(string, str) and string for string in self._stop):
+    def __init__(self, stop: Sequence[str], hidden: Mapping[int, str]) -> None:
+        """`hidden` has the tokens that the strings spell, but that add nothing to the text.
+
+        Each gets a character as its stand-in, which the caller pushes for it, and which never comes out.
+        """
+        if not all(isinstance(string, str) and string for string in stop):
             raise LooplmError("every stop string must be a non-empty string")
+        longest_first = sorted(hidden, key=lambda token_id: -len(hidden[token_id]))
+        self.stand_ins = dict(zip(longest_first, map(chr, _SURROGATES), strict=False))
+        self._stop = set(stop)
+        for string in stop:
+            for token_id, stand_in in self.stand_ins.items():
+                string = string.replace(hidden[token_id], stand_in)
+            self._stop.add(string)
+        self._unseen = dict.fromkeys(map(ord, self.stand_ins.values()))
         self._initials = {string[0] for string in self._stop}
         self._held = ""
         self.stopped = False
 
     def push(self, text: str) -> str:
         """Returns the text that is now known to lie before any stop string."""
-        if not self._stop:
-            return text
-        text, self._held = self._held + text, ""
-        if starts := [text.index(string) for string in self._stop if string in text]:
-            self.stopped = True
-            return text[: min(starts)]
-        for start, char in enumerate(text):
-            if char in self._initials and any(string.startswith(text[start:]) for string in self._stop):
-                self._held = text[start:]
-                return text[:start]
-        return text
+        text = self._held + text
+        starts = [text.index(string) for string in self._stop if string in text]
+        self.stopped = bool(starts)
+        end = min(starts) if starts else self._first_doubt(text)
+        self._held = "" if starts else text[end:]
+        return text[:end].translate(self._unseen)
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        held = self._held
+        self._held = ""
+        return held.translate(self._unseen)
+
+    def _first_doubt(self, text: str) -> int:
+        """Where the text's end may be the start of a stop string."""
+        for start, char in enumerate(text):
+            if char in self._initials and any(string.startswith(text[start:]) for string in self._stop):
+                return start
+        return len(text)

@@ -1,86 +1,180 @@
-"""Turns generated tokens into text as they come."""
+"""Turns generated tokens into text as they come.
+
+Each token goes through up to four stages: its bytes become characters, reasoning is set apart, the answer is cut at a
+stop string, and tool calls are taken out of it. A stage may hold text back until it knows what the text is.
+"""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from looplm.text.call_forms import Call, CallForm
+from looplm.text.calls import CallParser
+from looplm.text.reasoning import Phase, ReasoningSplitter
 from looplm.text.stops import StopFilter
+from looplm.text.tags import THINK_END, THINK_START
 from looplm.text.tokenizer import Tokenizer
+from looplm.text.tools import Tool
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Piece(NamedTuple):
-    text: str
-    reasoning: str
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+
+    @classmethod
+    def joined(cls, pieces: Sequence[Piece]) -> Piece:
+        if len(pieces) == 1:
+            return pieces[0]
+        text = "".join([piece.text for piece in pieces])
+        reasoning = "".join([piece.reasoning for piece in pieces])
+        return cls(text, reasoning, tuple(call for piece in pieces for call in piece.calls))
+
+
+NOTHING = Piece()
+
+
+@dataclass(frozen=True)
+class Turn:
+    """How to read an assistant's turn."""
+
+    prefill: str = ""  # what the prompt already holds of it, with any think tags
+    tools: Sequence[Tool] = ()  # that it may call
+    forms: Sequence[CallForm] = ()  # in which it may call them
+    call_tokens: Mapping[int, str] = field(default_factory=dict)  # the hidden tokens that these forms are written with
+    short_ids: bool = False  # whether the template takes back only calls whose ids have nine letters and digits
+
+    @property
+    def prefilled_answer(self) -> str:
+        return "" if self._is_left_reasoning else self.prefill.rpartition(THINK_END)[2]
+
+    def phase(self, final_tag: str | None) -> Phase:
+        """In which the model goes on, after a prompt that ends in this think tag."""
+        if final_tag == THINK_START or self._is_left_reasoning:
+            return Phase.REASONING
+        return Phase.ANSWER if final_tag or self.prefill.strip() else Phase.UNDECIDED
+
+    @property
+    def _is_left_reasoning(self) -> bool:
+        return self.prefill.rfind(THINK_START) > self.prefill.rfind(THINK_END)
 
 
 class TextStream:
-    """Decodes a continuation of `prompt_ids`, in constant time per token. Call `flush` after the last one.
+    """Decodes a continuation of `prompt_ids`, or with `turn` the answer to a chat. Call `flush` after the last token.
 
     It works on bytes because the library's DecodeStream decodes a run of invalid bytes again at every token, and
     fails when such a run follows a character made of fallback bytes.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = (), split_reasoning: bool = False
+        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = (), turn: Turn | None = None
     ) -> None:
+        self.stopped = False  # whether a stop string has appeared; later tokens give nothing
+        self.reasoning_tokens = 0  # the tags included
         self._tokenizer = tokenizer
-        self._stops = StopFilter(stop)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._bytes = tokenizer.later_bytes
+        self._utf8 = _Utf8Decoder(errors="replace")
         # A prompt given as ids may end inside a character, which has at most three bytes so far.
-        self._utf8.decode(b"".join(map(tokenizer.visible_bytes, prompt_ids[-3:])))
-        self._starts_text = not any(map(tokenizer.visible_bytes, prompt_ids))
-
-        tags = (tokenizer.think_start_id, tokenizer.think_end_id)
-        self._tags = tags if split_reasoning and tokenizer.has_think_tags else ()
-        final_tag = tokenizer.final_tag(prompt_ids)
-        self._after_tag = final_tag in self._tags
-        self._in_reasoning = self._after_tag and final_tag == tokenizer.think_start_id
-        self._answer_begun = not self._tags
-        self._held_newlines = 0  # padding, if a tag comes next
-
-    @property
-    def stopped(self) -> bool:
-        """Whether a stop string has appeared. Later tokens give nothing."""
-        return self._stops.stopped
+        self._utf8.decode(b"".join(map(self._bytes.__getitem__, prompt_ids[-3:])))
+        # SentencePiece puts a space before a text's first word, which is no part of the text.
+        self._starts_text = not turn.prefill if turn else not any(map(self._bytes.__getitem__, prompt_ids))
+        self._stops = StopFilter(stop, tokenizer.hidden_in("\0".join(stop))) if stop else None
+        self._ends_with_reasoning = THINK_END in stop
+        self._spellings = dict(self._stops.stand_ins) if self._stops else {}  # of tokens that would add nothing
+        self._tags: Mapping[int, str] = {}
+        self._splitter: ReasoningSplitter | None = None
+        self._parser: CallParser | None = None
+        if turn:
+            final_tag = tokenizer.think_tag_at_end(prompt_ids)
+            self._tags = tokenizer.think_ids
+            self._splitter = ReasoningSplitter(turn.phase(final_tag), bool(final_tag), spelled=not self._tags)
+            self._spellings |= turn.call_tokens
+            if turn.tools:
+                self._parser = CallParser(turn.tools, turn.forms, turn.prefilled_answer)
 
     def push(self, token_id: int) -> Piece:
-        if self._stops.stopped:
-            return Piece("", "")
-        data = self._tokenizer.visible_bytes(token_id, self._starts_text)
-        if self._starts_text:
-            self._starts_text = not self._tokenizer.visible_bytes(token_id)
-        if token_id not in self._tags:
-            return self._route(self._unpad(self._utf8.decode(data)))
-        piece = self._route(self._unpad(self._utf8.decode(b"", final=True)))  # no character spans a tag
-        self._in_reasoning = token_id == self._tokenizer.think_start_id
-        self._after_tag, self._held_newlines = True, 0
-        return piece
+        if self.stopped:
+            return NOTHING
+        if token_id in self._tags:
+            return self._push_tag(self._tags[token_id])
+        if token_id in self._spellings and not self._is_reasoning():
+            text = self._utf8.decode(b"", final=True) + self._spellings[token_id]
+        elif self._starts_text:
+            text = self._utf8.decode(self._tokenizer.visible_bytes(token_id, starts_text=True))
+            self._starts_text = not self._bytes[token_id]
+        else:
+            text = self._utf8.decode(self._bytes[token_id])
+        if self._splitter is None or self._splitter.is_idle:
+            return self._piece(text)
+        return self._split(self._splitter, text)
+
+    def push_all(self, token_ids: Sequence[int]) -> Piece:
+        """The same as `push` for each, but where no stage has to see each token, they are decoded in one go."""
+        pieces = []
+        marked = self._tags.keys() | self._spellings.keys()
+        last_marked = -1
+        if not marked.isdisjoint(token_ids):
+            last_marked = max(index for index, token_id in enumerate(token_ids) if token_id in marked)
+        for index, token_id in enumerate(token_ids):
+            is_plain = not (self._starts_text or self._stops) and (self._splitter is None or self._splitter.is_idle)
+            if is_plain and index > last_marked:
+                data = b"".join(map(self._bytes.__getitem__, token_ids[index:]))
+                pieces.append(self._piece(self._utf8.decode(data)))
+                break
+            pieces.append(self.push(token_id))
+        return Piece.joined(pieces)
 
     def flush(self) -> Piece:
         """Releases what was held back."""
-        if self._stops.stopped:
-            return Piece("", "")
-        text, reasoning = self._route("\n" * self._held_newlines + self._utf8.decode(b"", final=True))
-        self._held_newlines = 0
-        return Piece(text + self._stops.flush(), reasoning)
+        pieces = []
+        if not self.stopped:
+            pieces.append(self._finish_character())
+        if self._splitter and not self.stopped:
+            pieces.append(self._piece(*self._splitter.flush()))
+        parts: list[str | Call] = [self._stops.flush()] if self._stops else []
+        if self._parser:
+            parts = self._parser.push("".join(map(str, parts))) + self._parser.flush()
+        return Piece.joined([*pieces, _piece_of(parts, "")])
 
-    def _unpad(self, text: str) -> str:
-        """Drops newlines after a tag, and holds those where one may follow: in reasoning, or before the answer."""
-        if self._after_tag:
-            text = text.lstrip("\n")
-            self._after_tag = not text
-        if self._answer_begun and not self._in_reasoning:
-            return text
-        body = text.rstrip("\n")
-        if not body:
-            self._held_newlines += len(text)
-            return ""
-        held = "\n" * self._held_newlines
-        if self._in_reasoning:
-            self._held_newlines = len(text) - len(body)
-            return held + body
-        self._answer_begun, self._held_newlines = True, 0
-        return held + text
+    def _is_reasoning(self) -> bool:
+        return self._splitter is not None and self._splitter.phase is Phase.REASONING
 
-    def _route(self, text: str) -> Piece:
-        return Piece("", text) if self._in_reasoning else Piece(self._stops.push(text), "")
+    def _push_tag(self, tag: str) -> Piece:
+        assert self._splitter
+        piece = self._finish_character()
+        if tag == THINK_START or self._is_reasoning():
+            self.reasoning_tokens += 1
+        self._splitter.tag(tag)
+        self._starts_text = True
+        self.stopped |= tag == THINK_END and self._ends_with_reasoning
+        return piece
+
+    def _split(self, splitter: ReasoningSplitter, text: str) -> Piece:
+        was_reasoning = splitter.phase is Phase.REASONING
+        answer, reasoning = splitter.push(text)
+        if was_reasoning or splitter.phase is Phase.REASONING:
+            self.reasoning_tokens += 1
+        if was_reasoning and splitter.phase is Phase.ANSWER and self._ends_with_reasoning:
+            self.stopped = True
+            return Piece("", reasoning)
+        return self._piece(answer, reasoning)
+
+    def _finish_character(self) -> Piece:
+        text = self._utf8.decode(b"", final=True)
+        return self._piece(*self._splitter.push(text)) if self._splitter else self._piece(text)
+
+    def _piece(self, answer: str, reasoning: str = "") -> Piece:
+        if self._stops and answer:
+            answer = self._stops.push(answer)
+            self.stopped = self._stops.stopped
+        if self._parser and answer:
+            return _piece_of(self._parser.push(answer), reasoning)
+        return Piece(answer, reasoning)
+
+
+def _piece_of(parts: Sequence[str | Call], reasoning: str) -> Piece:
+    text = "".join(part for part in parts if isinstance(part, str))
+    return Piece(text, reasoning, tuple(part for part in parts if isinstance(part, Call)))

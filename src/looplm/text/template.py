@@ -1,131 +1,121 @@
-"""Renders chat templates in a sandbox, in the Jinja dialect of transformers."""
+"""A checkpoint's chat templates: from messages and tools to the text of a prompt."""
 
-import json
 import uuid
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from functools import lru_cache
-from itertools import takewhile
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from looplm.text.jinja import run_template
+from looplm.text.messages import REASONING_FIELDS, Message, checked_messages, with_arguments_as_text
+from looplm.text.plain_tools import with_calls_as_text, with_results_as_text, with_tools_described
+from looplm.text.probes import TemplateProbe, shared_length
 from looplm.util.errors import LooplmError
 
-type Message = Mapping[str, Any]
+_LONGEST_SWITCH = 64  # characters; a longer variable is data, and does not change how calls are written
 
 
-def checked_messages(messages: Sequence[Message]) -> list[Message]:
-    """Validates messages and puts them in the form that templates expect."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise LooplmError("messages must be a non-empty list of {'role': ..., 'content': ...}")
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
-            raise LooplmError(f"messages[{index}] must be a mapping with a 'role' string")
-        content = message.get("content")
-        # An assistant's turn may hold only tool calls or reasoning.
-        if not isinstance(content, str) and not (content is None and message["role"] == "assistant"):
-            raise LooplmError(f"messages[{index}] needs a string as its 'content', not {type(content).__name__}")
-    return [_normalized(message) for message in messages]
+class ChatTemplate:
+    def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
+        self._sources = sources
+        self._defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **named_tokens}
+        self._probes = lru_cache(maxsize=32)(self._new_probe)
+
+    def mentions(self, word: str) -> bool:
+        return any(word in source for source in self._sources.values())
+
+    def probe(self, variables: Mapping[str, Any]) -> TemplateProbe:
+        switches = {
+            (name, value)
+            for name, value in variables.items()
+            if isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _LONGEST_SWITCH)
+            if name not in ("add_generation_prompt", "continue_final_message", "append_system")
+        }
+        return self._probes(self._name(variables), frozenset(switches))
+
+    def fitted(self, given: Sequence[Message], variables: Mapping[str, Any]) -> list[Message]:
+        """The messages, checked, and holding as text whatever of tools the template would leave out."""
+        messages: list[Message] = list(checked_messages(given))
+        if not self.mentions("developer"):
+            messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
+        probe = self.probe(variables)
+        if any("tool_calls" in message for message in messages):
+            if not probe.writes_calls:
+                messages = list(map(with_calls_as_text, messages))
+            elif probe.wants_arguments_as_text:
+                messages = list(map(with_arguments_as_text, messages))
+        if any(message["role"] == "tool" for message in messages) and not probe.writes_results:
+            messages = with_results_as_text(messages)
+        if variables.get("tools") and not probe.lists_tools:
+            messages = with_tools_described(messages, variables["tools"], "system" if probe.takes_system else "user")
+        return messages
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        if variables.get("continue_final_message"):
+            return self._left_open(messages, variables)
+        return self._whole(messages, variables)
+
+    def _left_open(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The chat up to the end of its last message's text, which the model is to go on with."""
+        if variables.get("add_generation_prompt"):
+            raise LooplmError("continue_final_message cannot go with add_generation_prompt, which starts a new turn")
+        *earlier, last = messages
+        field = continued_field(variables["continue_final_message"])
+        if not isinstance(last.get(field), str):
+            raise LooplmError(f"continue_final_message is set, but the last message has no {field!r:.40}")
+        mark = _new_mark()
+        # The space shows whether the template trims the text.
+        marked = dict.fromkeys(REASONING_FIELDS if field in REASONING_FIELDS else [field], f"{last[field]}{mark} ")
+        text = self._whole([*earlier, {**last, **marked}], {**variables, "add_generation_prompt": False})
+        before, found, after = text.rpartition(mark)
+        if not found:
+            raise LooplmError(f"continue_final_message is set, but the chat template leaves out the last {field!r:.40}")
+        return before if after.startswith(" ") else before.rstrip()
+
+    def _whole(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        if variables.get("append_system") and len(messages) > 1 and messages[0]["role"] == "system":
+            return self._after_default_system(messages, variables) or self._run(messages, variables)
+        return self._run(messages, variables)
+
+    def _after_default_system(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str | None:
+        """The chat without its system message, which is then put in after the template's own. None if there is none.
+
+        Passing both as one message would not do: templates space a given message differently, and models notice.
+        """
+        system, *rest = messages
+        mark = _new_mark()
+        plain = self._run(rest, variables)
+        before, found, after = self._run([{**system, "content": mark}, *rest], variables).partition(mark)
+        if not found or not plain.startswith(before):
+            return None
+        shared = shared_length(plain[len(before) :][::-1], after[::-1])
+        end_of_default = len(plain) - shared
+        spacing = after[: len(after) - shared]
+        if end_of_default == len(before) or spacing.strip():
+            return None
+        ending = "\n" if spacing else ""
+        return f"{plain[:end_of_default]}\n{system['content']}{ending}{plain[end_of_default:]}"
+
+    def _name(self, variables: Mapping[str, Any]) -> str:
+        return "tool_use" if variables.get("tools") is not None and "tool_use" in self._sources else "default"
+
+    def _run(self, messages: Sequence[Message], variables: Mapping[str, Any], name: str | None = None) -> str:
+        source = self._sources.get(name or self._name(variables))
+        if source is None:
+            raise LooplmError("this model has no default chat template; use raw completion (generate) instead")
+        return run_template(source, {**self._defaults, **variables, "messages": messages})
+
+    def _new_probe(self, name: str, switches: frozenset[tuple[str, Any]]) -> TemplateProbe:
+        return TemplateProbe(lambda messages, variables: self._run(messages, dict(switches) | variables, name))
 
 
-def _normalized(message: Message) -> Message:
-    fields = {key: value for key, value in message.items() if value is not None}  # a null would print as "None"
-    if isinstance(fields.get("tool_calls"), list):
-        fields["tool_calls"] = list(map(_with_parsed_arguments, fields["tool_calls"]))
-    for key in ("reasoning_content", "thinking", "reasoning"):  # clients and templates disagree on the name
-        if key in fields:
-            return {"thinking": fields[key], **fields, "reasoning_content": fields[key]}
-    return fields
+def continued_field(continue_final_message: Any) -> str:
+    """As in transformers, the option is true for the content, or names another field."""
+    return continue_final_message if isinstance(continue_final_message, str) else "content"
 
 
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI's clients hold a call's arguments as JSON text, and templates expect a mapping."""
-    match call:
-        case {"function": {"arguments": str(text)} as function}:
-            try:
-                arguments = json.loads(text.strip() or "{}")
-            except ValueError:
-                arguments = None
-            if not isinstance(arguments, dict):
-                raise LooplmError(f"messages hold a tool call whose arguments are not a JSON object: {text!r:.60}")
-            return {**call, "function": {**function, "arguments": arguments}}
-    return call
+def _new_mark() -> str:
+    return str(uuid.uuid4().int)
 
 
 def render_chat(templates: Mapping[str, str], messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-    if variables.get("append_system") and len(messages) > 1 and messages[0]["role"] == "system":
-        return _after_default_system(templates, messages, variables) or _render(templates, messages, variables)
-    return _render(templates, messages, variables)
-
-
-def _after_default_system(
-    templates: Mapping[str, str], messages: Sequence[Message], variables: Mapping[str, Any]
-) -> str | None:
-    """The chat without its system message, which is then put in after the template's own. None if there is none.
-
-    Passing both as one message would not do: templates space a given message differently, and models notice.
-    """
-    mark = str(uuid.uuid4().int)
-    plain = _render(templates, messages[1:], variables)
-    before, found, after = _render(templates, [{**messages[0], "content": mark}, *messages[1:]], variables).partition(
-        mark
-    )
-    if not found or not plain.startswith(before):
-        return None
-    from_the_end = zip(reversed(plain[len(before) :]), reversed(after), strict=False)
-    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], from_the_end))
-    end, spacing = len(plain) - shared, after[: len(after) - shared]
-    if end == len(before) or spacing.strip():
-        return None
-    return plain[:end] + "\n" + messages[0]["content"] + "\n" * bool(spacing) + plain[end:]
-
-
-def _render(templates: Mapping[str, str], messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-    name = "tool_use" if variables.get("tools") is not None and "tool_use" in templates else "default"
-    if name not in templates:
-        raise LooplmError("this model has no default chat template; use raw completion (generate) instead")
-    defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
-    try:
-        return _compile(templates[name]).render({**defaults, **variables, "messages": messages})
-    except Exception as error:  # a template is a program, and can fail in any way
-        invalid = isinstance(error, jinja2.TemplateSyntaxError)
-        problem = "has a syntax error" if invalid else "cannot render these messages"
-        raise LooplmError(f"the chat template {problem}: {' '.join(str(error).split())}") from error
-
-
-@lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    template = environment.from_string(source, {"raise_exception": _raise_exception, "strftime_now": _strftime_now})
-    template.globals = dict(template.globals)  # Jinja copies them for each rendering, and its chain of maps is slow
-    return template
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training masks. Rendering keeps only its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares the attribute)
-
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter escapes HTML and sorts keys.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+    return ChatTemplate(templates, {}).render(messages, variables)

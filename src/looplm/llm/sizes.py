@@ -1,0 +1,47 @@
+"""Refuses what is far beyond the model's context before it is rendered or tokenised, which takes far more memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from looplm.text import Tokenizer
+from looplm.util.errors import LooplmError
+from looplm.util.jsons import check_nesting
+
+MAX_CHARACTERS_PER_TOKEN = 64  # over a whole prompt
+_INDENT = 4  # characters that a template may print before a value, for each level of nesting
+_ARGUMENT_VALUE = 16  # characters that stand for a value inside a call's arguments, which is parsed and copied
+
+
+def check_text_size(tokenizer: Tokenizer, text: str, context: int) -> None:
+    is_escaped = tokenizer.is_escaped(text)  # marks are long, and add no token
+    too_long = len(text) > MAX_CHARACTERS_PER_TOKEN * context and not is_escaped
+    if too_long or tokenizer.surely_exceeds(text, context):
+        raise LooplmError(f"the prompt is longer than the model's context of {context} tokens")
+
+
+def check_chat_size(parts: list[Any], context: int) -> None:
+    """`parts` are messages, tools and whatever else a template may print."""
+    for part in parts:
+        check_nesting(part)
+    left = MAX_CHARACTERS_PER_TOKEN * context
+    level = parts
+    depth = 0
+    while level and left >= 0:
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                left -= len(value)
+            elif isinstance(value, Mapping):
+                left -= _size_when_parsed(value.get("arguments"))
+                below += [*value.keys(), *value.values()]
+            elif isinstance(value, list | tuple):
+                below += value
+        left -= _INDENT * depth * len(below)
+        level = below
+        depth += 1
+    if left < 0:
+        raise LooplmError(f"the messages and tools are far more than the model's context of {context} tokens")
+
+
+def _size_when_parsed(arguments: Any) -> int:
+    return _ARGUMENT_VALUE * sum(map(arguments.count, "[{,")) if isinstance(arguments, str) else 0
