@@ -66,6 +66,11 @@ class Unrolled(Run):
         if ids.is_cpu and ids.shape[1] <= (SHORT_CONTEXT if how.compiled else WIDENED_CONTEXT):
             self.attend = short_attention if how.compiled else widened_attention
 
+    def exit_as_in_inference(self, threshold: float | None) -> None:
+        self.cutoff = self.network.spec.cutoff(threshold)
+        self.rule = self.network.logit_rule
+        self.rows = [replace(self.rows[0], cutoff=self.cutoff)] * len(self.stages)
+
     def embed(self) -> Tensor:
         return super().embed().float()  # the residual stream stays float32
 
