@@ -29,23 +29,35 @@ def refusal(model, **options):
         ("nanbeige", "loop_share_kv", True),
         ("nanbeige", "enable_depth_attention", True),
         ("nanbeige", "enable_hyper_connection", True),
-        ("nanbeige", "attention_bias", True),
+        ("nanbeige", "rope_scaling", {"type": "yarn", "factor": 2}),
         ("nanbeige", "hidden_act", "gelu"),
         ("nanbeige", "num_loops", "2"),
         ("nanbeige", "num_loops", 0),
         ("nanbeige", "hidden_size", None),
-        ("nanbeige", "a_new_idea", 3),
-        ("ouro", "use_sliding_window", True),
+        ("nanbeige", "num_loops", 2.5),
+        ("nanbeige", "loopedtf_kv_policy", "shared_last"),
+        ("ouro", "layer_types", ["linear_attention"] * 3),
+        ("ouro", "is_causal", False),
+        ("ouro", "partial_rotary_factor", 0.5),
+        ("ouro", "rope_parameters", {"full_attention": {"rope_theta": 10}}),
+        ("huginn", "test_time_noise", 0.5),
         ("ouro", "early_exit_threshold", 0.5),
         ("ouro", "quantization_config", {"bits": 4}),
         ("ouro", "layer_loop_times", 2),
         ("huginn", "injection_type", "add"),
         ("loopie", "model_loop_times", 2),
-        ("loopie", "rope_scaling", {"rope_type": "dynamic", "factor": 2}),
+        ("loopie", "rope_scaling", {"rope_type": "axial"}),
+        ("loopie", "rope_scaling", {"rope_type": "linear", "factor": 2, "rope_theta": 5}),
     ],
 )
 def test_config_key(tmp_path, name, key, value):
     assert key in refusal(edited(tmp_path, name, **{key: value})).replace(str(tmp_path), "")
+
+
+def test_a_bias_that_the_config_promises(tmp_path):
+    assert "missing tensor model.layers.0.self_attn.q_proj.bias" in refusal(
+        edited(tmp_path, "nanbeige", attention_bias=True)
+    )
 
 
 def test_an_unknown_model_type_lists_those_that_work(tmp_path):

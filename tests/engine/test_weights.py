@@ -55,3 +55,20 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path, monkeypat
     monkeypatch.setenv("LOOPLM_CACHE", str(tmp_path / "file"))
     with pytest.warns(looplm.LooplmWarning, match="not cached"):
         assert output(folder("ouro")) == output(looplm.load(folder("ouro")))
+
+
+@pytest.mark.parametrize("options", [{"halting": "kl"}, {"kv": "last-loop"}, {"dtype": "bfloat16"}])
+def test_other_options_leave_the_copy_in_place(options, monkeypatch):
+    first = output(folder("ouro"))
+    looplm.LLM(folder("ouro"), quantize="int8", **options)
+    monkeypatch.setattr(PackedMatrix, "fill", Mock(side_effect=AssertionError("quantised again")))
+    assert output(folder("ouro")) == first
+
+
+def test_a_folder_in_the_copys_place_costs_only_a_warning():
+    first = output(folder("ouro"))
+    (copy,) = cache_root().iterdir()
+    copy.unlink()
+    copy.mkdir()
+    with pytest.warns(looplm.LooplmWarning, match="not cached"):
+        assert output(folder("ouro")) == first

@@ -1,0 +1,61 @@
+"""Where a model stops, and how it samples unless it is told."""
+
+import json
+
+import pytest
+from support import edited, folder
+
+import looplm
+from looplm.checkpoint.generation import default_options, stop_ids
+from looplm.checkpoint.opening import open_source
+
+WORD = 1000
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+def with_settings(tmp_path, name, settings, **config):
+    copy = edited(tmp_path, name, **config)
+    (copy / "generation_config.json").write_text(json.dumps(settings))
+    return copy
+
+
+def test_a_stale_id_is_dropped_and_a_line_end_is_not():
+    tokenizer = open_source(folder("trained-ouro")).tokenizer
+    (newline,) = tokenizer.encode("\n")
+    assert tokenizer.decode([WORD]).strip().isalpha()
+    assert stop_ids(tokenizer, {"eos_token_id": [0, WORD, newline, 70000, -1]}) == {0, 2, newline}
+    assert stop_ids(None, {"eos_token_id": WORD}) == {WORD}
+
+
+def test_the_tokenizer_and_the_template_stop_an_answer_and_a_stale_id_does_not(tmp_path):
+    copy = with_settings(tmp_path, "trained-ouro", {"eos_token_id": WORD}, eos_token_id=WORD)
+    path = copy / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token": "<|endoftext|>"}))
+    llm = looplm.LLM(copy)
+    ends = {token: llm.chat(CHAT, max_tokens=2, logit_bias={token: 100}).finish_reason for token in (0, 2, WORD)}
+    assert ends == {0: "stop", 2: "stop", WORD: "length"}
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("ouro", {"temperature": 1.0, "top_p": 0.7}),
+        ("nanbeige", {"temperature": 0.6, "top_p": 0.95, "top_k": 20}),
+        ("huginn", {"temperature": 0.7}),
+        ("retrofit-llama", {"temperature": 0}),
+    ],
+)
+def test_a_chat_takes_the_familys_sampling_even_after_a_save(tmp_path, name, published):
+    looplm.load(folder(name)).save(tmp_path)
+    settings = open_source(tmp_path).generation_config
+    assert default_options(settings, chat=True) == published
+    assert default_options(settings) == {"temperature": 0}
+    assert default_options(settings | {"do_sample": False}, chat=True) == {"temperature": 0}
+
+
+def test_an_llm_samples_a_chat_by_the_familys_settings_unless_the_checkpoint_has_its_own(tmp_path):
+    options = {"seed": 0, "max_tokens": 12, "ignore_eos": True}
+    bare = looplm.LLM(with_settings(tmp_path, "trained-ouro", {"eos_token_id": 2}))
+    assert bare.chat(CHAT, **options) == bare.chat(CHAT, temperature=1.0, top_p=0.7, **options)
+    own = looplm.LLM(folder("trained-ouro"))
+    assert own.chat(CHAT, **options) == bare.chat(CHAT, temperature=0.7, top_p=1, **options)
