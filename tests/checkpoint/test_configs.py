@@ -64,12 +64,13 @@ SCALINGS = {
 }
 WINDOW = {"use_sliding_window": st.booleans(), "sliding_window": st.sampled_from([None, 3, 7])}
 BY_LAYER = WINDOW | {"max_window_layers": st.integers(0, 3)}
+DENSE_LAYERS = {"mlp_only_layers": st.sampled_from([None, [1]]), "decoder_sparse_step": st.integers(1, 2)}
 FAMILIES = {
     "llama": {"attention_bias": st.booleans(), "mlp_bias": st.booleans()},
     "mistral": {"sliding_window": WINDOW["sliding_window"]},
     "qwen2": BY_LAYER,
     "qwen3": BY_LAYER | {"attention_bias": st.booleans()},
-    "qwen3_moe": WINDOW | {"attention_bias": st.booleans(), "norm_topk_prob": st.booleans()},
+    "qwen3_moe": WINDOW | {"attention_bias": st.booleans(), "norm_topk_prob": st.booleans()} | DENSE_LAYERS,
 }
 ANY_FAMILY = {
     "tie_word_embeddings": st.booleans(),
@@ -107,7 +108,7 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 5}
     [
         ("qwen3", SLIDING | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}),
         ("qwen2", SLIDING | {"max_window_layers": 1}),
-        ("qwen3_moe", SLIDING),
+        ("qwen3_moe", SLIDING | {"mlp_only_layers": [0]}),
         ("mistral", {"sliding_window": 5}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
     ],

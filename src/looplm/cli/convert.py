@@ -41,12 +41,15 @@ def convert(
     function = getattr(methods, method)
     given = {"loops": loops, "prelude": prelude, "core": core, "coda": coda, "rank": rank, "order": order, "norm": norm}
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    if foreign := [name for name in options if name not in signature(function).parameters]:
-        raise LooplmError(f"--{foreign[0]} does not apply to --method {method}")
+    for name in options:
+        if name not in signature(function).parameters:
+            raise LooplmError(f"--{name} does not apply to --method {method}")
     with creating(out.expanduser(), folder=True) as folder:
-        source, converted = read_spec(model), function(model, **options, dtype=dtype)
+        source = read_spec(model)
+        converted = function(model, **options, dtype=dtype)
         converted.save(folder)
-    spec, shape = converted.spec, converted.spec.shape
+    spec = converted.spec
+    shape = spec.shape
     figures = {
         "parameters": parameters(spec).total,
         "source_parameters": parameters(source).total,

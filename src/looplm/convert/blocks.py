@@ -19,13 +19,19 @@ type Precision = torch.dtype | str | None
 
 
 def unlooped(model: ModelLike, dtype: Precision) -> ModelSource:
-    """A plain stack of like blocks, to be stored in `dtype`."""
+    """A plain stack of blocks, to be stored in `dtype`."""
     source = open_source(model)
     if not is_plain(source.spec):
         raise LooplmError("this model is looped already; converting starts from a plain one, such as Llama or Qwen3")
-    if len(set(source.spec.mixers)) > 1:
-        raise LooplmError("this model's blocks have different mixers; converting needs blocks that are all alike")
     return replace(source, dtype=checked_dtype(dtype, source.dtype))
+
+
+def with_like_blocks(spec: ModelSpec) -> ModelSpec:
+    """The same design, said once for all blocks, so that blocks may be dropped or folded together."""
+    block, *others = set(spec.block_specs)
+    if others:
+        raise LooplmError("this model's blocks differ, as by their mixers; this method needs blocks that are all alike")
+    return spec.replace(mixers=[block.mixer], mlp=block.mlp, norms=block.norms, positions=block.positions, overrides=())
 
 
 def block_reader(source: ModelSource) -> Callable[[int, str], Tensor]:
@@ -44,7 +50,8 @@ def rearranged(
     places = {name: index for index, name in enumerate(block_names(spec))}
 
     def read(name: str) -> Tensor:
-        if found := re.fullmatch(r"(stages\.\d+\.blocks\.\d+)\.(.+)", name):
+        found = re.fullmatch(r"(stages\.\d+\.blocks\.\d+)\.(.+)", name)
+        if found:
             return in_block(places[found[1]], found[2])
         return (outside or source.read)(name)
 

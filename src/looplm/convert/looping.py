@@ -7,7 +7,7 @@ from torch import Tensor
 
 from looplm.checkpoint.model import Model, materialize
 from looplm.checkpoint.opening import ModelLike
-from looplm.convert.blocks import Precision, block_reader, check_counts, rearranged, unlooped
+from looplm.convert.blocks import Precision, block_reader, check_counts, rearranged, unlooped, with_like_blocks
 from looplm.util.errors import LooplmError
 
 
@@ -18,7 +18,9 @@ def upcycle(
     source = unlooped(model, dtype)
     if norm and order == "sequence":
         raise LooplmError("in sequence order each block has a loop of its own, so the final norm cannot follow each")
-    carry = "norm" if (order == "cycle" if norm is None else norm) else "none"
+    if norm is None:
+        norm = order == "cycle"
+    carry = "norm" if norm else "none"
     shape = {"core": source.spec.blocks, "order": order}
     spec = source.spec.replace(shape=shape, loops=loops, trained_loops=None, carry=carry)
 
@@ -43,18 +45,21 @@ def retrofit(
     """
     check_counts(loops=(loops, 1), prelude=(prelude, 0), core=(core, 1), coda=(coda, 0))
     source = unlooped(model, dtype)
-    blocks, width = source.spec.blocks, source.spec.width
-    prelude, coda = (blocks // 4 if count is None else count for count in (prelude, coda))
+    blocks = source.spec.blocks
+    width = source.spec.width
+    prelude = blocks // 4 if prelude is None else prelude
+    coda = blocks // 4 if coda is None else coda
     core = core or max(1, blocks - prelude - coda)
     if prelude + core + coda > blocks:
         raise LooplmError(f"prelude {prelude}, core {core} and coda {coda} are more than the model's {blocks} blocks")
-    spec = source.spec.replace(
+    spec = with_like_blocks(source.spec).replace(
         shape={"prelude": prelude, "core": core, "coda": coda},
         loops=loops,
         trained_loops=(1, loops),
         carry={"kind": "adapter", "state_std": math.sqrt(2 / 5 / width)},
     )
-    kept, read = [*range(prelude), *range(blocks - coda - core, blocks)], block_reader(source)
+    kept = [*range(prelude), *range(blocks - coda - core, blocks)]
+    read = block_reader(source)
 
     def outside(name: str) -> Tensor:
         if name.endswith("carry.adapter.weight"):

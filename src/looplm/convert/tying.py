@@ -5,9 +5,11 @@ import functools
 import torch
 from torch import Tensor
 
+from looplm.checkpoint.families.common import block_names
+from looplm.checkpoint.source import parameter_shapes
 from looplm.checkpoint.model import Model, materialize
 from looplm.checkpoint.opening import ModelLike
-from looplm.convert.blocks import Precision, block_reader, check_counts, rearranged, unlooped
+from looplm.convert.blocks import Precision, block_reader, check_counts, rearranged, unlooped, with_like_blocks
 from looplm.spec import ModelSpec, axes
 from looplm.util.errors import LooplmError
 
@@ -29,8 +31,14 @@ def tie(
     """
     check_counts(loops=(loops, 2), prelude=(prelude, 0), coda=(coda, 0), rank=(rank, 0))
     source = unlooped(model, dtype)
-    spec = _tied_spec(source.spec, loops, prelude, coda, max(1, source.spec.width // 8) if rank is None else rank)
-    read, first, core, lora = block_reader(source), spec.shape.prelude, spec.shape.core, spec.conditioning
+    if rank is None:
+        rank = max(1, source.spec.width // 8)
+    spec = _tied_spec(with_like_blocks(source.spec), loops, prelude, coda, rank)
+    read = block_reader(source)
+    first = spec.shape.prelude
+    core = spec.shape.core
+    shapes = parameter_shapes(spec)
+    names = block_names(spec)
 
     @functools.lru_cache(maxsize=1)  # a matrix and its two factors are read in a row
     def tied(index: int, part: str) -> tuple[Tensor, list[Tensor]]:
@@ -40,19 +48,21 @@ def tie(
 
     @functools.lru_cache(maxsize=1)
     def factors(index: int, matrix: str) -> dict[str, Tensor]:
-        assert isinstance(lora, axes.Lora)
         mean, originals = tied(index, f"{matrix}.weight")
-        lefts, rights = zip(*(low_rank(original.float() - mean, lora.rank) for original in originals), strict=True)
+        lefts, rights = zip(*(low_rank(original.float() - mean, rank) for original in originals), strict=True)
         return {"a.weight": torch.cat(rights), "b.weight": torch.cat(lefts, 1)}
 
     def in_block(index: int, part: str) -> Tensor:
-        if not first <= index < first + core:
-            return read(index if index < first else index + (loops - 1) * core, part)
+        if index < first:
+            return read(index, part)
+        if index >= first + core:
+            return read(index + (loops - 1) * core, part)
         matrix, is_factor, factor = part.partition(".lora_")
         if is_factor:
             return factors(index, matrix)[factor]
         mean, originals = tied(index, part)
-        return torch.stack(originals) if "norm" in part and isinstance(lora, axes.Lora) else mean
+        is_shared = shapes[f"{names[index]}.{part}"] == mean.shape  # with a LoRA, each loop has its own norms
+        return mean if is_shared else torch.stack(originals)
 
     return materialize(rearranged(source, spec, in_block))
 
@@ -60,18 +70,33 @@ def tie(
 def _tied_spec(spec: ModelSpec, loops: int, prelude: int | None, coda: int | None, rank: int) -> ModelSpec:
     if isinstance(spec.mlp, axes.Experts):
         raise LooplmError("experts cannot be tied: those of different blocks do not correspond; upcycle or retrofit")
+    if rank and any(name.endswith(".bias") for name in parameter_shapes(spec)):
+        raise LooplmError("biases cannot be tied with a LoRA, which could not give each loop its own; try rank 0")
     if rank > spec.width:
         raise LooplmError(f"rank {rank} is more than the width of {spec.width}, which already loses nothing")
-    # The first and last blocks differ most from the rest, so by default they stay their own.
-    ends = [int(spec.blocks >= loops + 2) if count is None else count for count in (prelude, coda)]
-    core, spare = divmod(spec.blocks - sum(ends), loops)
-    if core < 1 or (spare and None not in (prelude, coda)):
-        between = f"{max(0, spec.blocks - sum(ends))} blocks between a prelude of {ends[0]} and a coda of {ends[1]}"
-        raise LooplmError(f"the {between} do not divide into {loops} loops")
-    to_prelude = 0 if prelude is not None else spare if coda is not None else -(-spare // 2)
-    shape = {"prelude": ends[0] + to_prelude, "core": core, "coda": ends[1] + spare - to_prelude}
+    shape = _tied_shape(spec.blocks, loops, prelude, coda)
     conditioning = {"kind": "lora", "rank": rank} if rank else "none"
     return spec.replace(shape=shape, loops=loops, trained_loops=None, conditioning=conditioning)
+
+
+def _tied_shape(blocks: int, loops: int, prelude: int | None, coda: int | None) -> dict[str, int]:
+    """Blocks that do not divide into the loops go to whichever ends were left open."""
+    # The first and last blocks differ most from the rest, so by default they stay their own.
+    usual = 1 if blocks >= loops + 2 else 0
+    before = usual if prelude is None else prelude
+    after = usual if coda is None else coda
+    between = max(0, blocks - before - after)
+    core, spare = divmod(between, loops)
+    if core < 1 or (spare and prelude is not None and coda is not None):
+        middle = f"the {between} blocks between a prelude of {before} and a coda of {after}"
+        raise LooplmError(f"{middle} do not divide into {loops} loops")
+    if prelude is not None:
+        to_coda = spare
+    elif coda is not None:
+        to_coda = 0
+    else:
+        to_coda = spare // 2
+    return {"prelude": before + spare - to_coda, "core": core, "coda": after + to_coda}
 
 
 def low_rank(difference: Tensor, rank: int) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,8 @@ from typing import Any
 from looplm.checkpoint.config import Config
 from looplm.checkpoint.families.common import Piece, Sources, Translation, block_names
 from looplm.checkpoint.families.rope import rope
-from looplm.spec import ModelSpec
-from looplm.spec.axes import MAX_BLOCKS, Attention, Experts
+from looplm.spec import BlockSpec, ModelSpec
+from looplm.spec.axes import MAX_BLOCKS, Attention, Dense, Experts, Mixer, Mlp
 from looplm.util.errors import LooplmError
 
 _HEAD = "lm_head.weight"
@@ -49,16 +49,15 @@ def fields(
         "head_dim": head_dim,
     }
     positions = rope(config, config.size("max_position_embeddings"), head_dim, rope_types)
-    mlp: dict[str, Any] = {"kind": "swiglu", "width": config.size("intermediate_size")}
-    if mlp_bias:
-        mlp["bias"] = True
+    if len(set(windows)) == 1:
+        windows = windows[:1]
     return {
         "vocab_size": config.size("vocab_size"),
         "width": width,
         "context": positions.context,
         "shape": {"core": layer_count(config)},
-        "mixers": [attention | {"window": each} for each in (windows[:1] if len(set(windows)) == 1 else windows)],
-        "mlp": mlp,
+        "mixers": [attention | {"window": each} for each in windows],
+        "mlp": {"kind": "swiglu", "width": config.size("intermediate_size"), "bias": mlp_bias},
         "norm_eps": config.get("rms_norm_eps", float, 1e-6),
         "positions": positions.choice,
         "tied_head": config.get("tie_word_embeddings", bool, False),
@@ -73,7 +72,7 @@ def layer_count(config: Config) -> int:
 
 
 def attention_biases(config: Config) -> dict[str, bool]:
-    return {"qkv_bias": True, "out_bias": True} if config.get("attention_bias", bool, False) else {}
+    return dict.fromkeys(("qkv_bias", "out_bias"), config.get("attention_bias", bool, False))
 
 
 def window(config: Config) -> int | None:
@@ -114,43 +113,41 @@ def translation(
     if not spec.tied_head:
         sources["head.weight"] = [Piece(_HEAD, padded=padded_vocab)]
     sources[final_norm] = [Piece(f"{model}norm.weight")]
-    for index, block in enumerate(block_names(spec)):
+    for index, (ours, block) in enumerate(zip(block_names(spec), spec.block_specs, strict=True)):
         layer = f"{model}layers.{index}"
-        parts = _attention(spec, f"{layer}.self_attn", qk_norm_name) | _norms(spec, layer)
-        if isinstance(spec.mlp, Experts):
-            parts |= _experts(spec.mlp, spec.width, f"{layer}.mlp", tensors)
+        parts = _attention(block.mixer, spec.width, f"{layer}.self_attn", qk_norm_name) | _norms(block, layer)
+        if isinstance(block.mlp, Experts):
+            parts |= _experts(block.mlp, spec.width, f"{layer}.mlp", tensors)
         else:
-            parts |= _dense(spec.mlp, spec.width, f"{layer}.mlp")
-        sources |= {f"{block}.{name}": pieces for name, pieces in parts.items()}
+            parts |= _dense(block.mlp, spec.width, f"{layer}.mlp")
+        sources |= {f"{ours}.{name}": pieces for name, pieces in parts.items()}
     return Translation(spec, sources, _HEAD if spec.tied_head else None, derived=("rotary_emb.inv_freq",))
 
 
-def _attention(spec: ModelSpec, prefix: str, qk_norm_name: str) -> Sources:
-    mixer = spec.mixers[0]
+def _attention(mixer: Mixer, width: int, prefix: str, qk_norm_name: str) -> Sources:
     assert isinstance(mixer, Attention)
     heads = {"q": mixer.heads, "k": mixer.kv_heads, "v": mixer.kv_heads}
     rows = {f"{prefix}.{name}_proj": count * mixer.head_dim for name, count in heads.items()}
-    sources = _stacked("mixer.qkv", rows, spec.width, getattr(mixer, "qkv_bias", False))
-    output = {f"{prefix}.o_proj": spec.width}
-    sources |= _stacked("mixer.out", output, mixer.heads * mixer.head_dim, getattr(mixer, "out_bias", False))
+    sources = _stacked("mixer.qkv", rows, width, mixer.qkv_bias)
+    sources |= _stacked("mixer.out", {f"{prefix}.o_proj": width}, mixer.heads * mixer.head_dim, mixer.out_bias)
     if mixer.qk_norm != "none":
         sources |= {f"mixer.{name}_norm.weight": [Piece(f"{prefix}.{name}_{qk_norm_name}.weight")] for name in "qk"}
     return sources
 
 
-def _norms(spec: ModelSpec, layer: str) -> Sources:
+def _norms(block: BlockSpec, layer: str) -> Sources:
     sources: Sources = {}
     for position, norm in enumerate(("input_layernorm", "post_attention_layernorm")):
         sources[f"norms_before.{position}.weight"] = [Piece(f"{layer}.{norm}.weight")]
-        if spec.norms == "around-branch":
+        if block.norms_branch:
             sources[f"norms_after.{position}.weight"] = [Piece(f"{layer}.{norm}_2.weight")]
     return sources
 
 
-def _dense(mlp: Any, width: int, prefix: str) -> Sources:
-    bias = getattr(mlp, "bias", False)
-    up = _stacked("mlp.up", {f"{prefix}.gate_proj": mlp.width, f"{prefix}.up_proj": mlp.width}, width, bias)
-    return up | _stacked("mlp.down", {f"{prefix}.down_proj": width}, mlp.width, bias)
+def _dense(mlp: Mlp, width: int, prefix: str) -> Sources:
+    assert isinstance(mlp, Dense)
+    up = _stacked("mlp.up", {f"{prefix}.gate_proj": mlp.width, f"{prefix}.up_proj": mlp.width}, width, mlp.bias)
+    return up | _stacked("mlp.down", {f"{prefix}.down_proj": width}, mlp.width, mlp.bias)
 
 
 def _experts(mlp: Experts, width: int, prefix: str, tensors: Collection[str]) -> Sources:

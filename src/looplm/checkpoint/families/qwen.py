@@ -31,9 +31,12 @@ def qwen3(config: Config, tensors: Collection[str]) -> Translation:
 def qwen3_moe(config: Config, tensors: Collection[str]) -> Translation:
     config.set_defaults(num_key_value_heads=4, max_position_embeddings=32768, intermediate_size=6144)
     config.set_defaults(moe_intermediate_size=768, num_experts_per_tok=8)
-    config.only(decoder_sparse_step=1, mlp_only_layers=[], model_loop_times=1)
+    config.only(model_loop_times=1)
     config.ignore([*_SPELLED_OUT, "output_router_logits", "router_aux_loss_coef"])
     fields = llama.fields(config, windows=[_window(config)], qk_norm="head", **llama.attention_biases(config))
+    dense_layers = _dense_layers(config)
+    if dense_layers:
+        fields["overrides"] = [{"blocks": dense_layers, "mlp": fields["mlp"]}]
     fields["mlp"] = {
         "kind": "experts",
         "width": config.size("moe_intermediate_size"),
@@ -58,6 +61,13 @@ def _window(config: Config) -> int | None:
     config.set_defaults(sliding_window=4096)
     config.ignore(["sliding_window"])
     return llama.window(config) if config.get("use_sliding_window", bool, False) else None
+
+
+def _dense_layers(config: Config) -> list[int]:
+    """The layers of Qwen3-MoE that have one MLP in place of experts."""
+    listed = config.get("mlp_only_layers", list, [])
+    step = config.size("decoder_sparse_step", 1)
+    return [index for index in range(llama.layer_count(config)) if index in listed or (index + 1) % step]
 
 
 def _expert_count(config: Config) -> int:
