@@ -51,9 +51,10 @@ def test_the_tokenizer_templates_and_generation_settings_go_along(tmp_path):
 
 def test_saving_never_replaces_another_checkpoint(tmp_path):
     copy = edited(tmp_path, "ouro")
+    before = contents(copy)
     with pytest.raises(looplm.LooplmError, match="another checkpoint"):
         looplm.load(copy).save(copy)
-    assert contents(copy) == contents(folder("ouro"))
+    assert contents(copy) == before
 
 
 @pytest.mark.parametrize("name", ["tokenizer", "generation_config"])
@@ -132,7 +133,7 @@ def test_saves_at_the_same_time_take_turns(tmp_path):
 
 
 def answer(llm):
-    return llm.generate(IDS, max_tokens=4, temperature=0, logprobs=0)
+    return llm.generate(IDS, max_tokens=4, temperature=0, logprobs=0, seed=0)
 
 
 def test_a_load_that_a_save_overtakes_starts_again(tmp_path, monkeypatch):
@@ -194,7 +195,7 @@ ALTERATIONS = {
     "forward hook": lambda model: model.get_submodule(MLP).register_forward_hook(lambda *_: None),
     "model has a forward hook": lambda model: model.register_forward_pre_hook(lambda *_: None),
     "Parametrized": lambda model: parametrize.register_parametrization(model.norm, "weight", Doubled()),
-    "own forward": lambda model: setattr(model.norm, "forward", Doubled()),
+    "own forward": lambda model: setattr(model.norm, "forward", lambda x, _: x),
     "own embed": subclassed,
     "eps = 0.5": lambda model: setattr(model.norm, "eps", 0.5),
     "has shape": lambda model: setattr(model.head, "weight", nn.Parameter(model.head.weight[:9].clone())),

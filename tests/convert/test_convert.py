@@ -12,6 +12,7 @@ from looplm.convert.tying import low_rank
 
 IDS = random_ids(2, 12)
 GROUPED = {"kind": "attention", "heads": 4, "kv_heads": 2, "head_dim": 8}
+BIASED = GROUPED | {"qkv_bias": True, "out_bias": True}
 pytestmark = pytest.mark.filterwarnings("ignore:loops=")
 
 
@@ -114,6 +115,9 @@ def test_tying_keeps_the_depth(blocks, loops, ends):
         ("relaxed", {"shape": {"prelude": 1, "core": 2, "coda": 1}}),
         ("lt2-hybrid", {"carry": "none", "conditioning": "lora", "loops": 2}),
         ("loopie", {"conditioning": "residual-scale"}),
+        ("vanilla", {"conditioning": "residual-scale", "loops": 2, "mixers": [BIASED]}),
+        ("vanilla", {"conditioning": "lora", "loops": 2, "mixers": [BIASED]}),
+        ("vanilla", {"loops": 2, "shape": {"core": 2}, "overrides": [{"blocks": [1], "norms": "after-sum"}]}),
         ("vanilla", {"conditioning": "residual-scale", "loops": 3, "norms": "around-branch"}),
     ],
 )
@@ -146,6 +150,8 @@ def test_a_converted_model_runs_in_the_engine_and_leaves_its_source_alone(tmp_pa
         (lambda: convert.tie(plain(), prelude=1, coda=0), "5 blocks between"),
         (lambda: convert.tie(plain(), rank=65), "already loses nothing"),
         (lambda: convert.tie(looplm.build("loopie", loops=1)), "experts cannot be tied"),
+        (lambda: convert.tie(looplm.build(plain().spec, mixers=[BIASED])), "biases cannot be tied"),
+        (lambda: convert.retrofit(plain(overrides=[{"blocks": [1], "norms": "after-sum"}])), "all alike"),
         (lambda: convert.unroll(folder("nanbeige")), "carry 'norm'"),
     ],
 )

@@ -21,7 +21,6 @@ from looplm.model.network import Network
 from looplm.spec import ModelSpec
 from looplm.text import Tokenizer
 from looplm.util.errors import LooplmError
-lazy from looplm.plan import parameters
 
 
 class Origin(NamedTuple):
@@ -84,7 +83,7 @@ class ModelSource:
         """The same source. On a terminal, reading from it moves a progress bar."""
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-            task = bar.add_task(what, total=parameters(self.spec).total)
+            task = bar.add_task(what, total=sum(shape.numel() for shape in parameter_shapes(self.spec).values()))
 
             def read(name: str) -> Tensor:
                 value = self.read(name)
