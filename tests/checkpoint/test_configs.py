@@ -180,7 +180,7 @@ def test_unknown_keys_are_named_once(tmp_path):
     saved(tmp_path, "qwen3")
     rope = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4, "attn_factor": 0.9}
     rewrite(tmp_path, rope_parameters=rope, lab_notebook="page 3")
-    with pytest.warns(looplm.LooplmWarning) as heard:  # noqa: PT031
+    with pytest.warns(looplm.LooplmWarning) as heard:
         assert_as_transformers(tmp_path)
         looplm.LLM(tmp_path)
     (message,) = [str(each.message) for each in heard if each.category is looplm.LooplmWarning]

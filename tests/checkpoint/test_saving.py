@@ -236,7 +236,7 @@ def test_an_output_folder_appears_whole_or_not_at_all(tmp_path, exists):
     out = tmp_path / "out"
     if exists:
         out.mkdir()
-    with pytest.raises(KeyboardInterrupt), creating(out, folder=True) as partial:  # noqa: PT012
+    with pytest.raises(KeyboardInterrupt), creating(out, folder=True) as partial:
         (partial / "half").touch()
         raise KeyboardInterrupt
     assert list(tmp_path.rglob("*")) == ([out] if exists else [])
@@ -250,7 +250,7 @@ def test_an_output_folder_appears_whole_or_not_at_all(tmp_path, exists):
 
 def test_a_file_that_appears_during_the_work_is_not_overwritten(tmp_path):
     out = tmp_path / "out"
-    with pytest.raises(looplm.LooplmError, match="exists already"), creating(out) as partial:  # noqa: PT012
+    with pytest.raises(looplm.LooplmError, match="exists already"), creating(out) as partial:
         partial.write_bytes(b"ours")
         out.write_bytes(b"theirs")
     assert contents(tmp_path) == {"out": b"theirs"}

@@ -1,12 +1,12 @@
 """The files that go with a model's weights: the tokenizer's, the chat templates and the generation config."""
 
 from looplm.checkpoint.generation import GENERATION_CONFIG
-from looplm.text import TOKENIZER_FILES
+from looplm.text import TOKENIZER_PATTERNS
 from looplm.util.atomic import Snapshot
 from looplm.util.files import reading
 
 # As patterns, relative to the checkpoint's folder.
-COMPANION_FILES = (*TOKENIZER_FILES, "chat_template.json", "additional_chat_templates/*.jinja", GENERATION_CONFIG)
+COMPANION_FILES = (*TOKENIZER_PATTERNS, GENERATION_CONFIG)
 
 
 def read_companions(files: Snapshot) -> dict[str, bytes]:

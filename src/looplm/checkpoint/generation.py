@@ -66,7 +66,7 @@ def stop_ids(tokenizer: Tokenizer | None, settings: dict[str, Any]) -> frozenset
         return frozenset(listed)
     if tokenizer.eos_ids:
         listed = [token for token in listed if _can_end_text(tokenizer, token)]
-    return tokenizer.eos_ids.union(listed, getattr(tokenizer, "end_of_turn_ids", ()))
+    return tokenizer.eos_ids.union(listed, tokenizer.end_of_turn_ids)
 
 
 def _listed_stops(settings: dict[str, Any]) -> list[int]:

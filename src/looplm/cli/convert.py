@@ -11,8 +11,8 @@ from looplm.cli.output import note
 from looplm.cli.settings import ModelArgument
 from looplm.util.errors import LooplmError
 lazy from looplm import convert as methods
+lazy from looplm import plan
 lazy from looplm.checkpoint.translation import read_spec
-lazy from looplm.plan import block_applications, parameters
 lazy from looplm.util.atomic import creating
 
 Method = Literal["upcycle", "retrofit", "tie", "unroll"]
@@ -51,10 +51,10 @@ def convert(
     spec = converted.spec
     shape = spec.shape
     figures = {
-        "parameters": parameters(spec).total,
-        "source_parameters": parameters(source).total,
-        "block_applications": block_applications(spec),
-        "source_block_applications": block_applications(source),
+        "parameters": plan.parameters(spec).total,
+        "source_parameters": plan.parameters(source).total,
+        "block_applications": plan.block_applications(spec),
+        "source_block_applications": plan.block_applications(source),
     }
     summary = (
         "{parameters:,} parameters (from {source_parameters:,}), "

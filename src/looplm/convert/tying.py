@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from looplm.checkpoint.families.common import block_names
-from looplm.checkpoint.source import parameter_shapes
 from looplm.checkpoint.model import Model, materialize
 from looplm.checkpoint.opening import ModelLike
+from looplm.checkpoint.source import parameter_shapes
 from looplm.convert.blocks import Precision, block_reader, check_counts, rearranged, unlooped, with_like_blocks
 from looplm.spec import ModelSpec, axes
 from looplm.util.errors import LooplmError

@@ -12,6 +12,7 @@ from looplm.model.block import Block
 from looplm.model.layers import Norm, RelaxedLinear
 from looplm.model.network import Network
 from looplm.spec import ModelSpec, axes
+from looplm.spec.axes.shape import inner_loops
 from looplm.spec.untied import untied, visits_in_order
 from looplm.util.errors import LooplmError
 
@@ -60,6 +61,9 @@ def unrolled(source: ModelSource, loops: int | None = None) -> ModelSource:
 
 def obstacle(spec: ModelSpec) -> str | None:
     """What happens between or across loops, if anything does."""
+    for loop, _ in inner_loops(spec.shape.inner):
+        if not loop.carry.is_identity:
+            return f"inner loop's carry '{loop.carry.kind}'"
     fits = {
         "carry": spec.carry.is_identity,
         "conditioning": spec.conditioning.is_identity or type(spec.conditioning) in (axes.Lora, axes.ResidualScale),
