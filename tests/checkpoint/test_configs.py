@@ -91,7 +91,7 @@ def test_a_drawn_config_gives_transformers_logits(rope_type, data):
         folder = Path(name)
         saving = {"max_shard_size": data.draw(st.sampled_from(["30KB", "1GB"]))}
         saved(folder, family, saving, **data.draw(st.fixed_dictionaries(ANY_FAMILY | FAMILIES[family])))
-        if data.draw(st.booleans(), "as transformers 4 spells it"):
+        if data.draw(st.booleans(), label="as transformers 4 spells it"):
             rope[data.draw(st.sampled_from(["type", "rope_type"]))] = rope.pop("rope_type")
             rewrite(folder, ["rope_parameters", "layer_types"], rope_scaling=rope, rope_theta=theta)
         else:

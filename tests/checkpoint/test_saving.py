@@ -41,6 +41,7 @@ def test_the_tokenizer_templates_and_generation_settings_go_along(tmp_path):
     source = edited(tmp_path, "trained-ouro")
     (source / NAMED_TEMPLATE).parent.mkdir()
     (source / NAMED_TEMPLATE).write_text("TOOLS")
+    (source / "chat_template.jinja").write_text("{{ messages[0].content }}")
     looplm.load(source, dtype=None).save(tmp_path / "saved")
     assert contents(tmp_path / "saved").keys() == contents(source).keys()
     assert transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "saved").chat_template["tool_use"] == "TOOLS"
