@@ -13,24 +13,25 @@ from filelock import FileLock
 
 from looplm.util.errors import LooplmError
 
-VERSION = 1  # part of every key, so a cache of another layout is never read
+_LAYOUT = 2  # part of every folder's name. Raise it whenever the same data would give other files
 _MANIFEST = "manifest.json"
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(repr((VERSION, *parts)).encode()).hexdigest()[:24]
+    """Saved runs know their data by such digests, so this must never change."""
+    return hashlib.sha256(repr((1, *parts)).encode()).hexdigest()[:24]
 
 
 def cached(parent: Path, name: str, state: str, build: Callable[[Path], Any]) -> tuple[Path, Any]:
     """The folder that `build` fills, and the JSON value that it returns. It replaces other states of the same name."""
-    folder = parent / f"{name}-{state}"
+    folder = parent / f"{name}-{state}-v{_LAYOUT}"
     try:
         if not _is_whole(folder):
             parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             with FileLock(parent / f"{name}.lock"):
                 if not _is_whole(folder):  # another process may have built it meanwhile
                     for stale in parent.glob(f"{name}-*"):
-                        shutil.rmtree(stale)
+                        shutil.rmtree(stale, ignore_errors=True)  # Windows keeps what another process has mapped
                     _build(folder, build)
         return folder, json.loads((folder / _MANIFEST).read_bytes())["facts"]
     except OSError as error:
@@ -41,11 +42,11 @@ def cached(parent: Path, name: str, state: str, build: Callable[[Path], Any]) ->
 
 def _build(folder: Path, build: Callable[[Path], Any]) -> None:
     partial = folder.with_suffix(".partial")
-    partial.mkdir()
+    partial.mkdir(exist_ok=True)
     try:
         facts = build(partial)
         sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
-        (partial / _MANIFEST).write_text(json.dumps({"version": VERSION, "sizes": sizes, "facts": facts}))
+        (partial / _MANIFEST).write_text(json.dumps({"version": _LAYOUT, "sizes": sizes, "facts": facts}))
         for path in partial.iterdir():
             with path.open("rb+") as file:
                 os.fsync(file.fileno())

@@ -1,12 +1,17 @@
-"""Opens sources as a corpus: what is held out, what does not fit, and how they are mixed."""
+"""Opens sources as a corpus.
+
+Each source is tokenised (`store.py`), divided between training and validation (`holdout.py`) and cut into rows
+(`rows.py`). A `Split` then draws rows from all sources, each by its quota.
+"""
 
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from looplm.data.cache import digest
 from looplm.data.encoder import Encoder
+from looplm.data.holdout import Division, Selection, hold_out_parts, hold_out_sources, whole
 from looplm.data.rows import ExampleRows, Rows, TaskRows, TextRows, task_lengths
 from looplm.data.sources import Sources, open_sources
 from looplm.data.split import Split
@@ -16,9 +21,6 @@ from looplm.util.errors import LooplmError, LooplmWarning
 
 Overlong = Literal["refuse", "truncate", "drop"]
 
-_HELD_OUT = 20  # one in this many tokens of text, or examples
-_FEWEST_TOKENS, _MOST_HELD_TOKENS = 2000, 250_000  # a source below the fewest needs all that it has
-_FEWEST_EXAMPLES, _MOST_HELD_EXAMPLES = 50, 1000
 _LONG_DOCUMENT = 8  # rows. Few rows of such text cross a boundary, and plain causal attention is faster than a mask
 _MIXING_PERIOD = 1024  # rows
 
@@ -28,6 +30,8 @@ class Corpus:
     train: Split
     validation: Split | None  # None when there is too little data to hold any out
     fingerprint: str  # of the tokens and weights, wherever the files are and however they were saved
+    sources: tuple[str, ...]  # a fingerprint of each training source
+    revised: bool  # whether releases up to 0.2.1 may have given the same data another fingerprint
     summary: str  # one line for the user
 
 
@@ -39,11 +43,13 @@ def open_data(
     *,
     validation: Sources | None = None,
     overlong: Overlong = "refuse",
+    mix: Mapping[str, float] | None = None,
 ) -> Corpus:
     """Rows of `context` positions, in the tokens of a model's `companions`. Every record is checked before it returns.
 
     A part of each source is held out, the same for every seed, unless `validation` names other data.
     `overlong` says what becomes of an example that does not fit in a row.
+    `mix` names more sources, each with its share of the rows. `sources` share the rest as they would share all.
     """
     if isinstance(context, bool) or not isinstance(context, int) or context < 1:
         raise LooplmError(f"context must be a whole number above 0, not {context!r:.40}")
@@ -51,33 +57,70 @@ def open_data(
         raise LooplmError(f"overlong must be refuse, truncate or drop, not {overlong!r:.40}")
     encoder = Encoder.from_companions(companions)
     given, weights = tokenised(sources, encoder)
+    mixed, shares = _mixed_in(mix, given, encoder)
     others = [] if validation is None else tokenised(validation, encoder)[0]
-    cutter = _Cutter(encoder, context, seed, overlong)
-    train = [cutter.cut(source, 0 if others else _HELD_OUT) for source in given]
-    for source in others:
-        cutter.cut(source, 1)
-    parts, held = [part for parts in train for part in parts], cutter.held
-    names = [
-        [str(each) if isinstance(each, Task) else each.facts.fingerprint for each in group] for group in (given, others)
-    ]
+    trained = given + mixed
+    train, held = _Cutter(encoder, context, seed, overlong).cut(trained, others)
+
+    by_size = weights is None and all(isinstance(source, Store) for source in given)
+    named_weights: Any
+    if mixed and by_size and len(given) > 1:
+        sizes = [float(sum(part.size or 0 for part in parts)) for parts in train[: len(given)]]
+        weights = _beside(sizes, shares)
+        named_weights = ["by size", *shares]  # sizes depend on the context, and the fingerprint must not
+    else:
+        if mixed:
+            weights = _beside(weights or [1.0] * len(given), shares)
+        named_weights = weights and [weight / sum(weights) for weight in weights]
+    names = [_fingerprint(source) for source in trained]
+    plain = all(source.plain if isinstance(source, Store) else encoder.plain for source in trained + others)
+    parts = [part for parts in train for part in parts]
     return Corpus(
-        Split(parts, _quotas(train, weights), encoder, context, seed),
-        Split(held, [part.size or 1 for part in held], encoder, context, 0) if held else None,
-        digest(names, weights and [weight / sum(weights) for weight in weights], overlong),
-        cutter.summary(),
+        train=Split(parts, _quotas(train, weights), encoder, context, seed),
+        validation=Split(held, [part.size or 1 for part in held], encoder, context, 0) if held else None,
+        fingerprint=digest([names, [_fingerprint(source) for source in others]], named_weights, overlong),
+        sources=tuple(names),
+        revised=not plain or (bool(mixed) and len(given) > 1),
+        summary=_summary(parts, held),
     )
 
 
 def longest_example(sources: Sources, companions: Mapping[str, bytes]) -> int:
     """The least context that holds every chat, completion and task. It is 0 for plain text, which can be cut."""
     encoder = Encoder.from_companions(companions)
-    opened = tokenised(sources, encoder)[0]
+    with warnings.catch_warnings(action="ignore", category=LooplmWarning):  # `open_data` gives them
+        opened = tokenised(sources, encoder)[0]
     return max(task_lengths(each, encoder)[1] if isinstance(each, Task) else each.facts.longest for each in opened)
 
 
 def tokenised(sources: Sources, encoder: Encoder) -> tuple[list[Store | Task], list[float] | None]:
     opened, weights = open_sources(sources)
     return [each if isinstance(each, Task) else Store(each, encoder) for each in opened], weights
+
+
+def _fingerprint(source: Store | Task) -> str:
+    return str(source) if isinstance(source, Task) else source.facts.fingerprint
+
+
+def _mixed_in(
+    mix: Mapping[str, float] | None, given: list[Store | Task], encoder: Encoder
+) -> tuple[list[Store | Task], list[float]]:
+    """The sources of `mix`, and their shares."""
+    if not mix:
+        return [], []
+    mixed, shares = tokenised(mix, encoder)
+    if shares is None or sum(shares) >= 1:
+        raise LooplmError(f"mix gives each source a share of the rows, and they add up to less than 1; not {mix!r:.60}")
+    for name, source in zip(mix, mixed, strict=True):
+        if _fingerprint(source) in map(_fingerprint, given):
+            raise LooplmError(f"{name} is in both data and mix; give it in one of them")
+    return mixed, shares
+
+
+def _beside(weights: list[float], shares: list[float]) -> list[float]:
+    """The weights, scaled to what the shares leave, and then the shares."""
+    scale = (1 - sum(shares)) / (sum(weights) or 1)
+    return [weight * scale for weight in weights] + shares
 
 
 def _quotas(sources: list[list[Rows]], weights: list[float] | None) -> list[int]:
@@ -95,75 +138,97 @@ def _quotas(sources: list[list[Rows]], weights: list[float] | None) -> list[int]
     return [max(1, round(share * period)) for share in shares]
 
 
+def _summary(train: list[Rows], held: list[Rows]) -> str:
+    trained = ", ".join(part.description for part in train)
+    if not held:
+        return f"{trained}; too little, or too repetitive, to hold any out for validation"
+    return f"{trained}; validation on {', '.join(part.description for part in held)}"
+
+
 class _Cutter:
-    """Divides sources into rows for training and rows for validation, and keeps count."""
+    """Cuts sources into rows for training and rows for validation."""
 
     def __init__(self, encoder: Encoder, context: int, seed: int, overlong: Overlong) -> None:
-        self._encoder, self._context, self._seed, self._overlong = encoder, context, seed, overlong
-        self.held: list[Rows] = []
-        self._described: tuple[list[str], list[str]] = ([], [])
+        self._encoder = encoder
+        self._context = context
+        self._seed = seed
+        self._overlong = overlong
 
-    def cut(self, source: Store | Task, every: int) -> list[Rows]:
-        """The training rows. One part in `every` is held out: 0 for none, 1 for all."""
-        if isinstance(source, Task):
-            parts = [self._task(source, every)]
+    def cut(self, sources: list[Store | Task], validation: list[Store | Task]) -> tuple[list[list[Rows]], list[Rows]]:
+        """Each source's rows for training, and all those for validation."""
+        stores = [source for source in sources if isinstance(source, Store)]
+        validating = validation or sources
+        task_rows = {
+            source: TaskRows(source, "validation", self._encoder, self._context, 0)
+            for source in validating
+            if isinstance(source, Task)
+        }
+        reserved: set[int] = set()
+        if any(store.examples for store in stores):
+            reserved = reserved.union(*(rows.prompt_keys() for rows in task_rows.values()))
+        if not validation:
+            division = hold_out_parts(stores, reserved, self._encoder.opening_id)
         else:
-            parts = [self._text(source, every), self._examples(source, every)]
-        if every != 1 and not any(parts):
+            others = [source for source in validation if isinstance(source, Store)]
+            division = hold_out_sources(stores, others, reserved, self._encoder.opening_id)
+        if len(stores) == len(sources) and not any(len(each.text) or each.example_count for each in division.train):
+            warnings.warn("all of the data is in the validation data too, so there is no validation", LooplmWarning, 3)
+            division = Division([whole(store) for store in stores], [], set())
+            validating = []
+        elif validation:
+            _warn_of_overlap(division.train)
+
+        held_selections = {selection.store: selection for selection in division.validation}
+        held: list[Rows] = []
+        for source in validating:
+            held += [task_rows[source]] if isinstance(source, Task) else self._rows(held_selections[source], None)
+        train_selections = {selection.store: selection for selection in division.train}
+        train: list[list[Rows]] = []
+        for source in sources:
+            if isinstance(source, Task):
+                train.append([TaskRows(source, "train", self._encoder, self._context, self._seed, division.held_keys)])
+            else:
+                train.append(self._rows(train_selections[source], f"{self._seed} {source.facts.fingerprint}"))
+        return train, held
+
+    def _rows(self, chosen: Selection, seed: str | None) -> list[Rows]:
+        """Those for validation have no seed."""
+        parts: list[Rows] = []
+        if len(chosen.text):
+            parts.append(self._text_rows(chosen, seed))
+        if chosen.example_count:
+            parts.append(self._example_rows(chosen, seed))
+        filled = [part for part in parts if part.size]
+        if seed is not None and parts and not filled:
             raise LooplmError(f"nothing is left to train on: no example fits in a context of {self._context} tokens")
-        return [part for part in parts if part]
+        return filled
 
-    def _add(self, rows: Rows, held: bool, description: str) -> Rows | None:
-        if rows.size == 0:
-            return None
-        self._described[held].append(description)
-        self.held += [rows] * held
-        return rows
+    def _text_rows(self, chosen: Selection, seed: str | None) -> TextRows:
+        documents = chosen.store.facts.documents
+        short = documents > 1 and len(chosen.store.text) < _LONG_DOCUMENT * self._context * documents
+        return TextRows(chosen.text, self._encoder.opening_id if short else None, self._context, seed)
 
-    def _task(self, task: Task, every: int) -> Rows | None:
-        if every:
-            self._add(
-                TaskRows(task, "validation", self._encoder, self._context, 0), True, f"other {task.name} problems"
-            )
-        rows = TaskRows(task, "train", self._encoder, self._context, self._seed)
-        return None if every == 1 else self._add(rows, False, f"task {task}")
-
-    def _text(self, store: Store, every: int) -> Rows | None:
-        """The end is held out, since a neighbouring passage would give too much away."""
-        total = len(store.text)
-        held = (
-            total if every == 1 else min(total // every, _MOST_HELD_TOKENS) if every and total >= _FEWEST_TOKENS else 0
-        )
-        short = total < _LONG_DOCUMENT * self._context * store.facts.documents and store.facts.documents > 1
-        opening_id = self._encoder.opening_id if short else None
-        if held:
-            self._add(TextRows(store.text[-held:], opening_id, self._context, None), True, f"{held:,} tokens of text")
-        rows = TextRows(
-            store.text[: total - held], opening_id, self._context, f"{self._seed} {store.facts.fingerprint}"
-        )
-        return self._add(rows, False, f"{total - held:,} tokens of text")
-
-    def _examples(self, store: Store, every: int) -> Rows | None:
-        facts, count, context = store.facts, store.examples, self._context
-        if not count:
-            return None
+    def _example_rows(self, chosen: Selection, seed: str | None) -> ExampleRows:
+        facts = chosen.store.facts
+        context = self._context
         if facts.longest > context and self._overlong == "refuse":
             raise LooplmError(
                 f"{facts.longest_place}: this example, the longest, needs a context of {facts.longest} tokens, and it"
                 f" is {context}; raise the context, or set overlong to truncate or drop"
             )
-        step = 1 if every == 1 else max(every, -(-count // _MOST_HELD_EXAMPLES))
-        held = range(step - 1, count, step) if every == 1 or (every and count >= _FEWEST_EXAMPLES) else range(0)
-        seeds, truncate = (f"{self._seed} {facts.fingerprint}", None), self._overlong == "truncate"
-        train, validation = (ExampleRows(store, held, seed is None, context, truncate, seed) for seed in seeds)
-        truncated, dropped = train.truncated + validation.truncated, train.dropped + validation.dropped
-        if truncated or dropped:
-            message = f"of {count:,} examples, {truncated:,} are truncated and {dropped:,} dropped"
-            warnings.warn(f"{store.name}: {message}, being longer than {context} tokens", LooplmWarning, 2)
-        kind = "examples" if facts.chats and facts.completions else "chats" if facts.chats else "raw completions"
-        self._add(validation, True, f"{validation.examples:,} {kind}")
-        return self._add(train, False, f"{train.examples:,} {kind}")
+        rows = ExampleRows(chosen, context, self._overlong == "truncate", seed)
+        if rows.truncated or rows.dropped:
+            examples = f"{chosen.example_count:,} {'held-out examples' if seed is None else 'examples'}"
+            message = f"of {examples}, {rows.truncated:,} are truncated and {rows.dropped:,} dropped"
+            warnings.warn(f"{chosen.store.name}: {message}, being longer than {context} tokens", LooplmWarning, 2)
+        return rows
 
-    def summary(self) -> str:
-        train, held = (", ".join(described) for described in self._described)
-        return f"{train}; " + (f"validation on {held}" if held else "too little to hold any out for validation")
+
+def _warn_of_overlap(train: list[Selection]) -> None:
+    for chosen in train:
+        store = chosen.store
+        counts = {"examples": len(chosen.examples), "tokens of text": len(store.text) - len(chosen.text)}
+        lost = " and ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+        if lost:
+            message = f"{store.name}: {lost} are in the validation data too, and are left out of training"
+            warnings.warn(message, LooplmWarning, 4)

@@ -11,12 +11,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO, Any, NamedTuple
 
-from looplm.data.records import EXPECTED_FIELDS, PIECE_CHARACTERS, Record, check_text, interpret, layout, pieces
+from looplm.data.documents import PIECE_CHARACTERS, pieces
+from looplm.data.records import EXPECTED_FIELDS, Record, interpret, layout
 from looplm.util.errors import LooplmError
 from looplm.util.files import reading
+from looplm.util.jsons import MAX_NESTING, check_nesting
 
 MAX_RECORD_CHARACTERS = 1 << 24
 _SPACE = re.compile(r"[ \t\n\r\ufeff]*")  # files that were joined may have a BOM inside
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # files are read with bad bytes as surrogates
 
 
 class Schema(NamedTuple):
@@ -55,7 +58,18 @@ def optional(module: str) -> ModuleType:
 
 def _open(path: Path, mode: str = "rt") -> IO[Any]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, mode, **({"encoding": "utf-8-sig", "errors": "surrogateescape"} if mode == "rt" else {}))
+    if mode == "rb":
+        return opener(path, mode)
+    return opener(path, mode, encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _check_text(text: str, path: Path, line: int) -> None:
+    """`line` is the one on which `text` starts."""
+    bad = _NOT_TEXT.search(text)
+    if bad:
+        line += text.count("\n", 0, bad.start())
+        cause = "it holds a NUL" if bad[0] == "\0" else f"byte {ord(bad[0]) & 0xFF:#x}"
+        raise LooplmError(f"{path}, line {line}: this is not UTF-8 text ({cause}); save the file as UTF-8")
 
 
 def _text(path: Path, _: Schema) -> Iterator[Record]:
@@ -63,7 +77,7 @@ def _text(path: Path, _: Schema) -> Iterator[Record]:
         line = 1
         with _open(path) as file:
             while block := file.read(PIECE_CHARACTERS):
-                check_text(block, path, line)
+                _check_text(block, path, line)
                 line += block.count("\n")
                 yield block
 
@@ -74,21 +88,27 @@ class _JsonReader:
     """Values one after another, in a buffer that holds little more than the current one."""
 
     def __init__(self, path: Path, file: IO[str]) -> None:
-        self._path, self._file, self._decoder = path, file, json.JSONDecoder()
-        self._buffer, self._at, self._line = "", 0, 1
+        self._path = path
+        self._file = file
+        self._decoder = json.JSONDecoder()
+        self._buffer = ""
+        self._at = 0
+        self._line = 1
 
     @property
     def place(self) -> str:
         return f"{self._path}, line {self._line}"
 
     def _advance(self, to: int) -> None:
-        self._line, self._at = self._line + self._buffer.count("\n", self._at, to), to
+        self._line += self._buffer.count("\n", self._at, to)
+        self._at = to
 
     def _read_more(self) -> bool:
         block = self._file.read(max(1 << 16, len(self._buffer) - self._at))
-        check_text(block, self._path, self._line + self._buffer.count("\n", self._at))
+        _check_text(block, self._path, self._line + self._buffer.count("\n", self._at))
         if block:
-            self._buffer, self._at = self._buffer[self._at :] + block, 0
+            self._buffer = self._buffer[self._at :] + block
+            self._at = 0
         return bool(block)
 
     def peek(self) -> str:
@@ -99,26 +119,37 @@ class _JsonReader:
                 return self._buffer[self._at : self._at + 1]
 
     def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self._at += found
-        return found
+        if self.peek() != character:
+            return False
+        self._at += 1
+        return True
 
     def records(self, schema: Schema) -> Iterator[Record]:
         """Those in the next value."""
         self.peek()
+        value, end = self._decode()
+        if self._buffer.count("[", self._at, end) + self._buffer.count("{", self._at, end) > MAX_NESTING:
+            try:
+                check_nesting(value)
+            except LooplmError as error:
+                raise LooplmError(f"{self.place}: {error}") from None
+        yield from schema.interpret(value, self.place)
+        self._advance(end)
+
+    def _decode(self) -> tuple[Any, int]:
+        """The next value, and where it ends in the buffer."""
         while True:
             try:
-                value, end = self._decoder.raw_decode(self._buffer, self._at)
-                break
-            except (ValueError, RecursionError) as error:
-                cause = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "too deep or long"
+                return self._decoder.raw_decode(self._buffer, self._at)
+            except RecursionError:
+                cause = f"it is nested more than {MAX_NESTING} levels deep"
+            except ValueError as error:
+                cause = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "too many digits"
                 if len(self._buffer) - self._at > MAX_RECORD_CHARACTERS:
                     cause += f", or the record is over {MAX_RECORD_CHARACTERS} characters"
                 elif self._read_more():  # the buffer may have ended inside the value
                     continue
-                raise LooplmError(f"{self.place}: the record is not valid JSON: {cause}") from None
-        yield from schema.interpret(value, self.place)
-        self._advance(end)
+            raise LooplmError(f"{self.place}: the record is not valid JSON: {cause}")
 
 
 def _json(path: Path, schema: Schema) -> Iterator[Record]:
@@ -140,51 +171,82 @@ def _lines(path: Path) -> Iterator[str]:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS), ""), 1):
             if len(line) == MAX_RECORD_CHARACTERS:
                 raise LooplmError(f"{path}, line {number}: the record is over {MAX_RECORD_CHARACTERS} characters")
-            check_text(line, path, number)
+            _check_text(line, path, number)
             yield line
 
 
 def _table(path: Path, schema: Schema) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     lines = _lines(path)
-    top, header = next(((number, line) for number, line in enumerate(lines, 1) if line.strip(',;" \t\n')), (0, ""))
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(',;" \t\n'))
+    top, header = next(filled, (0, ""))
     if not header:
         return
-    separators = [
-        each for each in ("\t,;|" if extension(path) == ".tsv" else ",;\t|") if schema.layout(_cells(header, each))
-    ]
-    if not separators:
+    separator = _separator(path, header, schema)
+    if separator is None:
         raise LooplmError(
             f"{path}, line {top}: the first row must name the columns ({schema.expected}), not {header.strip()!r:.80}"
         )
-    spaced = f"{separators[0]} " in header  # elsewhere a leading space may be meant, as in a completion
-    rows = csv.reader(chain([header], lines), delimiter=separators[0], skipinitialspace=spaced, strict=True)
+    spaced = f"{separator} " in header  # elsewhere a leading space may be meant, as in a completion
+    rows = csv.reader(chain([header], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     names = [name.strip().lower() for name in next(rows)]
-    if repeated := [name for name in schema.layout(names) or () if names.count(name) > 1]:
-        raise LooplmError(f"{path}, line {top}: two columns are named '{repeated[0]}'")
+    for name in schema.layout(names) or ():
+        if names.count(name) > 1:
+            raise LooplmError(f"{path}, line {top}: two columns are named '{name}'")
     while True:
         place = f"{path}, line {top + rows.line_num}"
         try:
-            if (cells := next(rows, None)) is None:
-                return
+            cells = next(rows, None)
         except csv.Error as error:
             raise LooplmError(f"{place}: the row's quotes do not match: {error}") from None
+        if cells is None:
+            return
         if any(cell.strip() for cell in cells[len(names) :]):
             raise LooplmError(f"{place}: {len(cells)} cells under {len(names)} columns; quote a cell with a separator")
         if any(cell.strip() for cell in cells):
             yield from schema.interpret(dict(zip(names, cells, strict=False)), place)
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+def _separator(path: Path, header: str, schema: Schema) -> str | None:
+    """The first that splits the header into the columns of a record."""
+    for separator in "\t,;|" if extension(path) == ".tsv" else ",;\t|":
+        if schema.layout(next(csv.reader([header], delimiter=separator, skipinitialspace=True))):
+            return separator
+    return None
 
 
 def _parquet(path: Path, schema: Schema) -> Iterator[Record]:
     parquet = optional("pyarrow.parquet")
     with _open(path, "rb") as file:
-        batches = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
-        for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-            yield from schema.interpret(row, f"{path}, row {number}")
+        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        batches = (batch.to_pylist(maps_as_pydicts="strict") for batch in table.iter_batches(256))
+        yield from arrow_records(chain.from_iterable(batches), table.schema_arrow, str(path), schema)
+
+
+def arrow_records(rows: Iterable[dict[str, Any]], columns: Any, name: str, schema: Schema) -> Iterator[Any]:
+    """`columns` is the rows' Arrow schema."""
+    cleaners = {column.name: _null_remover(column.type) for column in columns}
+    for number, row in enumerate(rows, 1):
+        place = f"{name}, row {number}"
+        for column, cleaner in cleaners.items():
+            if cleaner and row.get(column) is not None:
+                row[column] = cleaner(row[column])
+        yield from schema.interpret(row, place)
+
+
+def _null_remover(kind: Any) -> Callable[[Any], Any] | None:
+    """Arrow gives each object in a column the keys of all the others, as nulls. None if `kind` holds no objects."""
+    if optional("pyarrow.types").is_struct(kind):
+        inner = {field.name: _null_remover(field.type) or _unchanged for field in kind}
+        return lambda value: {key: inner[key](each) for key, each in value.items() if each is not None}
+    cleaner = _null_remover(kind.value_type) if hasattr(kind, "value_field") else None
+    if cleaner is None:
+        return None
+    return lambda values: [None if each is None else cleaner(each) for each in values]
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 READERS: dict[str, Callable[[Path, Schema], Iterator[Record]]] = {

@@ -1,22 +1,17 @@
-"""What a record means: text, a chat, or a prompt and its completion."""
+"""What a record means: text, a chat, or a prompt and its completion.
+
+Each field is taken out of the record as it is used, so whatever remains at the end can be reported as unused.
+"""
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from looplm.data.documents import Text, pieces_of
+from looplm.data.fields import as_objects, as_text, check_unicode, is_empty, named_fields
+from looplm.data.messages import REASONING, Message, as_context, holds_messages, is_response, read_history, read_messages
 from looplm.util.errors import LooplmError
-
-MAX_MESSAGES = 1024
-PIECE_CHARACTERS = 1 << 15
-REASONING = ("reasoning_content", "thinking", "reasoning")  # a message's field, under each of its names
-
-
-class Text(NamedTuple):
-    """A document, or a piece of a long one."""
-
-    text: str
-    opens: bool = True
 
 
 class Completion(NamedTuple):
@@ -27,11 +22,30 @@ class Completion(NamedTuple):
 
 class Chat(NamedTuple):
     place: str
-    messages: list[dict[str, Any]]
-    tools: Any = None
+    messages: list[Message]
+    tools: Any
+    options: Mapping[str, Any]  # variables for the template
+    plain: bool  # it is one list of roles and texts, or one request and its reply
 
 
-type Record = Text | Completion | Chat
+class Omission(NamedTuple):
+    """Something in a record that training will not see."""
+
+    place: str
+    what: str
+    whole_record: bool = False
+
+
+class Prompt(NamedTuple):
+    """What a record asks."""
+
+    content: str | list[Message]  # text if it is one request and nothing else
+    tools: Any
+    options: Mapping[str, Any]
+    reply: str | None  # the assistant's turn with which the messages ended
+
+
+type Record = Text | Completion | Chat | Omission
 
 # The fields that make a record. The first set that a record has decides what it is.
 _LAYOUTS = (
@@ -43,19 +57,23 @@ _LAYOUTS = (
     ("instruction", "output"),
     ("instruction", "response"),
     ("text",),
+    ("conversation",),
+    ("question", "response"),
+    ("prompt", "chosen"),
+    ("question", "chosen"),
+    ("instruction", "chosen"),
+    ("chosen",),
 )
+_CHAT_FIELDS = ("messages", "conversations", "conversation", "chosen")
+_PLAIN_CHAT_FIELDS = frozenset(("messages", "conversations", "question", "answer", "instruction", "output", "response"))
 EXPECTED_FIELDS = "text; messages; prompt and completion; question and answer; or instruction and output"
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-_ROLES |= {"human": "user", "gpt": "assistant"}
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # files are read with bad bytes as surrogates
-_BLANK_LINES = re.compile(r"\A\s*\n")
-_LAST_WORD = re.compile(r".*\w(?= \w)|.*\w(?=\W)", re.DOTALL)  # before a space if there is one
+PROMPT_FIELDS = ("prompt", "question", "problem", "instruction", "messages", "conversations", "conversation", "text")
 
-
-def texts_of(record: Record) -> list[str]:
-    if isinstance(record, Chat):
-        return [str(each[key]) for each in record.messages for key in ("role", "content", *REASONING) if key in each]
-    return [record.text] if isinstance(record, Text) else [record.prompt, record.completion]
+# Fields that describe a record and are no part of it.
+_METADATA = re.compile(
+    r"(.*[_ ])?(id|uuid|idx|index|hash|url|source|dataset|split|subset|category|type|topic|domain|tags?|lang|language"
+    r"|licen[cs]e|date|timestamp|meta|metadata|model|score|count|length|path)|unnamed: \d+|__.*__|"
+)
 
 
 def layout(names: Iterable[str]) -> tuple[str, ...] | None:
@@ -63,115 +81,156 @@ def layout(names: Iterable[str]) -> tuple[str, ...] | None:
     return next((fields for fields in _LAYOUTS if known.issuperset(fields)), None)
 
 
-def check_text(text: str, path: object, line: int) -> None:
-    """`line` is the one on which `text` starts."""
-    if bad := _NOT_TEXT.search(text):
-        line += text.count("\n", 0, bad.start())
-        cause = "it holds a NUL" if bad[0] == "\0" else f"byte {ord(bad[0]) & 0xFF:#x}"
-        raise LooplmError(f"{path}, line {line}: this is not UTF-8 text ({cause}); save the file as UTF-8")
-
-
-def pieces(blocks: Iterable[str]) -> Iterator[Text]:
-    """One document, cut between words, where byte-level tokenizers cut anyway. Blank lines around it are left out."""
-    text, opens = "", True
-    for block in blocks:
-        if len(text) >= PIECE_CHARACTERS // 2:
-            cut = match.end() if (match := _LAST_WORD.match(text, len(text) // 2)) else len(text)
-            yield Text(text[:cut], opens)
-            text, opens = text[cut:], False
-        text = _BLANK_LINES.sub("", text + block) if opens else text + block
-    text = text[: text.find("\n", len(text.rstrip())) + 1 or None]
-    yield Text("" if opens and text.isspace() else text, opens)
+def texts_of(record: Record) -> list[str]:
+    match record:
+        case Text():
+            return [record.text]
+        case Completion():
+            return [record.prompt, record.completion]
+        case Chat():
+            keys = ("role", "content", *REASONING)
+            return [str(message[key]) for message in record.messages for key in keys if key in message]
+    return []
 
 
 def interpret(value: Any, place: str) -> Iterator[Record]:
     """`value` is a JSON value, or a row of a table."""
     try:
-        record = _record({"text": value} if isinstance(value, str) else value, place)
-    except (ValueError, RecursionError) as error:
+        fields = _fields({"text": value} if isinstance(value, str) else value)
+        record = _take_record(fields, place)
+    except ValueError as error:
         raise LooplmError(f"{place}: {error}") from None
     if isinstance(record, str):
-        yield from pieces(record[at : at + PIECE_CHARACTERS] for at in range(0, len(record), PIECE_CHARACTERS))
+        yield from pieces_of(record)
+    elif str(fields.get("label")).lower() == "false":  # how unpaired preference data marks a bad reply
+        yield Omission(place, "examples whose 'label' is false are left out", whole_record=True)
+        return
     else:
         yield record
+    for name, field in fields.items():
+        if not is_empty(field) and not _METADATA.fullmatch(name):
+            yield Omission(place, f"the field {name!r:.40} is not used")
 
 
-def _record(value: Any, place: str) -> str | Completion | Chat:
+def read_prompt(value: Any, place: str) -> Prompt:
+    """Reads a record as training does, up to the reply, which it need not have."""
+    try:
+        return _take_prompt(_fields(value))
+    except ValueError as error:
+        raise LooplmError(f"{place}: {error}") from None
+
+
+def _fields(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError(f"a record is an object with named fields, not {value!r:.40}")
-    fields = _fields(value)
-    if (names := layout(fields)) is None:
+    return named_fields(value)
+
+
+def _take_record(fields: dict[str, Any], place: str) -> str | Completion | Chat:
+    filled = {name for name, field in fields.items() if not is_empty(field)}
+    names = layout(fields)
+    if names and names[-1] not in filled:  # a CSV file has empty cells where others have nulls
+        names = layout(filled | (fields.keys() & {"prompt"})) or names
+    if names is None:
         raise ValueError(f"a record needs {EXPECTED_FIELDS}; this one has {', '.join(fields) or 'nothing':.100}")
-    first, last = names[0], names[-1]
-    if first == "text":
-        return _string(fields, "text", may_be_blank=True)
-    if first == last:
-        messages = _parsed(fields[first], first)
-    elif isinstance(fields[first], list) and isinstance(fields[last], list):
-        # The prompt's own assistant turns are only context.
-        messages = [_message(each) | {"weight": 0} for each in fields[first]] + fields[last]
-    elif last == "completion":
-        return Completion(place, _string(fields, first, may_be_blank=True), _string(fields, last))
-    else:
-        extras = [name for name in ("input", "context") if fields.get(name)]
-        request = "\n\n".join(_string(fields, name) for name in (first, *extras))
-        messages = [{"role": "system", "content": _string(fields, "system")}] if fields.get("system") else []
-        messages += [{"role": "user", "content": request}, {"role": "assistant", "content": _string(fields, last)}]
-    if not isinstance(messages, list) or len(messages) > MAX_MESSAGES:
-        raise ValueError(f"'{first}' must be a list of at most {MAX_MESSAGES} messages")
-    chat = Chat(place, [_message(each) for each in messages], _parsed(fields.get("tools") or None, "tools"))
-    if not any(is_response(message) for message in chat.messages[1:]):
+    if names == ("text",):
+        return as_text(fields.pop("text"), "text", may_be_blank=True)
+    if names == ("prompt", "completion") and not any(holds_messages(fields[name]) for name in names):
+        prompt = as_text(fields.pop("prompt"), "prompt", may_be_blank=True)
+        return Completion(place, prompt, as_text(fields.pop("completion"), "completion"))
+
+    messages = _take_request(fields, names[0])
+    if len(names) > 1:
+        messages = _with_reply(messages, fields.pop(names[1]), names[1])
+    elif not is_empty(fields.get("chosen")):
+        messages = _with_reply(messages, fields.pop("chosen"), "chosen")
+    messages = _take_earlier_turns(fields, messages)
+    if not any(is_response(message) for message in messages[1:]):
         raise ValueError("the chat has no reply from the assistant, so there is nothing to learn from it")
-    _check_unicode(json.dumps(chat, ensure_ascii=False, default=str))
-    return chat
+    tools = _take_tools(fields)
+    options = _take_options(fields)
+    check_unicode(json.dumps([messages, tools, options], ensure_ascii=False, default=str))
+    plain = filled - fields.keys() <= _PLAIN_CHAT_FIELDS and all(len(message) == 2 for message in messages)
+    return Chat(place, messages, tools, options, plain)
 
 
-def is_response(message: Mapping[str, Any]) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0
+def _take_prompt(fields: dict[str, Any]) -> Prompt:
+    given = [name for name in PROMPT_FIELDS if name in fields]
+    if not given:
+        has = ", ".join(fields) or "none"
+        raise ValueError(f"a problem needs one of {', '.join(PROMPT_FIELDS)}; this has {has:.100}")
+    name = next((name for name in given if not is_empty(fields[name])), given[0])
+    is_text = name not in _CHAT_FIELDS and not holds_messages(fields[name])
+    messages = _take_earlier_turns(fields, _take_request(fields, name))
+    reply = None
+    if messages and messages[-1]["role"] == "assistant":
+        reply = messages[-1]["content"]
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages:
+        raise ValueError(f"'{name}' has no message for the model to answer")
+    tools = _take_tools(fields)
+    options = _take_options(fields)
+    if is_text and len(messages) == 1 and not tools:
+        return Prompt(messages[0]["content"], None, options, None)
+    return Prompt(messages, tools, options, reply)
 
 
-def _fields(value: Mapping[Any, Any]) -> dict[str, Any]:
-    """A table gives null for the fields that only other rows have."""
-    return {str(name).strip().lower(): field for name, field in value.items() if field is not None}
+def _take_request(fields: dict[str, Any], name: str) -> list[Message]:
+    value = fields.pop(name)
+    if name in _CHAT_FIELDS or holds_messages(value):
+        return read_messages(value, name)
+    paragraphs = [as_text(value, name)]
+    for extra in ("input", "context"):
+        if not is_empty(fields.get(extra)):
+            paragraphs.append(as_text(fields.pop(extra), extra, may_be_blank=True))
+    return [{"role": "user", "content": "\n\n".join(filter(str.strip, paragraphs))}]
 
 
-def _string(fields: Mapping[str, Any], name: str, may_be_blank: bool = False) -> str:
-    value = fields[name]
-    if isinstance(value, int | float):
-        return json.dumps(value)
-    if not isinstance(value, str):
-        raise ValueError(f"'{name}' must be text, not {value!r:.40}")
-    if not may_be_blank and not value.strip():
-        raise ValueError(f"'{name}' is empty")
-    _check_unicode(value)
-    return value
+def _with_reply(request: list[Message], value: Any, name: str) -> list[Message]:
+    """Only the reply is learned: the request's own assistant turns are context."""
+    if name == "chosen" and isinstance(value, Mapping):  # ShareGPT's is one message
+        value = [value]
+    if holds_messages(value):
+        reply = read_messages(value, name)
+    else:
+        reply = [{"role": "assistant", "content": as_text(value, name)}]
+    if name == "chosen":
+        if reply and reply[0]["role"] != "assistant":  # many preference sets repeat the request here
+            return reply
+        if request[-1:] == reply:  # or the reply there
+            request = request[:-1]
+    return as_context(request) + reply
 
 
-def _check_unicode(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"it holds U+{ord(text[error.start]):04X}, which is only half of a character") from None
+def _take_earlier_turns(fields: dict[str, Any], messages: list[Message]) -> list[Message]:
+    """Puts the turns that have fields of their own before the messages."""
+    has_system = bool(messages) and messages[0]["role"] in ("system", "developer")
+    if not is_empty(fields.get("history")):
+        start = 1 if has_system else 0
+        messages = [*messages[:start], *read_history(fields.pop("history")), *messages[start:]]
+    name = "system_prompt" if is_empty(fields.get("system")) else "system"
+    if is_empty(fields.get(name)):
+        return messages
+    system = read_messages([{"role": "system", "content": fields[name]}], name)
+    if not has_system:
+        del fields[name]
+        return system + messages
+    if messages[0]["content"] == system[0]["content"]:
+        del fields[name]
+    return messages
 
 
-def _parsed(value: Any, name: str) -> Any:
-    """A cell of a table holds a list or an object as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
-        raise ValueError(f"'{name}' is text, but not JSON: {error.msg}") from None
+def _take_tools(fields: dict[str, Any]) -> list[Any] | None:
+    """`functions` is what OpenAI had before `tools`."""
+    tools: list[Any] = as_objects(fields.pop("tools", None), "tools")
+    for function in as_objects(fields.pop("functions", None), "functions"):
+        tools.append({"type": "function", "function": function})
+    return tools or None
 
 
-def _message(value: Any) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"a message is an object with a role and content, not {value!r:.40}")
-    message = _fields(value)
-    role, content = message.pop("from", message.get("role")), message.pop("value", message.get("content", ""))
-    if (known := _ROLES.get(str(role).strip().lower())) is None:
-        raise ValueError(f"a message's role is system, user, assistant or tool, not {role!r:.40}")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-        content = "".join(str(part.get("text", "")) for part in content)
-    message |= {"role": known, "content": content}
-    calls = message.pop("tool_calls", None)
-    message["content"] = _string(message, "content", may_be_blank=known != "assistant" or bool(calls))
-    return message | ({"tool_calls": _parsed(calls, "tool_calls")} if calls else {})
+def _take_options(fields: dict[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for given in as_objects(fields.pop("chat_template_kwargs", None), "chat_template_kwargs"):
+        options |= given
+    return options

@@ -12,8 +12,12 @@ def permuted(index: int, size: int, key: str) -> int:
     bits = max(1, ((size - 1).bit_length() + 1) // 2)
     mask = (1 << bits) - 1
     while True:
-        left, right = index >> bits, index & mask
+        left = index >> bits
+        right = index & mask
         for step in range(4):
-            left, right = right, left ^ keyed(f"{key} {step} {right}") & mask
-        if (index := left << bits | right) < size:
+            mixed = left ^ (keyed(f"{key} {step} {right}") & mask)
+            left = right
+            right = mixed
+        index = (left << bits) | right
+        if index < size:
             return index

@@ -26,7 +26,11 @@ class Batch(NamedTuple):
 class Split:
     def __init__(self, parts: list[Rows], quotas: list[int], encoder: Encoder, context: int, seed: int) -> None:
         """Of every sum(quotas) rows, each part gives its quota, in a shuffled order."""
-        self._parts, self._quotas, self._encoder, self.context, self._seed = parts, quotas, encoder, context, seed
+        self._parts = parts
+        self._quotas = quotas
+        self._encoder = encoder
+        self.context = context
+        self._seed = seed
         self._starts = list(accumulate(quotas, initial=0))
         self.packed = any(part.packed for part in parts)
         sizes = [part.size for part in parts if part.size is not None]
@@ -42,21 +46,31 @@ class Split:
 
     def rows(self, first: int, count: int) -> Batch:
         """The rows from `first` on. They never run out: each epoch has another order."""
-        ids, positions = np.zeros((2, count, self.context), np.int64)
-        targets, real = np.full_like(ids, NO_LOSS), np.zeros_like(ids, np.bool_)
+        ids = np.zeros((count, self.context), np.int64)
+        positions = np.zeros_like(ids)
+        targets = np.full_like(ids, NO_LOSS)
+        real = np.zeros_like(ids, np.bool_)
         counting = np.arange(self.context)
         for row in range(count):
             end = 0
             for run in self._row(first + row):
-                place, end = (row, slice(end, end + run.length)), end + run.length
-                ids[place], targets[place], positions[place] = run.tokens[:-1], run.targets, counting[: run.length]
-            real[row, :end], positions[row, end:] = True, counting[: self.context - end]
+                start = end
+                end += run.length
+                ids[row, start:end] = run.tokens[:-1]
+                targets[row, start:end] = run.targets
+                positions[row, start:end] = counting[: run.length]
+            real[row, :end] = True
+            positions[row, end:] = counting[: self.context - end]
         return Batch(
             torch.from_numpy(ids),
             torch.from_numpy(targets),
             torch.from_numpy(positions) if self.packed else None,
             torch.from_numpy(real) if self.packed or not real.all() else None,
         )
+
+    def count_bytes(self, first: int, count: int) -> int:
+        """Of the text that the targets of these rows stand for."""
+        return self._encoder.count_bytes(self.rows(first, count).targets.numpy())
 
     @cached_property
     def bytes_per_token(self) -> float:

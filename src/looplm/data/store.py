@@ -1,27 +1,40 @@
-"""A source's tokens, made once and mapped from disk."""
+"""A source's tokens, made once and mapped from disk.
+
+| File    | Holds                                                              |
+| text    | the documents end to end, each after the token that opens one      |
+| tokens  | the examples (chats and completions) end to end                    |
+| learned | for each of those tokens, whether it has a loss                    |
+| ends    | 0, and then where each example ends                                |
+| keys    | for each example, a hash of its prompt and one of its whole record |
+"""
 
 import hashlib
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from itertools import chain
+from dataclasses import asdict, dataclass, field
+from itertools import chain, takewhile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from rich.console import Console
 
 from looplm.data.cache import cached, digest, mapped
+from looplm.data.chats import ChatEncoder
+from looplm.data.documents import Text
 from looplm.data.encoder import Encoder, Run
-from looplm.data.records import Chat, Completion, Record, Text, texts_of
+from looplm.data.messages import is_response
+from looplm.data.records import Chat, Completion, Omission, Record, texts_of
+from looplm.data.shuffle import keyed
 from looplm.data.sources import Files
 from looplm.util.errors import LooplmError, LooplmWarning
 from looplm.util.files import cache_root, reading
 
 _BATCH_CHARACTERS = 1 << 20
-_ARRAYS = ("text", "tokens", "learned", "ends")
+_FINGERPRINTED = ("text", "tokens", "learned", "ends")
+_MOST_OMISSIONS = 16  # kinds that are reported
 
 
 @dataclass
@@ -33,29 +46,51 @@ class Facts:
     longest: int = 0  # the context that the longest example needs
     longest_place: str = ""
     fingerprint: str = ""
+    omissions: dict[str, str] = field(default_factory=dict)  # what training does not see, and where it first is
+    plain: bool = True  # no record needed more than the tokenizer and the template
 
 
 class Store:
-    """`text` has the documents end to end, each after the token that opens one. Chats and completions are examples."""
-
     def __init__(self, source: Files, encoder: Encoder) -> None:
         self.name = source.name
-        place = digest(os.path.abspath(source.name), encoder.fingerprint)
+        place = digest(os.path.abspath(source.name), encoder.fingerprint, *map(str, source.skipped))
         state = digest([_state(path) for path in source.paths])
         self.folder, facts = cached(cache_root() / "data", place, state, lambda into: _write(source, encoder, into))
         self.facts = Facts(**facts)
-        kinds = (encoder.dtype, encoder.dtype, np.bool_, np.int64)
-        arrays = [mapped(self.folder / name, kind) for name, kind in zip(_ARRAYS, kinds, strict=True)]
-        self.text, self._tokens, self._learned, self.ends = arrays
+        self.plain = self.facts.plain and not source.named_twice and not source.skipped
+        self.text = mapped(self.folder / "text", encoder.dtype)
+        self._tokens = mapped(self.folder / "tokens", encoder.dtype)
+        self._learned = mapped(self.folder / "learned", np.bool_)
+        self.ends = mapped(self.folder / "ends", np.int64)
+        self.keys = mapped(self.folder / "keys", np.uint64).reshape(-1, 2)  # [example, (prompt, record)]
         self.examples = len(self.ends) - 1
-        if blank := self.facts.blank_documents:
-            warnings.warn(f"{self.name}: texts that are empty are left out, {blank} in all", LooplmWarning, 2)
+        if self.facts.blank_documents:
+            message = f"{self.name}: texts that are empty are left out, {self.facts.blank_documents} in all"
+            warnings.warn(message, LooplmWarning, 2)
+        for what, first_place in self.facts.omissions.items():
+            warnings.warn(f"{first_place}: {what}", LooplmWarning, 2)
 
     def example(self, index: int, context: int) -> Run:
         """Cut to what a row of `context` positions can hold."""
         start, end = self.ends[index : index + 2]
         end = min(end, start + context + 1)
         return Run(self._tokens[start:end], self._learned[start:end])
+
+
+def prompt_key(prompt: str) -> int:
+    """The same for prompts that differ only in spacing and letter case."""
+    return keyed("".join(prompt.casefold().split()))
+
+
+def _keys(record: Chat | Completion) -> tuple[int, int]:
+    """A chat's prompt is what the user says before the first response."""
+    if isinstance(record, Completion):
+        prompt = record.prompt
+    else:
+        before = [record.messages[0], *takewhile(lambda message: not is_response(message), record.messages[1:])]
+        prompt = " ".join(message["content"] for message in before if message["role"] == "user")
+    whole = keyed("\0".join(texts_of(record)))
+    return prompt_key(prompt) if prompt.strip() else whole, whole
 
 
 def _state(path: Path) -> tuple[Any, ...]:
@@ -66,49 +101,112 @@ def _state(path: Path) -> tuple[Any, ...]:
 
 
 def _write(source: Files, encoder: Encoder, folder: Path) -> dict[str, Any]:
-    facts, hashes, example_tokens, count = Facts(), {name: hashlib.sha256() for name in _ARRAYS}, 0, 0
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in (*_FINGERPRINTED, "keys")}
         status = stack.enter_context(Console(stderr=True).status("tokenising"))
-
-        def append(name: str, values: Any, dtype: Any = encoder.dtype) -> None:
-            data = np.asarray(values, dtype).tobytes()
-            files[name].write(data)
-            hashes[name].update(data)
-
-        append("ends", [0], np.int64)
+        writer = _Writer(files, encoder)
         for batch in _batches(chain.from_iterable(source.streams())):
-            texts = [record for record in batch if isinstance(record, Text) and record.text]
-            facts.blank_documents += sum(record == Text("") for record in batch)
-            facts.chats += sum(isinstance(record, Chat) for record in batch)
-            facts.completions += sum(isinstance(record, Completion) for record in batch)
-            for piece, ids in zip(texts, encoder.encode_all([piece.text for piece in texts]), strict=True):
-                append("text", encoder.separator(first=not facts.documents) + ids if piece.opens else ids)
-                facts.documents += piece.opens
-            for place, run in encoder.examples([record for record in batch if not isinstance(record, Text)]):
-                example_tokens += len(run.tokens)
-                append("tokens", run.tokens)
-                append("learned", run.learned, np.bool_)
-                append("ends", [example_tokens], np.int64)
-                if run.length > facts.longest:
-                    facts.longest, facts.longest_place = run.length, place
-            count = example_tokens + files["text"].tell() // encoder.dtype.itemsize
-            status.update(f"tokenising: {count:,} tokens")
-        if facts.documents and encoder.opening_id != encoder.end_id:  # otherwise the first token ends the last document
-            append("text", [encoder.end_id])
-        if not count:
+            writer.add(batch)
+            status.update(f"tokenising: {writer.tokens:,} tokens")
+        if not writer.tokens:
             raise LooplmError(f"{source.name} holds no text and no examples")
-    facts.fingerprint = hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest()
-    return asdict(facts)
+        return asdict(writer.finish())
+
+
+class _Writer:
+    def __init__(self, files: dict[str, IO[bytes]], encoder: Encoder) -> None:
+        self._files = files
+        self._hashes = {name: hashlib.sha256() for name in _FINGERPRINTED}
+        self._encoder = encoder
+        self._chats = ChatEncoder(encoder)
+        self._facts = Facts()
+        self._example_tokens = 0
+        self._append("ends", [0], np.int64)
+
+    @property
+    def tokens(self) -> int:
+        return self._example_tokens + self._files["text"].tell() // self._encoder.dtype.itemsize
+
+    def add(self, batch: list[Record]) -> None:
+        self._add_texts([record for record in batch if isinstance(record, Text)])
+        self._add_completions([record for record in batch if isinstance(record, Completion)])
+        self._add_chats([record for record in batch if isinstance(record, Chat)])
+        self._note([record for record in batch if isinstance(record, Omission)])
+
+    def finish(self) -> Facts:
+        facts = self._facts
+        encoder = self._encoder
+        if facts.documents and encoder.opening_id != encoder.end_id:  # otherwise the first token ends the last document
+            self._append("text", [encoder.end_id], encoder.dtype)
+        self._note(self._chats.omissions)
+        facts.plain &= encoder.plain and self._chats.plain
+        facts.fingerprint = hashlib.sha256(b"".join(each.digest() for each in self._hashes.values())).hexdigest()
+        return facts
+
+    def _append(self, name: str, values: Any, dtype: Any) -> None:
+        data = np.asarray(values, dtype).tobytes()
+        self._files[name].write(data)
+        if name in self._hashes:
+            self._hashes[name].update(data)
+
+    def _add_texts(self, pieces: list[Text]) -> None:
+        facts = self._facts
+        encoder = self._encoder
+        facts.blank_documents += pieces.count(Text(""))
+        pieces = [piece for piece in pieces if piece.text]
+        for piece, spelled in zip(pieces, encoder.encode_pieces(pieces), strict=True):
+            ids = encoder.without_separators(piece, spelled)
+            facts.plain &= len(ids) == len(spelled)
+            if piece.opens:
+                ids = encoder.separator(first=not facts.documents) + ids
+                facts.documents += 1
+            self._append("text", ids, encoder.dtype)
+
+    def _add_completions(self, records: list[Completion]) -> None:
+        runs = self._encoder.completions([(record.prompt, record.completion) for record in records])
+        stops = tuple(self._encoder.decode([token]) for token in self._encoder.stop_ids)
+        self._facts.completions += len(records)
+        self._facts.plain &= not any(record.completion.endswith(stops) for record in records)
+        self._add_examples(list(zip(records, runs, strict=True)))
+
+    def _add_chats(self, chats: list[Chat]) -> None:
+        self._facts.chats += len(chats)
+        self._facts.plain &= all(chat.plain for chat in chats)
+        self._add_examples(list(self._chats.examples(chats)))
+
+    def _add_examples(self, examples: list[tuple[Any, Run]]) -> None:
+        if not examples:
+            return
+        runs = [run for _, run in examples]
+        ends = self._example_tokens + np.cumsum([len(run.tokens) for run in runs])
+        self._example_tokens = int(ends[-1])
+        self._append("tokens", np.concatenate([run.tokens for run in runs]), self._encoder.dtype)
+        self._append("learned", np.concatenate([run.learned for run in runs]), np.bool_)  # type: ignore[arg-type]
+        self._append("ends", ends, np.int64)
+        self._append("keys", [_keys(record) for record, _ in examples], np.uint64)
+        record, longest = max(examples, key=lambda example: example[1].length)
+        if longest.length > self._facts.longest:
+            self._facts.longest = longest.length
+            self._facts.longest_place = record.place
+
+    def _note(self, omissions: list[Omission]) -> None:
+        noted = self._facts.omissions
+        for omission in omissions:
+            self._facts.plain &= not omission.whole_record
+            if len(noted) < _MOST_OMISSIONS:
+                noted.setdefault(omission.what, omission.place)
 
 
 def _batches(records: Iterator[Record]) -> Iterator[list[Record]]:
     """Enough to keep the tokenizer's threads busy."""
-    batch, size = [], 0
+    batch: list[Record] = []
+    size = 0
     for record in records:
         batch.append(record)
-        size += 64 + sum(map(len, texts_of(record)))
+        if not isinstance(record, Omission):  # a batch's examples are stored by kind, so its ends decide their order
+            size += 64 + sum(map(len, texts_of(record)))
         if size >= _BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     yield batch

@@ -11,9 +11,11 @@ from looplm.data.sources import Files, Sources, open_sources
 from looplm.tasks import Task
 from looplm.util.errors import LooplmError
 
-_END_OF_TEXT, _END_OF_TURN = "<|endoftext|>", "<|im_end|>"
+_END_OF_TEXT = "<|endoftext|>"
+_END_OF_TURN = "<|im_end|>"
 _SPECIAL_TOKENS = [_END_OF_TEXT, "<|im_start|>", _END_OF_TURN, "<think>", "</think>"]
-MIN_VOCAB, MAX_VOCAB = 256 + len(_SPECIAL_TOKENS), 1 << 20
+MIN_VOCAB = 256 + len(_SPECIAL_TOKENS)
+MAX_VOCAB = 1 << 20
 _SAMPLE_CHARACTERS = 1 << 25  # more text hardly changes the merges
 _SAMPLE_PROBLEMS = 256
 _LONGEST_WORD = 256  # training is quadratic in a word's length
@@ -50,7 +52,8 @@ def train_tokenizer(sources: Sources, vocab_size: int) -> dict[str, bytes]:
         show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": _END_OF_TEXT,

@@ -1,0 +1,182 @@
+"""Turns chats into tokens by the model's own template, and marks those that the model is to learn.
+
+Each response is rendered twice: the prompt that inference would send for it, and the chat up to its end. What the
+second adds to the first is learned. So the template needs no marks, and may be any program.
+"""
+
+import uuid
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from looplm.data.encoder import Encoder, Run
+from looplm.data.fields import is_empty
+from looplm.data.messages import REASONING, Message, is_response
+from looplm.data.records import Chat, Omission
+from looplm.text.tags import THINK_TAGS
+from looplm.util.errors import LooplmError
+
+type Span = tuple[int, int]
+
+_PLACEHOLDER = str(uuid.uuid4().int)  # digits, which filters leave alone
+_BOOKKEEPING = ("role", "id", "tool_call_id")  # a message's fields that no model needs to see
+_HEADER_CHARACTERS = 8  # enough of a prompt's end to know it again
+
+
+class _Version(NamedTuple):
+    """A chat as it stands after some turn."""
+
+    text: str
+    responses: list[Span]  # in characters
+
+
+class ChatEncoder:
+    """For the chats of one source."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._stops = [encoder.decode([token]) for token in encoder.stop_ids]
+        self._eos_id = min(encoder.eos_ids, default=encoder.end_id)
+        self._checked: set[tuple[str, str]] = set()  # (role, field)
+        self.omissions: list[Omission] = []
+        self.plain = True  # every example so far is just what the template wrote
+
+    def examples(self, chats: Sequence[Chat]) -> Iterator[tuple[Chat, Run]]:
+        versions = [(chat, version) for chat in chats for version in self._versions(chat)]
+        texts = [version.text for _, version in versions]
+        encodings = self._encoder.backend.encode_batch(texts, add_special_tokens=False)
+        for (chat, (text, responses)), encoding in zip(versions, encodings, strict=True):
+            if self._encoder.is_escaped(text):  # rare: a message spells a special token
+                ids = self._encoder.encode_rendered(text)
+                spans = [self._escaped_span(text, span, ids) for span in responses]
+            else:
+                ids = encoding.ids
+                offsets = encoding.offsets
+                spans = [_token_span(offsets, span) for span in responses]
+            yield chat, self._run(chat, ids, spans)
+
+    def _versions(self, chat: Chat) -> list[_Version]:
+        """Usually one. Some templates rewrite earlier turns, as to drop their reasoning: then each is an example."""
+        versions: list[_Version] = []
+        turns = [index for index, message in enumerate(chat.messages) if index and is_response(message)]
+        try:
+            for index in turns:
+                text, start = self._response(chat, index)
+                earlier = []
+                if versions and text.startswith(versions[-1].text):
+                    earlier = versions.pop().responses
+                versions.append(_Version(text, [*earlier, (start, len(text))]))
+            self._check_fields(chat, turns[-1])
+        except LooplmError as error:
+            advice = "" if self._encoder.has_chat_template else ", with records of prompt and completion"
+            raise LooplmError(f"{chat.place}: {error}{advice}") from None
+        return versions
+
+    def _render(self, chat: Chat, messages: list[Message], as_prompt: bool = False) -> str:
+        variables = {**chat.options, "add_generation_prompt": as_prompt}
+        if chat.tools:
+            variables["tools"] = chat.tools
+        return self._encoder.render_chat(messages, **variables)
+
+    def _response(self, chat: Chat, index: int) -> tuple[str, int]:
+        """The text through the response at `index`, and where that response starts."""
+        before = chat.messages[:index]
+        response = chat.messages[index]
+        prompt = self._render(chat, before, as_prompt=True)
+        text = self._render(chat, [*before, response])
+
+        think_end = THINK_TAGS[1]
+        if think_end in response["content"] and think_end not in text[_shared(prompt, text) :]:
+            # The template cuts reasoning out of every turn, though the model has to write it. So the tag is hidden.
+            hidden = response | {"content": response["content"].replace(think_end, _PLACEHOLDER)}
+            text = self._render(chat, [*before, hidden]).replace(_PLACEHOLDER, think_end)
+            self.plain = False
+
+        start = len(prompt)
+        if not text.startswith(prompt):
+            text, start = self._after_prompt(chat, before, prompt, text)
+        if not text[start:].strip():
+            raise LooplmError("the chat template writes nothing for the assistant's reply")
+        if not any(stop in text[start:] for stop in self._stops):  # nothing would teach the model to stop
+            text = text.rstrip() + self._encoder.decode([self._eos_id])
+            self.plain = False
+        return text, start
+
+    def _after_prompt(self, chat: Chat, before: list[Message], prompt: str, text: str) -> tuple[str, int]:
+        """For a template that writes the same messages in one way as a prompt, and in another before a reply."""
+        self.plain = False
+        stand_in = {"role": "assistant", "content": _PLACEHOLDER}
+        opening = self._render(chat, [*before, stand_in]).partition(_PLACEHOLDER)[0]
+        header = opening.rstrip()
+        if text.startswith(header) and header.endswith(prompt.rstrip()[-_HEADER_CHARACTERS:]):
+            # They differ further up, as in where the system message goes. The reply must follow the real prompt.
+            text = prompt.rstrip() + text.removeprefix(header)
+            return text, _shared(prompt, text)
+        return text, max(_shared(prompt, text), _shared(opening, text))
+
+    def _check_fields(self, chat: Chat, last: int) -> None:
+        """Finds out, once for each role and field, whether the template writes it. `last` is the last response."""
+        for index, message in enumerate(chat.messages[: last + 1]):
+            role = message["role"]
+            if role == "assistant" and not (index and is_response(message)):
+                continue  # templates shorten earlier turns on purpose
+            for name, value in message.items():
+                if (role, name) in self._checked or name in _BOOKKEEPING or is_empty(value):
+                    continue
+                self._checked.add((role, name))
+                if (role, name) == ("tool", "name") or self._writes(chat, index, name, last):
+                    continue
+                if role == "assistant" and name in ("content", "tool_calls", *REASONING):
+                    raise LooplmError(f"this model's chat template leaves out {name}; write it in the content")
+                what = f"this model's chat template leaves out the {name!r:.40} of {role} messages"
+                self.omissions.append(Omission(chat.place, what))
+
+    def _writes(self, chat: Chat, index: int, name: str, last: int) -> bool:
+        """Whether the text changes with a field of the message at `index`."""
+        message = chat.messages[index]
+        if name == "content":
+            changed = message | {name: message[name] + _PLACEHOLDER}
+        else:
+            names = REASONING if name in REASONING else (name,)
+            changed = {key: value for key, value in message.items() if key not in names}
+        as_prompt = message["role"] != "assistant"
+        messages = chat.messages[: last if as_prompt else index + 1]
+        text = self._render(chat, messages, as_prompt)
+        messages[index] = changed
+        try:
+            return self._render(chat, messages, as_prompt) != text
+        except LooplmError:  # it cannot do without
+            return True
+
+    def _escaped_span(self, text: str, span: Span, ids: list[int]) -> Span:
+        first, last = (_shared(self._encoder.encode_rendered(text[:end]), ids) for end in span)
+        return first, last
+
+    def _run(self, chat: Chat, ids: list[int], spans: list[Span]) -> Run:
+        learned = np.zeros(len(ids), np.bool_)
+        end = 0
+        for start, end in spans:
+            # The model stops at the end of its turn. What follows is the template's.
+            stops = (index for index in reversed(range(start, end)) if ids[index] in self._encoder.stop_ids)
+            end = next(stops, end - 1) + 1
+            learned[start:end] = True
+        if not learned[1:].any():
+            raise LooplmError(f"{chat.place}: the chat template writes nothing for the assistant's reply")
+        if ids[end - 1] not in self._encoder.stop_ids:  # the tokenizer took its spelling for text
+            self.plain = False
+            return Run(np.array([*ids[:end], self._eos_id]), np.append(learned[:end], True))
+        return Run(np.array(ids[:end]), learned[:end])
+
+
+def _token_span(offsets: list[Span], span: Span) -> Span:
+    """The tokens that have a character in `span`."""
+    first = bisect_right(offsets, span[0], key=lambda offset: max(offset[1], offset[0] + 1))
+    return first, bisect_left(offsets, span[1], key=lambda offset: offset[0])
+
+
+def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How long a start they have in common."""
+    ends = range(min(len(first), len(second)))
+    return bisect_left(ends, True, key=lambda end: first[: end + 1] != second[: end + 1])
