@@ -18,6 +18,7 @@ _OPERATORS: dict[type, Any] = {
     ast.Div: operator.truediv,
 }
 _SIGNS = str.maketrans("x\u00d7\u00f7\u2212;", "**/-,")
+_STEP = re.compile(r"(?P<expression>[-+*/()0-9]{1,120})(?:=(?P<result>-?[0-9]+(?:/[0-9]+)?))?")
 
 
 class Countdown(Task):
@@ -55,10 +56,11 @@ class Countdown(Task):
         pool = [Fraction(number) for number in _numbers(problem)[1:]]
         try:
             for step in answer.translate(_SIGNS).split(","):
-                if not (match := re.fullmatch(r"([-+*/()0-9]{1,120})(?:=(-?[0-9]+(?:/[0-9]+)?))?", step)):
+                match = _STEP.fullmatch(step)
+                if not match:
                     return None
-                pool.append(_evaluate(ast.parse(match[1], mode="eval").body, pool))
-                if match[2] and Fraction(match[2]) != pool[-1]:
+                pool.append(_evaluate(ast.parse(match["expression"], mode="eval").body, pool))
+                if match["result"] and Fraction(match["result"]) != pool[-1]:
                     return None
         except SyntaxError, ValueError, ZeroDivisionError:
             return None
@@ -72,7 +74,8 @@ class Countdown(Task):
 
 def play(numbers: list[int], random: Random) -> tuple[int, str]:
     """Random steps, and what they make."""
-    pool, steps = list(numbers), []
+    pool = list(numbers)
+    steps = []
     while len(pool) > 1:
         small, large = sorted(pool.pop(random.randrange(len(pool))) for _ in range(2))
         results = {"+": large + small, "-": large - small, "*": large * small}

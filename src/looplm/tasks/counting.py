@@ -43,8 +43,10 @@ class Addition(_Ranged):
     length: _Length = 4
 
     def draw(self, random: Random) -> Problem:
-        lengths = self._draw_length(random), self._draw_length(random)
-        first, second = (random.randrange(10 ** (length - 1) if length > 1 else 0, 10**length) for length in lengths)
+        first_length = self._draw_length(random)
+        second_length = self._draw_length(random)
+        first = _draw_number(first_length, random)
+        second = _draw_number(second_length, random)
         return Problem(f"{first}+{second}=", str(first + second))
 
     def identity(self, problem: Problem) -> str:
@@ -53,3 +55,8 @@ class Addition(_Ranged):
     @property
     def answer_length(self) -> int:
         return self.length + 1
+
+
+def _draw_number(digits: int, random: Random) -> int:
+    least = 10 ** (digits - 1) if digits > 1 else 0
+    return random.randrange(least, 10**digits)

@@ -24,11 +24,14 @@ class Recall(Task):
         return self
 
     def draw(self, random: Random) -> Problem:
-        alphabet, distance = ascii_lowercase[: self.keys], self.distance or random.randint(1, self.length)
-        asked, values = random.choice(alphabet), random.choices(digits, k=self.length)
+        alphabet = ascii_lowercase[: self.keys]
+        distance = self.distance or random.randint(1, self.length)
+        asked = random.choice(alphabet)
+        values = random.choices(digits, k=self.length)
         later = random.choices(alphabet.replace(asked, ""), k=distance - 1)
         keys = [*random.choices(alphabet, k=self.length - distance), asked, *later]
-        return Problem(f"recall {' '.join(map(str.__add__, keys, values, strict=True))} {asked}=", values[-distance])
+        pairs = " ".join(key + value for key, value in zip(keys, values, strict=True))
+        return Problem(f"recall {pairs} {asked}=", values[-distance])
 
     @property
     def answer_length(self) -> int:

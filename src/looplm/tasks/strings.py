@@ -9,7 +9,8 @@ from pydantic import Field
 
 from looplm.tasks.task import Problem, Task
 
-INSERTION, SUBSTITUTION = 2, 3  # a deletion costs what an insertion does
+INSERTION = 2  # a deletion costs the same
+SUBSTITUTION = 3
 
 
 class _Pair(Task):
@@ -23,8 +24,10 @@ class _Pair(Task):
     def draw(self, random: Random) -> Problem:
         allowed = ascii_lowercase[: self.alphabet]
         alphabet = random.sample(allowed, random.randint(3, min(self.letters, len(allowed))))
-        first, related = random.choices(alphabet, k=self.length), random.random() >= 0.4
-        lengths, second = range(self.length - 3, self.length + 3), first
+        first = random.choices(alphabet, k=self.length)
+        related = random.random() >= 0.4
+        lengths = range(self.length - 3, self.length + 3)
+        second = first
         while second == first or len(second) not in lengths:
             second = _edited(first, alphabet, random) if related else random.choices(alphabet, k=random.choice(lengths))
         first, second = sorted((first, second), key=len)
@@ -51,7 +54,8 @@ def _edited(word: list[str], alphabet: list[str], random: Random) -> list[str]:
 def _distance(first: list[str], second: list[str], substitution: int) -> int:
     row = [INSERTION * index for index in range(len(second) + 1)]
     for letter in first:
-        above, row = row, [row[0] + INSERTION]
+        above = row
+        row = [above[0] + INSERTION]
         for other, diagonal, up in zip(second, above, above[1:], strict=False):
             row.append(diagonal if letter == other else min(diagonal + substitution, min(up, row[-1]) + INSERTION))
     return row[-1]

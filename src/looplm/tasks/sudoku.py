@@ -10,7 +10,8 @@ from pydantic import Field, model_validator
 
 from looplm.tasks.task import Problem, Task
 
-_BLANKS = {4: (8, 11), 6: (18, 24), 9: (40, 55)}  # by size: the default, and the most that are quick to reach
+_USUAL_BLANKS = {4: 8, 6: 18, 9: 40}  # by size
+_MOST_BLANKS = {4: 11, 6: 24, 9: 55}  # that are quick to reach
 
 
 class Sudoku(Task):
@@ -20,19 +21,22 @@ class Sudoku(Task):
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
-        if self.size not in _BLANKS:
+        if self.size not in _USUAL_BLANKS:
             raise ValueError("size must be 4, 6 or 9")
-        if (self.blanks or 0) > (most := _BLANKS[self.size][1]):
+        most = _MOST_BLANKS[self.size]
+        if (self.blanks or 0) > most:
             raise ValueError(f"a grid of size {self.size} takes at most {most} blanks")
         return self
 
     def draw(self, random: Random) -> Problem:
         """The puzzle has exactly one solution."""
-        cells, wanted = self.size**2, self.blanks or _BLANKS[self.size][0]
+        cells = self.size**2
+        wanted = self.blanks or _USUAL_BLANKS[self.size]
         while True:
             grid = _Grid(self.size)
             grid.solve(list(range(cells)), random)
-            solution, blank = str(grid), list[int]()
+            solution = str(grid)
+            blank: list[int] = []
             for cell in random.sample(range(cells), cells):
                 digit = grid.digits[cell]
                 grid.toggle(cell, digit)
@@ -70,8 +74,10 @@ def _missing(size: int) -> list[list[int]]:
 
 class _Grid:
     def __init__(self, size: int) -> None:
-        self.digits, self._used = [0] * size**2, [0] * 3 * size
-        self._units, self._missing = _units(size), _missing(size)
+        self.digits = [0] * size**2
+        self._used = [0] * 3 * size  # the digits in each row, column and box, as bits
+        self._units = _units(size)
+        self._missing = _missing(size)
 
     def __str__(self) -> str:
         return "".join(map(str, self.digits))
@@ -83,23 +89,36 @@ class _Grid:
             self._used[unit] ^= 1 << digit
 
     def options(self, cell: int) -> list[int]:
-        (row, column, box), used = self._units[cell], self._used
+        row, column, box = self._units[cell]
+        used = self._used
         return self._missing[used[row] | used[column] | used[box]]
 
     def solve(self, blank: list[int], random: Random | None = None) -> bool:
         """Whether the blanks can be filled. With `random` they are, at random, and stay so."""
         if not blank:
             return True
-        cell, options = blank[0], self.options(blank[0])
-        for other in () if random else blank:  # an empty grid fills quickly in plain order
-            if len(options) < 2:
-                break
-            if len(fewer := self.options(other)) < len(options):
-                cell, options = other, fewer
+        if random:
+            cell = blank[0]  # an empty grid fills quickly in plain order
+            options = self.options(cell)
+            options = random.sample(options, len(options))
+        else:
+            cell, options = self._most_constrained(blank)
         rest = list(blank)
         rest.remove(cell)
-        options = random.sample(options, len(options)) if random else options
         return any(self.solves_with(cell, digit, rest, random) for digit in options)
+
+    def _most_constrained(self, blank: list[int]) -> tuple[int, list[int]]:
+        """The blank cell with the fewest options, and those."""
+        best = blank[0]
+        fewest = self.options(best)
+        for cell in blank:
+            if len(fewest) < 2:
+                break
+            options = self.options(cell)
+            if len(options) < len(fewest):
+                best = cell
+                fewest = options
+        return best, fewest
 
     def solves_with(self, cell: int, digit: int, blank: list[int], random: Random | None = None) -> bool:
         self.toggle(cell, digit)

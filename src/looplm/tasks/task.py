@@ -13,6 +13,7 @@ Part = Literal["train", "validation", "test"]
 
 _SHARES: tuple[Part, ...] = ("test",) * 2 + ("validation",) + ("train",) * 13
 _ATTEMPTS = 2000
+_MOST_REPEATS = 200
 MAX_ANSWER_CHARACTERS = 2048
 
 
@@ -48,17 +49,19 @@ class Task(BaseModel):
         for _ in range(_ATTEMPTS):
             problem = self.draw(random)
             identity = self.identity(problem)
-            if identity is None or _SHARES[hashlib.sha256(identity.encode()).digest()[0] % len(_SHARES)] == part:
+            if identity is None or _part_of(identity) == part:
                 return problem
         raise LooplmError(f"task {self} has too few problems to set some aside as its {part} part; make it larger")
 
     def problems(self, part: Part, seed: int, count: int) -> list[Problem]:
         """Different problems: `count` of them, or fewer if a small task runs out."""
         found: dict[str, Problem] = {}
-        index = repeats = 0
-        while len(found) < count and repeats < 200:
+        index = 0
+        repeats = 0  # in a row
+        while len(found) < count and repeats < _MOST_REPEATS:
             problem = self.problem(part, seed, index)
-            index, repeats = index + 1, repeats + 1 if problem.prompt in found else 0
+            index += 1
+            repeats = repeats + 1 if problem.prompt in found else 0
             found.setdefault(problem.prompt, problem)
         return list(found.values())
 
@@ -75,3 +78,7 @@ class Task(BaseModel):
     def __str__(self) -> str:
         """As `open_task` reads it."""
         return f"{self.name}:" + ",".join(f"{key}={value}" for key, value in self if value is not None)
+
+
+def _part_of(identity: str) -> Part:
+    return _SHARES[hashlib.sha256(identity.encode()).digest()[0] % len(_SHARES)]
