@@ -59,7 +59,7 @@ def _is_whole(folder: Path) -> bool:
     try:
         sizes = json.loads((folder / _MANIFEST).read_bytes())["sizes"]
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except OSError, ValueError:
+    except OSError, ValueError, KeyError, TypeError:
         return False
 
 

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 
 from looplm.data.documents import Text, pieces_of
 from looplm.data.fields import as_objects, as_text, check_unicode, is_empty, named_fields
-from looplm.data.messages import REASONING, Message, as_context, holds_messages, is_response, read_history, read_messages
+from looplm.data.messages import (
+    REASONING,
+    Message,
+    as_context,
+    holds_messages,
+    is_response,
+    read_history,
+    read_messages,
+)
 from looplm.util.errors import LooplmError
 
 

@@ -17,7 +17,7 @@ from looplm.util.errors import LooplmError, LooplmWarning
 type Source = str | os.PathLike[str]
 type Sources = Source | Sequence[Source] | Mapping[str, float]  # a mapping gives each source's share of the rows
 
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _HUB_SETTINGS = ("name", "split", "revision", "data_dir", "data_files")
 
 
@@ -114,9 +114,9 @@ def _open(source: Source) -> Files | Task:
         return Files(name, [path])
     if os.path.exists(path):
         raise LooplmError(f"{path} is a pipe or a device; data is read more than once, so save it to a file")
-    matches = [Path(each) for each in sorted(glob.glob(str(path), recursive=True)) if os.path.isfile(each)]
+    matches = [Path(each) for each in glob.glob(str(path), recursive=True) if os.path.isfile(each)]
     if matches:
-        return Files(name, matches)
+        return Files(name, sorted(matches, key=Path.as_posix))
     if is_task(name):
         raise LooplmError(f"no such file or folder: {name} (for the generated task, write task:{name})")
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.isdir(path.parent) and extension(path) not in READERS:
