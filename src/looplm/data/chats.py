@@ -13,8 +13,9 @@ import numpy as np
 
 from looplm.data.encoder import Encoder, Run
 from looplm.data.fields import is_empty
-from looplm.data.messages import REASONING, Message, is_response
+from looplm.data.messages import Message, is_response
 from looplm.data.records import Chat, Omission
+from looplm.text.messages import REASONING_FIELDS
 from looplm.text.tags import THINK_TAGS
 from looplm.util.errors import LooplmError
 
@@ -38,7 +39,7 @@ class ChatEncoder:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
         self._stops = [encoder.decode([token]) for token in encoder.stop_ids]
-        self._eos_id = min(encoder.eos_ids, default=encoder.end_id)
+        self._end_of_turn = min(encoder.end_of_turn_ids or encoder.eos_ids, default=encoder.end_id)
         self._checked: set[tuple[str, str]] = set()  # (role, field)
         self.omissions: list[Omission] = []
         self.plain = True  # every example so far is just what the template wrote
@@ -100,7 +101,9 @@ class ChatEncoder:
         if not text[start:].strip():
             raise LooplmError("the chat template writes nothing for the assistant's reply")
         if not any(stop in text[start:] for stop in self._stops):  # nothing would teach the model to stop
-            text = text.rstrip() + self._encoder.decode([self._eos_id])
+            if not self._encoder.end_of_turn_ids:  # otherwise it opens the next turn, and its place is fixed
+                text = text.rstrip()
+            text += self._encoder.decode([self._end_of_turn])
             self.plain = False
         return text, start
 
@@ -128,7 +131,7 @@ class ChatEncoder:
                 self._checked.add((role, name))
                 if (role, name) == ("tool", "name") or self._writes(chat, index, name, last):
                     continue
-                if role == "assistant" and name in ("content", "tool_calls", *REASONING):
+                if role == "assistant" and name in ("content", "tool_calls", *REASONING_FIELDS):
                     raise LooplmError(f"this model's chat template leaves out {name}; write it in the content")
                 what = f"this model's chat template leaves out the {name!r:.40} of {role} messages"
                 self.omissions.append(Omission(chat.place, what))
@@ -139,7 +142,7 @@ class ChatEncoder:
         if name == "content":
             changed = message | {name: message[name] + _PLACEHOLDER}
         else:
-            names = REASONING if name in REASONING else (name,)
+            names = REASONING_FIELDS if name in REASONING_FIELDS else (name,)
             changed = {key: value for key, value in message.items() if key not in names}
         as_prompt = message["role"] != "assistant"
         messages = chat.messages[: last if as_prompt else index + 1]
@@ -166,7 +169,7 @@ class ChatEncoder:
             raise LooplmError(f"{chat.place}: the chat template writes nothing for the assistant's reply")
         if ids[end - 1] not in self._encoder.stop_ids:  # the tokenizer took its spelling for text
             self.plain = False
-            return Run(np.array([*ids[:end], self._eos_id]), np.append(learned[:end], True))
+            return Run(np.array([*ids[:end], self._end_of_turn]), np.append(learned[:end], True))
         return Run(np.array(ids[:end]), learned[:end])
 
 

@@ -9,7 +9,6 @@ from looplm.data.fields import as_objects, as_text, is_empty, named_fields, pars
 type Message = dict[str, Any]
 
 MAX_MESSAGES = 1024
-REASONING = ("reasoning_content", "thinking", "reasoning")  # a message's field, under each of its names
 
 _ROLES = {
     "system": "system",

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from looplm.data.documents import Text, pieces_of
 from looplm.data.fields import as_objects, as_text, check_unicode, is_empty, named_fields
 from looplm.data.messages import (
-    REASONING,
     Message,
     as_context,
     holds_messages,
@@ -19,6 +18,7 @@ from looplm.data.messages import (
     read_history,
     read_messages,
 )
+from looplm.text.messages import REASONING_FIELDS
 from looplm.util.errors import LooplmError
 
 
@@ -96,7 +96,7 @@ def texts_of(record: Record) -> list[str]:
         case Completion():
             return [record.prompt, record.completion]
         case Chat():
-            keys = ("role", "content", *REASONING)
+            keys = ("role", "content", *REASONING_FIELDS)
             return [str(message[key]) for message in record.messages for key in keys if key in message]
     return []
 
