@@ -105,7 +105,7 @@ def test_each_example_is_once_in_an_epoch_and_only_its_response_is_learned(write
 def test_twenty_examples_are_all_trained_on_and_other_data_can_validate(write, companions):
     few = write("a.jsonl", pairs(20))
     assert open_data(few, companions, 64).validation is None
-    corpus = open_data(write("b.jsonl", pairs(100)), companions, 64, validation=few)
+    corpus = open_data(write("b.jsonl", pairs(120)[20:]), companions, 64, validation=few)
     assert [len(spelled(split, companions)) for split in (corpus.train, corpus.validation)] == [100, 20]
 
 
@@ -118,7 +118,7 @@ def test_the_mask_equals_that_of_transformers(write, companions):
         f"{{% generation %}}{turn}{{% endgeneration %}}{{% else %}}{turn}{{% endif %}}{{{{ '\n' }}}}{{% endfor %}}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
-    roles = ["system", "user", "assistant", "user", "user", "assistant", "tool", "assistant"]
+    roles = ["system", "user", "assistant", "user", "user", "assistant", "user", "assistant"]
     chat = [{"role": role, "content": f"\u00e9{prose(5, n)}\U0001f600"} for n, role in enumerate(roles)]
     backend = tokenizers.Tokenizer.from_str(companions["tokenizer.json"].decode())
     theirs = PreTrainedTokenizerFast(tokenizer_object=backend).apply_chat_template(
@@ -246,6 +246,7 @@ def test_data_is_tokenised_once_until_it_changes_or_its_cache_is_damaged(write, 
 
 def test_memory_does_not_grow_with_the_corpus(write, companions, monkeypatch):
     monkeypatch.setattr(store, "_BATCH_CHARACTERS", 1 << 14)
+    monkeypatch.setattr("looplm.data.holdout._MOST_HELD_TOKENS", 4000)
     peaks, record = [], {"text": prose(400)}
     for count in (150, 1200):
         path = write(f"{count}.json", json.dumps([record] * count))

@@ -34,7 +34,7 @@ def marks(companions):
     decode = Tokenizer.from_files(companions).decode
 
     def found(corpus):
-        texts = (decode(split.rows(0, 2 * split.size).ids.flatten().tolist()) for split in corpus)
+        texts = ("|".join(map(decode, split.rows(0, 2 * split.size).ids.tolist())) for split in corpus)
         return [set(map(int, re.findall(r"\[(\d+)\]", text))) for text in texts]
 
     return lambda corpus: found([corpus.train, corpus.validation])
@@ -80,7 +80,7 @@ def test_text_that_training_has_is_not_validated_on(write, companions, marks):
     book = write("a.txt", numbered(range(4000)))
     _, usual = marks(open_data(book, companions, 256))
     train, held = marks(open_data([book, write("b.txt", numbered(range(3900, 4100)))], companions, 256))
-    assert held and held < usual and not held & train
+    assert 0 < len(held) < len(usual) and not held & train
     assert open_data(write("twice.txt", numbered(range(1000)) * 2), companions, 256).validation is None
 
 

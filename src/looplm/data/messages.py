@@ -39,6 +39,11 @@ def is_response(message: Mapping[str, Any]) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
+def is_plain(message: Mapping[str, Any]) -> bool:
+    """Whether it is only a speaker's text."""
+    return message.keys() == {"role", "content"} and message["role"] in ("system", "user", "assistant")
+
+
 def as_context(messages: list[Message]) -> list[Message]:
     return [message | {"weight": 0} if is_response(message) else message for message in messages]
 
@@ -93,7 +98,7 @@ def _message(value: Any) -> Message:
         if reasoning:
             message["reasoning_content"] = reasoning
     message["content"] = as_text(content, "content", may_be_blank=message["role"] != "assistant" or bool(calls))
-    if not _take_loss_flag(message):
+    if not _take_loss_flag(message) and message["role"] == "assistant":
         message["weight"] = 0
     return message
 

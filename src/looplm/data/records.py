@@ -14,6 +14,7 @@ from looplm.data.messages import (
     Message,
     as_context,
     holds_messages,
+    is_plain,
     is_response,
     read_history,
     read_messages,
@@ -80,7 +81,7 @@ PROMPT_FIELDS = ("prompt", "question", "problem", "instruction", "messages", "co
 # Fields that describe a record and are no part of it.
 _METADATA = re.compile(
     r"(.*[_ ])?(id|uuid|idx|index|hash|url|source|dataset|split|subset|category|type|topic|domain|tags?|lang|language"
-    r"|licen[cs]e|date|timestamp|meta|metadata|model|score|count|length|path)|unnamed: \d+|__.*__|"
+    r"|licen[cs]e|date|timestamp|meta|metadata|model|label|score|count|length|path)|unnamed: \d+|__.*__|"
 )
 
 
@@ -158,7 +159,7 @@ def _take_record(fields: dict[str, Any], place: str) -> str | Completion | Chat:
     tools = _take_tools(fields)
     options = _take_options(fields)
     check_unicode(json.dumps([messages, tools, options], ensure_ascii=False, default=str))
-    plain = filled - fields.keys() <= _PLAIN_CHAT_FIELDS and all(len(message) == 2 for message in messages)
+    plain = filled - fields.keys() <= _PLAIN_CHAT_FIELDS and all(map(is_plain, messages))
     return Chat(place, messages, tools, options, plain)
 
 
