@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import tokenizers
 
 from looplm.data.encoder import Encoder, Run
 from looplm.data.fields import is_empty
@@ -54,8 +55,7 @@ class ChatEncoder:
                 spans = [self._escaped_span(text, span, ids) for span in responses]
             else:
                 ids = encoding.ids
-                offsets = encoding.offsets
-                spans = [_token_span(offsets, span) for span in responses]
+                spans = [_token_span(encoding, span) for span in responses]
             yield chat, self._run(chat, ids, spans)
 
     def _versions(self, chat: Chat) -> list[_Version]:
@@ -173,10 +173,18 @@ class ChatEncoder:
         return Run(np.array(ids[:end]), learned[:end])
 
 
-def _token_span(offsets: list[Span], span: Span) -> Span:
+def _token_span(encoding: tokenizers.Encoding, span: Span) -> Span:
     """The tokens that have a character in `span`."""
-    first = bisect_right(offsets, span[0], key=lambda offset: max(offset[1], offset[0] + 1))
-    return first, bisect_left(offsets, span[1], key=lambda offset: offset[0])
+
+    def start_of(token: int) -> int:
+        return encoding.token_to_chars(token)[0]
+
+    def end_of(token: int) -> int:
+        start, end = encoding.token_to_chars(token)
+        return max(end, start + 1)  # offsets may be trimmed of spaces, down to nothing
+
+    tokens = range(len(encoding))
+    return bisect_right(tokens, span[0], key=end_of), bisect_left(tokens, span[1], key=start_of)
 
 
 def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
