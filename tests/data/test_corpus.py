@@ -277,3 +277,13 @@ def test_a_new_tokenizer_repeats_in_another_process_and_can_chat(write):
     assert vocabulary_size(train_tokenizer("task:addition", 4096)) == MIN_VOCAB
     with pytest.raises(LooplmError, match="from 261"):
         train_tokenizer(path, 256)
+
+
+def test_tokens_cached_by_other_rules_are_replaced(write, companions, tmp_path, monkeypatch):
+    path = write("a.jsonl", pairs(3))
+    with monkeypatch.context() as earlier:
+        earlier.setattr("looplm.data.cache._LAYOUT", 1)
+        earlier.setattr(store, "_batches", lambda records: [list(records)[:1]])
+        assert open_data(path, companions, 64).summary.startswith("1 chats")
+    assert open_data(path, companions, 64).summary.startswith("3 chats")
+    assert len(list(tmp_path.glob("cache/data/*/tokens"))) == 1

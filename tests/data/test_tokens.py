@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from looplm import LooplmWarning
 from looplm.data import open_data
 from looplm.data.corpus import tokenised
 from looplm.data.encoder import Encoder
@@ -212,3 +213,13 @@ def test_reasoning_is_learned_where_the_template_cuts_it_from_every_turn(learned
     reply = "<think>so</think>A|"
     record = {"question": "Q", "answer": reply[:-1]}
     assert learned([record], template) == [(f"u:Q|a:{reply}", reply.removeprefix(opening))]
+
+
+def test_reasoning_is_not_lost_in_silence_where_the_prompt_turns_thinking_off(learned):
+    template = (
+        "{% for m in messages %}{{ 'u:' if m.role == 'user' else 'a:</think>' }}{{ m.content.split('</think>')[-1] }}"
+        "<|im_end|>{% endfor %}{% if add_generation_prompt %}a:</think>{% endif %}"
+    )
+    records = [{"question": "Q", "answer": f"<think>{reasoning}</think>A"} for reasoning in ("", "so")]
+    with pytest.warns(LooplmWarning, match="line 2: reasoning is left out"):
+        assert learned(records, template) == [("u:Q|a:</think>A|", "A|")] * 2

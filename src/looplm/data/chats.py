@@ -15,13 +15,14 @@ import tokenizers
 from looplm.data.encoder import Encoder, Run
 from looplm.data.fields import is_empty
 from looplm.data.messages import Message, is_response
-from looplm.data.records import Chat, Omission
+from looplm.data.records import Chat
 from looplm.text.messages import REASONING_FIELDS
 from looplm.text.tags import THINK_TAGS
 from looplm.util.errors import LooplmError
 
 type Span = tuple[int, int]
 
+_THINK_START, _THINK_END = THINK_TAGS
 _PLACEHOLDER = str(uuid.uuid4().int)  # digits, which filters leave alone
 _BOOKKEEPING = ("role", "id", "tool_call_id")  # a message's fields that no model needs to see
 _HEADER_CHARACTERS = 8  # enough of a prompt's end to know it again
@@ -42,7 +43,7 @@ class ChatEncoder:
         self._stops = [encoder.decode([token]) for token in encoder.stop_ids]
         self._end_of_turn = min(encoder.end_of_turn_ids or encoder.eos_ids, default=encoder.end_id)
         self._checked: set[tuple[str, str]] = set()  # (role, field)
-        self.omissions: list[Omission] = []
+        self.omissions: dict[str, str] = {}  # what the template leaves out, and where it first does
         self.plain = True  # every example so far is just what the template wrote
 
     def examples(self, chats: Sequence[Chat]) -> Iterator[tuple[Chat, Run]]:
@@ -88,13 +89,8 @@ class ChatEncoder:
         prompt = self._render(chat, before, as_prompt=True)
         text = self._render(chat, [*before, response])
 
-        think_end = THINK_TAGS[1]
-        if think_end in response["content"] and think_end not in text[_shared(prompt, text) :]:
-            # The template cuts reasoning out of every turn, though the model has to write it. So the tag is hidden.
-            hidden = response | {"content": response["content"].replace(think_end, _PLACEHOLDER)}
-            text = self._render(chat, [*before, hidden]).replace(_PLACEHOLDER, think_end)
-            self.plain = False
-
+        if _THINK_END in response["content"] and _THINK_END not in text[_shared(prompt, text) :]:
+            text = self._with_reasoning(chat, index, prompt, text)
         start = len(prompt)
         if not text.startswith(prompt):
             text, start = self._after_prompt(chat, before, prompt, text)
@@ -106,6 +102,18 @@ class ChatEncoder:
             text += self._encoder.decode([self._end_of_turn])
             self.plain = False
         return text, start
+
+    def _with_reasoning(self, chat: Chat, index: int, prompt: str, text: str) -> str:
+        """For a template that cuts the reasoning out of every turn, though the model has to write it."""
+        response = chat.messages[index]
+        if prompt.rstrip().endswith(_THINK_END):  # the prompt turns thinking off
+            if response["content"].partition(_THINK_END)[0].replace(_THINK_START, "").strip():
+                what = "reasoning is left out, since thinking is off; turn it on in 'chat_template_kwargs'"
+                self.omissions.setdefault(what, chat.place)
+            return text
+        self.plain = False
+        hidden = response | {"content": response["content"].replace(_THINK_END, _PLACEHOLDER)}
+        return self._render(chat, [*chat.messages[:index], hidden]).replace(_PLACEHOLDER, _THINK_END)
 
     def _after_prompt(self, chat: Chat, before: list[Message], prompt: str, text: str) -> tuple[str, int]:
         """For a template that writes the same messages in one way as a prompt, and in another before a reply."""
@@ -134,7 +142,7 @@ class ChatEncoder:
                 if role == "assistant" and name in ("content", "tool_calls", *REASONING_FIELDS):
                     raise LooplmError(f"this model's chat template leaves out {name}; write it in the content")
                 what = f"this model's chat template leaves out the {name!r:.40} of {role} messages"
-                self.omissions.append(Omission(chat.place, what))
+                self.omissions.setdefault(what, chat.place)
 
     def _writes(self, chat: Chat, index: int, name: str, last: int) -> bool:
         """Whether the text changes with a field of the message at `index`."""
@@ -176,11 +184,13 @@ class ChatEncoder:
 def _token_span(encoding: tokenizers.Encoding, span: Span) -> Span:
     """The tokens that have a character in `span`."""
 
+    offsets: Any = encoding.token_to_chars  # `encoding.offsets` would build them all
+
     def start_of(token: int) -> int:
-        return encoding.token_to_chars(token)[0]
+        return offsets(token)[0]
 
     def end_of(token: int) -> int:
-        start, end = encoding.token_to_chars(token)
+        start, end = offsets(token)
         return max(end, start + 1)  # offsets may be trimmed of spaces, down to nothing
 
     tokens = range(len(encoding))

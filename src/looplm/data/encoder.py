@@ -40,7 +40,7 @@ class Encoder(Tokenizer):
     stop_ids: frozenset[int]
     end_id: int  # of a text
     fingerprint: str
-    plain: bool  # it adds nothing before a text, and its model stops at the ids that its files name
+    plain: bool  # it has only the usual files, adds nothing before a text, and stops at the ids that they name
 
     @classmethod
     def from_companions(cls, companions: Mapping[str, bytes]) -> Encoder:
@@ -59,7 +59,8 @@ class Encoder(Tokenizer):
         hashes = [hashlib.sha256(companions.get(name, b"")).hexdigest() for name in (*TOKENIZER_FILES, *other_files)]
         self.fingerprint = repr((hashes, sorted(self.stop_ids)))
         named_stops = self.eos_ids | set(np.ravel(settings.get("eos_token_id") or []).tolist())
-        self.plain = not self.prefix_ids and not self._anchor and self.stop_ids == named_stops
+        stops_as_named = self.stop_ids == named_stops and self.end_id == min(named_stops)
+        self.plain = stops_as_named and not (self.prefix_ids or self._anchor or other_files)
         return self
 
     @property

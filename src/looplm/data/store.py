@@ -11,7 +11,7 @@
 import hashlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from itertools import chain, takewhile
@@ -114,7 +114,7 @@ def _write(source: Files, encoder: Encoder, folder: Path) -> dict[str, Any]:
 
 
 class _Writer:
-    def __init__(self, files: dict[str, IO[bytes]], encoder: Encoder) -> None:
+    def __init__(self, files: Mapping[str, IO[bytes]], encoder: Encoder) -> None:
         self._files = files
         self._hashes = {name: hashlib.sha256() for name in _FINGERPRINTED}
         self._encoder = encoder
@@ -138,7 +138,7 @@ class _Writer:
         encoder = self._encoder
         if facts.documents and encoder.opening_id != encoder.end_id:  # otherwise the first token ends the last document
             self._append("text", [encoder.end_id], encoder.dtype)
-        self._note(self._chats.omissions)
+        facts.omissions |= self._chats.omissions
         facts.plain &= encoder.plain and self._chats.plain
         facts.fingerprint = hashlib.sha256(b"".join(each.digest() for each in self._hashes.values())).hexdigest()
         return facts
@@ -181,7 +181,7 @@ class _Writer:
         ends = self._example_tokens + np.cumsum([len(run.tokens) for run in runs])
         self._example_tokens = int(ends[-1])
         self._append("tokens", np.concatenate([run.tokens for run in runs]), self._encoder.dtype)
-        self._append("learned", np.concatenate([run.learned for run in runs]), np.bool_)  # type: ignore[arg-type]
+        self._append("learned", np.concatenate([run.learned for run in runs]), np.bool_)
         self._append("ends", ends, np.int64)
         self._append("keys", [_keys(record) for record, _ in examples], np.uint64)
         record, longest = max(examples, key=lambda example: example[1].length)
