@@ -59,7 +59,7 @@ def lively(design: str | Path | ModelSpec, seed: int = 0, **changes: Any) -> Mod
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             scale = 0.2 if parameter.ndim == 1 and "halting" not in name else 0.03
-            parameter += scale * torch.randn(parameter.shape, generator=generator)
+            parameter.add_(scale * torch.randn(parameter.shape, generator=generator))
     return model
 
 
@@ -219,7 +219,8 @@ def saving_changes_no_bit(model: Model, open_llm: Open = _on_cpu) -> None:
         loaded = load(name, device="cpu")
         _same(loaded.spec, model.spec, "the saved and the loaded design")
         _require(torch.equal(loaded(ids).logits, model(ids).logits), "the loaded model gives other logits")
-        same = open_llm(Path(name)).generate(ids, **options) == open_llm(model).generate(ids, **options)
+        prompts = ids.tolist()
+        same = open_llm(Path(name)).generate(prompts, **options) == open_llm(model).generate(prompts, **options)
         _require(same, "the engine gives other results from the saved model")
 
 

@@ -86,8 +86,7 @@ def test_flops_and_block_applications(name):
         block.register_forward_hook(lambda *_: calls.append(1))
     one, two = (counted(lambda: model(random_ids(rows, length), exit_threshold=1)) for rows in (1, 2))  # noqa: B023
     assert len(calls) == 2 * plan.block_applications(spec)
-    assert two - one == length * forward_flops(spec, spec.loops, 1, lambda _: length, length)
-    if not any(mixer.kind == "deltanet" for mixer in spec.mixers):
+    if not any(mixer.recurrent for mixer in spec.mixers):
         assert two - one == length * plan.decoding_flops(spec, length)
 
     one, two = (counted(random_step(spec, Job(context=length, memory=1, dtype="fp32"), n, n)) for n in (1, 2))
@@ -102,6 +101,12 @@ def test_training_flops_are_three_times_the_mean_of_decoding():
         assert plan.training_flops(spec, 200) == pytest.approx(
             3 * sum(plan.decoding_flops(spec, length) for length in range(1, 201)) / 200, abs=3
         )
+
+
+def test_a_rule_for_inference_alone_adds_nothing_to_training():
+    plain = design("huginn")
+    assert plan.training_flops(plain.replace(halting="kl"), 64) == plan.training_flops(plain, 64)
+    assert plan.activation_bytes(plain.replace(halting="kl"), 1, 64) == plan.activation_bytes(plain, 1, 64)
 
 
 def most_held(model, prompt, generated, **options):

@@ -86,7 +86,7 @@ def plan(
     elif as_json:
         print(json.dumps(report(spec, job, loops)))
     else:
-        name = f"{os.path.basename(os.path.abspath(source))} (width {spec.width}, {spec.vocab_size:,} tokens)"
+        name = f"{os.path.basename(os.path.abspath(source))} (width {spec.width}, vocabulary {spec.vocab_size:,})"
         print_all(text.report_tables(name, report(spec, job, loops)))
 
 

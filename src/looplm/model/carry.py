@@ -111,6 +111,3 @@ class DecayCarry(CarryModule):
 
     def finish(self, hidden: Tensor, rows: Rows) -> Tensor:
         return self.read(hidden, rows)
-
-
-Carry = CarryModule

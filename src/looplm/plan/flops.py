@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from looplm.plan.parameters import visited
 from looplm.spec import ModelSpec
+from looplm.spec.axes.halting import Fixed
 from looplm.spec.axes.mixers import KeysAndValues
 from looplm.spec.cache import local_window, stage_loops
 from looplm.spec.costs import DELTA_CHUNK, KeysSeen
@@ -18,7 +19,8 @@ def block_applications(spec: ModelSpec, loops: int | None = None) -> int:
 def decoding_flops(spec: ModelSpec, context: int, loops: int | None = None) -> int:
     """For the last token of `context`."""
     loops = loops or spec.loops
-    return forward_flops(spec, loops, _reads(spec, loops), lambda window: min(context, window or context))
+    reads = loops if spec.halting.reads_logits else 1
+    return forward_flops(spec, loops, reads, lambda window: min(context, window or context))
 
 
 def training_flops(spec: ModelSpec, context: int, loops: int | None = None) -> int:
@@ -29,12 +31,14 @@ def training_flops(spec: ModelSpec, context: int, loops: int | None = None) -> i
         return span - span * (span - 1) / (2 * context)
 
     loops = loops or spec.loops
+    if spec.halting.training_free:  # training leaves it out, and so runs the coda once
+        spec = spec.model_copy(update={"halting": Fixed()})
     return 3 * forward_flops(spec, loops, training_reads(spec, loops), mean_keys, min(context, DELTA_CHUNK))
 
 
 def training_reads(spec: ModelSpec, loops: int) -> int:
     """How often training reads logits: a gate that weighs the loops' losses needs each loop's."""
-    return loops if spec.halting.predicts_at_every_loop else _reads(spec, loops)
+    return loops if spec.halting.predicts_at_every_loop else 1
 
 
 def forward_flops(spec: ModelSpec, loops: int, reads: int, keys: KeysSeen, chunk: int = 0) -> int:
@@ -48,7 +52,3 @@ def forward_flops(spec: ModelSpec, loops: int, reads: int, keys: KeysSeen, chunk
                 local = replace(kept, window=local_window(kept.window, stage.kv.local_window))
                 products += (passes - 1) * visits * local.products(keys, chunk)
     return round(2 * products)
-
-
-def _reads(spec: ModelSpec, loops: int) -> int:
-    return loops if spec.halting.reads_logits else 1

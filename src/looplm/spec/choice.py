@@ -1,6 +1,6 @@
 """What all choices share. Defining a class with a `kind` is what makes that name known on its axis."""
 
-import inspect
+import annotationlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, get_args
 
@@ -44,13 +44,14 @@ class Choice(Frozen):
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
         super().__pydantic_init_subclass__(**options)
-        if "kind" not in inspect.get_annotations(cls):
+        if "kind" not in annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF):
             return
         field = cls.model_fields["kind"]
         known = _KNOWN.setdefault(cls.axis, {})
-        for kind in get_args(field.annotation) or [field.default]:
-            if kind in known and _full_name(known[kind]) != _full_name(cls):  # a notebook may run a cell twice
-                raise LooplmError(f"{cls.axis} '{kind}' is already {_full_name(known[kind])}; choose another kind")
+        for kind in get_args(field.annotation) or ([] if field.is_required() else [field.default]):
+            if kind in known and not _is_same(known[kind], cls):
+                owner = f"{known[kind].__module__}.{known[kind].__qualname__}"
+                raise LooplmError(f"{cls.axis} '{kind}' is already {owner}; choose another kind")
             known[kind] = cls
 
     @classmethod
@@ -62,7 +63,7 @@ class Choice(Frozen):
     def parse(cls, value: Any) -> Self:
         """From a choice, a table with its `kind`, or the kind alone."""
         if isinstance(value, cls):
-            if _full_name(_KNOWN[cls.axis].get(value.kind, cls)) != _full_name(type(value)):
+            if value.kind not in _KNOWN[cls.axis] or not _is_same(_KNOWN[cls.axis][value.kind], type(value)):
                 raise LooplmError(f"{type(value).__name__} needs a kind of its own, or it would be saved as another")
             return _hashable(value)
         fields = {"kind": value} if isinstance(value, str) else value
@@ -118,5 +119,7 @@ def _hashable[C: Choice](choice: C) -> C:
     return choice
 
 
-def _full_name(choice: type) -> str:
-    return f"{choice.__module__}.{choice.__qualname__}"
+def _is_same(known: type, other: type) -> bool:
+    """A user's class may be defined again, as when a notebook runs a cell twice."""
+    is_ours = known.__module__.startswith("looplm.")
+    return known is other or (not is_ours and known.__qualname__ == other.__qualname__)

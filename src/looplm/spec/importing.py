@@ -10,6 +10,8 @@ from looplm.util.errors import LooplmError
 
 VARIABLE = "LOOPLM_IMPORT"
 
+_names: dict[Path, str] = {}  # of the modules that were made here
+
 
 def import_from_environment() -> None:
     for name in os.environ.get(VARIABLE, "").split(os.pathsep):
@@ -31,6 +33,7 @@ def import_file(file: str | os.PathLike[str]) -> None:
     assert found and found.loader
     module = importlib.util.module_from_spec(found)
     sys.modules[name] = module
+    _names[path] = name
     try:
         found.loader.exec_module(module)
     except Exception as error:
@@ -41,7 +44,7 @@ def import_file(file: str | os.PathLike[str]) -> None:
 
 
 def _is_imported(path: Path) -> bool:
-    files = (getattr(sys.modules.get(name), "__file__", None) for name in (path.stem, path.stem + "_", "__main__"))
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in (_names.get(path, path.stem), "__main__"))
     return any(file and Path(file).resolve() == path for file in files)
 
 
