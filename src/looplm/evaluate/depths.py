@@ -1,19 +1,17 @@
-"""Scores tokens at several depths in one forward pass, since a depth's loops are the first loops of a deeper one."""
+"""Scores tokens at several depths, from the readouts of one forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from time import perf_counter
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from looplm.data import NO_LOSS
-from looplm.model.forward import Run
+from looplm.model.forward import Readout
 from looplm.model.network import Network
-from looplm.model.rows import State
 from looplm.ops import reference
 
 _LOGITS_AT_ONCE = 1 << 20  # small enough to stay in cache for the softmax
@@ -29,49 +27,36 @@ class Scored(NamedTuple):
 @torch.inference_mode()
 def score_depths(network: Network, ids: Tensor, targets: Tensor, depths: Sequence[int], seed: int) -> list[Scored]:
     """Padding goes on the right, with NO_LOSS as its target."""
-    spec = network.spec
-    if len(depths) > 1 and (spec.shape.order == "sequence" or spec.halting.reads_logits):
-        return [score_depths(network, ids, targets, [depth], seed)[0] for depth in depths]
-    run = _ScoringRun(network, ids, targets, depths)
-    x = network.embed(ids, run.rows[0])
-    x, logits = run.through_loops(x, network._noise(x, run.rows[0].position, seed))
-    last = run.score(x, logits)  # also that of every depth which no token reached
-    return [run.scored.get(depth, last) for depth in depths]
+    wanted = targets != NO_LOSS
+    readouts = network.readouts(ids, depths, seed=seed, ops=_fastest_ops(network))
+    scored = {}
+    looping = 0.0
+    for depth in sorted(set(depths)):
+        if network.spec.shape.order == "sequence":  # each depth is then a pass of its own
+            looping = 0.0
+        began = perf_counter()
+        readout = next(readouts)
+        loops = int(readout.loops[wanted].sum())  # waits for a GPU, whose loops so far belong to deeper runs too
+        paused = perf_counter()
+        looping += paused - began
+        losses = _losses(readout, wanted, targets).cpu()
+        scored[depth] = Scored(losses, loops, looping + perf_counter() - paused)
+    return [scored[depth] for depth in depths]
 
 
-class _ScoringRun(Run):
-    def __init__(self, network: Network, ids: Tensor, targets: Tensor, depths: Sequence[int]) -> None:
-        self._start = perf_counter()
-        super().__init__(network, ids, None, max(depths), None, False)
-        if network.embedding.dtype == torch.float32 and ids.is_cpu and torch.backends.mkldnn.is_available():
-            self.rows = [
-                replace(rows, ops=SimpleNamespace(**vars(reference) | {"linear": _linear})) for rows in self.rows
-            ]
-        self._wanted, self._early = targets != NO_LOSS, set(depths) - {max(depths)}
-        self._targets = targets[self._wanted]
-        self.scored: dict[int, Scored] = {}
+def _losses(readout: Readout, wanted: Tensor, targets: Tensor) -> Tensor:
+    rows = max(_FEWEST_ROWS, _LOGITS_AT_ONCE // readout.run.network.spec.vocab_size)
+    parts = zip(readout.hidden[wanted].split(rows), targets[wanted].split(rows), strict=True)
+    return torch.cat([F.cross_entropy(readout.run.head(x).float(), part, reduction="none") for x, part in parts])
 
-    def observe(self, index: int, state: State, loop: int) -> None:
-        if loop + 1 in self._early:
-            int(self.depths[0, 0])  # waits for a GPU, whose loops so far belong to the deeper runs too
-            paused = perf_counter()
-            self.scored[loop + 1] = self.score(self.stages[index].finish(state, self.rows[index]))
-            self._start += perf_counter() - paused  # a deeper run would not have stopped here
 
-    def score(self, x: Tensor, logits: Tensor | None = None) -> Scored:
-        if logits is None:
-            rows = max(_FEWEST_ROWS, _LOGITS_AT_ONCE // self.network.spec.vocab_size)
-            parts = zip(self.to_head(self.coda, x)[self._wanted].split(rows), self._targets.split(rows), strict=True)
-            losses = torch.cat([_losses(self.network.head(x, self.rows[-1]), targets) for x, targets in parts])
-        else:
-            losses = _losses(logits[self._wanted], self._targets)
-        return Scored(losses.cpu(), int(self.depths[self._wanted].sum()), perf_counter() - self._start)
+def _fastest_ops(network: Network) -> Any:
+    weights = network.embedding
+    if weights.dtype == torch.float32 and weights.is_cpu and torch.backends.mkldnn.is_available():
+        return SimpleNamespace(**vars(reference) | {"linear": _linear})
+    return reference
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:
     """oneDNN's product, as torch.compile calls it. F.linear gives float32 to MKL, which has half the speed on AMD."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-
-
-def _losses(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), targets, reduction="none")

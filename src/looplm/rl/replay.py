@@ -4,9 +4,8 @@ A token that several rollouts reach by the same text, such as one of a group's p
 crosses positions, so only there are the tokens spread out to a row for each rollout.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,10 @@ import torch
 from torch import Tensor
 
 from looplm.llm.results import Transcript
-from looplm.model.forward import Visit
+from looplm.model.forward import Readout
 from looplm.model.network import Network
 from looplm.model.noise import position_key, state_noise
 from looplm.model.packed_memory import Entries, Layout, PackedMemory
-from looplm.model.rows import State
 from looplm.model.stage import Stage
 from looplm.train.attention import WIDENED_CONTEXT, widened_attention
 from looplm.train.unroll import Unrolled, Unrolling
@@ -40,10 +38,17 @@ class Rollout:
     @classmethod
     def of(cls, transcript: Transcript) -> Rollout:
         """From a sample of a `Group`, with `logprobs`."""
-        sequence, result = transcript.sequence, transcript.result
+        sequence = transcript.sequence
+        result = transcript.result
         chosen = [each[token] for token, each in zip(result.token_ids, result.logprobs or (), strict=True)]
-        arrays = np.array(sequence.tokens, np.int32), np.array(sequence.depths, np.int16)
-        return cls(*arrays, result.prompt_tokens, result.seed, sequence.request.sample, sum(chosen) / len(chosen))
+        return cls(
+            tokens=np.array(sequence.tokens, np.int32),
+            depths=np.array(sequence.depths, np.int16),
+            prompt_tokens=result.prompt_tokens,
+            seed=result.seed,
+            sample=sequence.request.sample,
+            sampled=sum(chosen) / len(chosen),
+        )
 
     @property
     def response_tokens(self) -> int:
@@ -62,9 +67,11 @@ class Batch:
         width = max(len(each.depths) for each in rollouts)
         places = np.zeros((len(rollouts), width), np.int64)  # padding is on the right, where no real token looks
         known: dict[tuple[int, int, int], int] = {}  # (the token before, id, initial state) -> token
-        tokens, read = list[tuple[int, int, int, int]](), list[int]()
+        tokens: list[tuple[int, int, int, int]] = []  # (id, depth, position, first cell in the rows)
+        read: list[int] = []  # the token before each target
         for row, each in enumerate(rollouts):
-            keys, path = each.state_keys() if random_states else [0] * len(each.depths), [-1]
+            keys = each.state_keys() if random_states else [0] * len(each.depths)
+            path = [-1]
             for position, (token, depth, key) in enumerate(
                 zip(each.tokens.tolist(), each.depths.tolist(), keys, strict=False)
             ):
@@ -78,7 +85,9 @@ class Batch:
         def tensor(values: Any) -> Tensor:
             return torch.as_tensor(np.array(values), device=device)
 
-        self.keys, self.places, self.read = [key for *_, key in known], tensor(places), tensor(read)
+        self.keys = [key for *_, key in known]
+        self.places = tensor(places)
+        self.read = tensor(read)
         self.ids, self.depths, self.positions, self._cells = tensor(tokens).T.contiguous().unsqueeze(1)
         self.targets = tensor(np.concatenate([each.tokens[each.prompt_tokens :] for each in rollouts])).long()
         self.lengths = tensor([each.response_tokens for each in rollouts])
@@ -119,36 +128,26 @@ class Replay(Unrolled):
 
     def __init__(self, network: Network, batch: Batch, how: Unrolling, exit_threshold: float | None) -> None:
         super().__init__(network, batch.ids, batch.positions, None, how)
-        self.batch, self.cutoff, width = batch, network.spec.cutoff(exit_threshold), batch.places.shape[1]
-        self.rows = [replace(self.rows[0], cutoff=self.cutoff)] * len(self.stages)
+        width = batch.places.shape[1]
+        self.batch = batch
+        self.exit_as_in_inference(exit_threshold)
         self.layout = Layout(torch.arange(width, device=batch.ids.device))
-        self.rule = self._leaves if network.logit_rule else None
         if batch.ids.is_cpu and width <= WIDENED_CONTEXT:
             self.attend = widened_attention
 
     def hidden(self) -> Tensor:
         """What the head sees before each token of the responses, [target, width]."""
-        x = self.network.embed(self.ids, self.rows[0]).float()
+        x = self.embed()
         noise = torch.zeros_like(x)
-        if std := self.network.spec.state_std:
+        std = self.network.spec.state_std
+        if std:
             drawn = np.stack([state_noise(key, x.shape[-1]) for key in self.batch.keys])
             noise[0, : len(drawn)] = std * torch.from_numpy(drawn)
-        x, read = self.through_loops(x, noise)
-        return (self.to_head(self.coda, x) if read is None else read)[0].index_select(0, self.batch.read)
+        return self.last_readout(x, noise).hidden[0].index_select(0, self.batch.read)
 
     def memory(self, stage: Stage, loop: int, active: Tensor | None, earlier: Entries) -> PackedMemory:
-        active, exits = None if active is None else self.batch.spread(active), self.cutoff != math.inf
-        return _SpreadMemory(self.batch, stage.spec, self.layout, loop, active, earlier, exits, self.attend)
+        spread = None if active is None else self.batch.spread(active)
+        return _SpreadMemory(self.batch, stage.spec, self.layout, loop, spread, earlier, self.halts, self.attend)
 
-    def compute(self, index: int, state: State, loop: int, active: Tensor | None, earlier: Entries) -> Visit:
-        visit = super().compute(index, state, loop, active, earlier)
-        if "stop" not in visit.state:
-            return visit
-        return visit._replace(state=visit.state | {"stop": (self.batch.depths <= loop + 1).unsqueeze(-1)})
-
-    def read(self, first: int, x: Tensor, loop: int = 0, active: Tensor | None = None) -> Tensor:
-        """A rule that reads logits runs the coda after every loop. Its verdicts are known, so it needs no head."""
-        return self.to_head(first, x, loop, active)
-
-    def _leaves(self, *_: object) -> tuple[Tensor, Tensor]:
-        return self.batch.depths <= self.depths, self.depths
+    def leaving(self, readout: Readout) -> Tensor:
+        return self.batch.depths <= readout.depth
