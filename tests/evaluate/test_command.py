@@ -42,7 +42,7 @@ def test_a_sweep_gives_a_table_and_a_plot(command, book, saved, tmp_path):
     assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
     assert command(*words, "--plot", tmp_path / "plot.svg")[::2] == (
         1,
-        f"error: {tmp_path}/plot.svg exists already; choose another name, or remove it\n",
+        f"error: {tmp_path}/plot.svg exists already, and is never overwritten; choose another name\n",
     )
 
 
@@ -82,7 +82,7 @@ def test_accuracy_is_that_of_the_models_own_greedy_answers_to_unseen_problems(co
         (["--task", "parity", "--seed", "-1"], "seed must be a whole number"),
         (["--task", "parity:size=3"], "unknown setting 'size'"),
         (["--task", "parity", "--plot", "plot.doc"], "a plot's name ends in"),
-        (["--task", "parity", "--plot", "missing/plot.png"], "cannot write missing/plot.png"),
+        (["--task", "parity", "--plot", f"{__file__}/plot.png"], "is not a folder"),
     ],
 )
 def test_bad_options_get_one_line(words, message, command):

@@ -120,6 +120,25 @@ def test_depth_and_exits_reach_the_engine(tasks):
     assert [each["mean_depth"] for each in (one, first, plain, never)] == [1, 1, 4, 4]
 
 
+def test_each_argument_of_the_harness_is_applied_or_refused(llama, backends):
+    passed = {"batch_size": "auto", "max_batch_size": 8, "device": "cpu"}
+    model = HarnessModel.create_from_arg_string(f"pretrained={llama},dtype=auto,trust_remote_code=True", passed)
+    assert HarnessModel(model.llm, **passed).llm is model.llm
+    for pretrained in (llama, model.llm):
+        with pytest.raises(LooplmError, match="device must be"):
+            HarnessModel.create_from_arg_obj({"pretrained": pretrained}, passed | {"device": "tpu"})
+    with pytest.raises(LooplmError, match="no argument 'add_bos_token'"):
+        HarnessModel(llama, add_bos_token=True)
+    assert model.chat_template(True) == backends[1].chat_template(True)
+    with pytest.raises(LooplmError, match="not 'rag'"):
+        model.chat_template("rag")
+
+
+def test_models_side_by_side_get_one_context(llama, tasks):
+    reports = sweep(Harness(tasks["read"], limit=1), grid([llama, OURO], loops=1))
+    assert [report["context"] for report in reports] == [2048, 2048]
+
+
 def test_a_broken_task_gets_one_line(tasks, tmp_path):
     (tmp_path / "rows.json").unlink()
     with pytest.raises(LooplmError, match=r"could not run .*rows\.json"):

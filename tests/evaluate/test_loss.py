@@ -9,10 +9,11 @@ from support import folder, lively, random_ids
 
 import looplm
 from looplm import LooplmError
-from looplm.data import NO_LOSS
+from looplm.data import NO_LOSS, train_tokenizer, vocabulary_size
 from looplm.evaluate import Loss, grid, sweep
 from looplm.evaluate.depths import score_depths
 from looplm.evaluate.measurement import mean_interval, share_interval
+from looplm.evaluate.report import table
 from looplm.evaluate.scorer import Scorer
 from looplm.text import Tokenizer
 
@@ -165,6 +166,49 @@ def test_the_window_is_the_context_that_the_model_was_trained_at(book, saved):
         == run(book, model, context=40)[0]["loss"]
         != run(book, model, context=41)[0]["loss"]
     )
+
+
+@pytest.fixture(scope="module")
+def by_bytes(book, tmp_path_factory):
+    """A model with another tokenizer, and a shorter trained context."""
+    companions = train_tokenizer(book, 261)
+    model = lively("vanilla", size=1, vocab_size=vocabulary_size(companions))
+    model.companions = companions | {"generation_config.json": b'{"trained_context": 24}'}
+    path = tmp_path_factory.mktemp("bytes")
+    model.save(path)
+    return str(path)
+
+
+@pytest.mark.parametrize("limit", [3, None])
+def test_models_side_by_side_are_scored_on_the_same_windows(book, by_bytes, tmp_path, limit):
+    texts = [book.read_text(encoding="utf-8")[:150], "No", "The caf\u00e9 was far. " * 3]
+    (tmp_path / "a.json").write_text(json.dumps(texts))
+    benchmark = Loss(tmp_path / "a.json", limit=limit)
+    settings = grid([OURO, by_bytes], loops=1)
+    first, second = sweep(benchmark, settings)
+    assert first["bytes"] == second["bytes"] and first["context"] == second["context"] == 24
+    windows = [
+        [b"".join(map(each.source.tokenizer.visible_bytes, run.targets.tolist())) for run in benchmark.data(each).runs]
+        for each in settings
+    ]
+    assert windows[0] == windows[1]
+    assert len(windows[0]) == limit if limit else b"".join(windows[0]) == "".join(texts).encode()
+    headers = [column.header for column in table([first, second]).columns]
+    assert "bits_per_byte" in headers and "loss" not in headers
+
+
+def test_a_limit_counts_chats_however_a_template_splits_them(saved, tmp_path):
+    """One template marks the last turn, so each reply is scored in a run of its own."""
+    turn = "{% for m in messages %}<|im_start|>{{ m.role }}MARK\n{{ m.content }}<|im_end|>{% endfor %}"
+    turn += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    marks = ["", "{% if m.role == 'user' and loop.revindex < 3 %}!{% endif %}"]
+    models = [saved("vanilla", {"chat_template.jinja": turn.replace("MARK", mark).encode()}) for mark in marks]
+    roles = ["user", "assistant"] * 2
+    chats = [{"messages": [{"role": role, "content": "no " * n + "sir"} for role in roles]} for n in range(4)]
+    (tmp_path / "a.json").write_text(json.dumps(chats))
+    benchmark = Loss(tmp_path / "a.json", limit=2)
+    assert [report["bytes"] for report in sweep(benchmark, grid(models))] == [18, 18]
+    assert [len(benchmark.data(each).runs) for each in grid(models)] == [2, 4]
 
 
 def test_intervals_cover_the_truth_95_times_in_100():

@@ -59,9 +59,17 @@ def evaluate(
     if (data is None) == (task is None):
         raise BadParameter("give either --data FILE or --task NAME")
     task = task and task.removeprefix("task:")
-    kind = "--data" if task is None else "a generated task" if is_task(task) else "the harness"
-    given: dict[str, Any] = {"limit": limit, "context": context, "max_tokens": max_tokens, "temperature": temperature}
-    given |= {
+    if task is None:
+        kind = "--data"
+    elif is_task(task):
+        kind = "a generated task"
+    else:
+        kind = "the harness"
+    given: dict[str, Any] = {
+        "limit": limit,
+        "context": context,
+        "max_tokens": max_tokens,
+        "temperature": temperature,
         "fewshot": fewshot,
         "chat": chat or None,
         "include_path": include_path,
@@ -69,19 +77,19 @@ def evaluate(
         "budget": budget,
     }
     options = {name: value for name, value in given.items() if value is not None}
-    if unused := [name for name in options if name not in _TAKES[kind]]:
-        raise BadParameter(f"--{unused[0].replace('_', '-')} has no effect with {kind}")
+    for name in options:
+        if name not in _TAKES[kind]:
+            raise BadParameter(f"--{name.replace('_', '-')} has no effect with {kind}")
     axes = {
         "loops": [depth for depths in _listed("loops", loops, _depths) for depth in depths or [None]],
         "exit_threshold": _listed("exit-threshold", exit_threshold, float),
         "samples": _listed("samples", samples, int),
         "strategy": _listed("strategy", strategy or (["vote"] if samples or budget else None)),
-        **{
-            name: _listed(name, words)
-            for name, words in [("halting", halting), ("kv", kv), ("quantize", quantize), ("dtype", dtype)]
-        },
+        "halting": _listed("halting", halting),
+        "kv": _listed("kv", kv),
+        "quantize": _listed("quantize", quantize),
+        "dtype": _listed("dtype", dtype),
     }
-
     if verifier and not {"best", "refine"} & set(axes["strategy"]):
         raise BadParameter("--verifier has an effect only with --strategy best or refine")
 
@@ -97,7 +105,8 @@ def evaluate(
     if not as_json:
         console = Console(width=1000)  # a figure must never be cropped to fit
         console.print(report.table(reports))
-        if equal_time := report.equal_time_table(reports):
+        equal_time = report.equal_time_table(reports)
+        if equal_time:
             console.print("\nAt equal time: accuracy (samples)", equal_time, highlight=False)
         note(report.caption(reports))
     if plot:
@@ -115,6 +124,7 @@ def _listed(option: str, given: _Swept, read: Callable[[str], Any] = str) -> lis
 
 def _depths(word: str) -> range:
     match = re.fullmatch(r"(\d{1,4})(?:(?:-|\.\.)(\d{1,4}))?", word)
-    if not match or not (depths := range(int(match[1]), int(match[2] or match[1]) + 1)):
+    depths = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
+    if not depths:
         raise ValueError(word)
     return depths

@@ -13,7 +13,8 @@ lazy from looplm.llm import LLM
 lazy from looplm.llm.results import Result
 
 FEWEST_TOKENS = 64
-_TEXTS, _PROMPT_TOKENS = 8, 128
+_TEXTS = 8
+_PROMPT_TOKENS = 128
 
 
 @dataclass

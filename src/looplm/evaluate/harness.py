@@ -37,8 +37,9 @@ class Harness:
         include_path: str | None = None,
     ) -> None:
         """`tasks` are the harness's names or YAML files, with commas between. What is left out is the task's own."""
-        for name, value, least in (("limit", limit, 1), ("max_tokens", max_tokens, 1), ("fewshot", fewshot, 0)):
-            check_count(name, value, least)
+        check_count("limit", limit)
+        check_count("max_tokens", max_tokens)
+        check_count("fewshot", fewshot, least=0)
         generated = f"the generated tasks are {', '.join(TASKS)}"
         if not find_spec("lm_eval"):
             raise LooplmError(f"task {tasks!r:.60} needs the harness: pip install 'looplm[harness]'; {generated}")
@@ -53,7 +54,9 @@ class Harness:
                 near = difflib.get_close_matches(name[:100], [*TASKS, *self._manager.all_tasks], 1)
                 raise LooplmError(f"unknown task {name!r:.60}; " + (f"did you mean {near[0]}?" if near else generated))
         generation: dict[str, Any] = {"max_gen_toks": max_tokens} if max_tokens else {}
-        generation |= {} if temperature is None else {"temperature": temperature, "do_sample": temperature > 0}
+        if temperature is not None:
+            generation |= {"temperature": temperature, "do_sample": temperature > 0}
+        self._asked_context = context
         self._context = context
         self._arguments = {
             "limit": limit,
@@ -62,8 +65,15 @@ class Harness:
             "gen_kwargs": generation,
         }
 
+    def prepare(self, settings: Sequence[Setting]) -> None:
+        """Long prompts and documents are cut to the context, so models that are compared get the same one."""
+        self._context = self._asked_context or min(setting.spec.context for setting in settings)
+        for setting in settings:
+            check_count("context", self._context, 2, setting.spec.context)
+
     def measure(self, llm: LLM, settings: Sequence[Setting], seed: int) -> list[Measurement]:
-        threshold, measurements = settings[0].exit_threshold, []
+        threshold = settings[0].exit_threshold
+        measurements = []
         scorer = Scorer(llm, [setting.depth for setting in settings], exit_threshold=threshold, seed=seed)
         for setting in settings:
             model = HarnessModel(llm, setting.depth, threshold, self._context, seed)
@@ -91,9 +101,10 @@ class Harness:
         if not scores:
             raise LooplmError(f"{', '.join(self._names)} reports no metric")
         facts = {"task": ",".join(self._names), "problems": sum(counts.values()), "tokens": model.tokens}
-        if accuracies := [score for score in scores if score.name.rpartition(": ")[2].split(",")[0] in _ACCURACIES]:
+        accuracies = [score for score in scores if score.name.rpartition(": ")[2].split(",")[0] in _ACCURACIES]
+        if accuracies:
             facts |= {"accuracy": accuracies[0].value, "accuracy_interval": accuracies[0].interval}
-        facts |= {"backend": "engine", "harness": results}
+        facts |= {"context": model.max_length, "backend": "engine", "harness": results}
         return Measurement(scores, facts, model.loops / max(1, model.tokens), model.seconds, model.prompts)
 
 

@@ -1,5 +1,7 @@
 """The engine as a model of lm-evaluation-harness. Importing this registers it there as "looplm"."""
 
+import hashlib
+import inspect
 from collections.abc import Sequence
 from itertools import groupby, islice
 from time import perf_counter
@@ -13,11 +15,14 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from looplm.evaluate.measurement import check_count, in_batches
 from looplm.evaluate.scorer import Scorer
 from looplm.llm import LLM
+from looplm.ops.devices import describe, named_device
 from looplm.util.errors import LooplmError
 
 _REQUESTS_AT_ONCE = 256
 # What a task may set, and otherwise gets. As with the harness's own back end, a penalty is the checkpoint's.
 _SAMPLING = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": None}
+# The engine forms its own batches, which change no result, and never runs a checkpoint's code.
+_NO_EFFECT = ("batch_size", "max_batch_size", "trust_remote_code")
 
 
 @register_model("looplm")
@@ -31,27 +36,22 @@ class HarnessModel(TemplateLM):
         seed: int = 0,
         **loading: Any,
     ) -> None:
-        """`loading` is for `LLM`. Of the harness's own arguments, the engine needs no batch size or device."""
+        """`loading` is for `LLM`. The harness puts its own `device` there."""
         super().__init__()
-        loading = {
-            key: value for key, value in loading.items() if key not in ("batch_size", "max_batch_size", "device")
-        }
-        if isinstance(pretrained, LLM) and loading:
-            raise LooplmError(f"{', '.join(loading)} cannot change an LLM that is already loaded")
-        self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **loading)
+        self.llm = _loaded(pretrained, loading)
         self.llm.engine.prefixes.limit = self.llm.engine.budget // 4  # few-shot examples are long, and often shared
         if not self.llm.tokenizer:
             raise LooplmError("a task needs a tokenizer, and this model has no tokenizer.json")
         check_count("context", max_length, 2, self.llm.spec.context)
         self._text = self.llm.tokenizer
-        self._depth, self._options = (
-            self.llm.spec.checked_loops(loops),
-            {"exit_threshold": exit_threshold, "seed": seed},
-        )
+        self._depth = self.llm.spec.checked_loops(loops)
+        self._options: dict[str, Any] = {"exit_threshold": exit_threshold, "seed": seed}
         self.scorer = Scorer(self.llm, [self._depth], **self._options)  # a sweep gives one that its depths share
-        self._prefix, self._thinks = self._text.encode(""), False
+        self._prefix = self._text.prefix_ids  # BOS, where the tokenizer adds it
+        self._thinks = False
         self.max_length = max_length or self.llm.spec.context
-        self.tokens = self.loops = 0  # scored or generated, and their depths' sum
+        self.tokens = 0  # scored or generated
+        self.loops = 0  # summed over those
         self._generating_seconds = 0.0
         self.prompts: list[list[int]] = []
 
@@ -61,13 +61,22 @@ class HarnessModel(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        backend, named, _ = self._text.files
-        bos_id = backend.token_to_id(named["bos_token"]) if "bos_token" in named else None
+        files = self._text.files
+        bos = files.named_tokens.get("bos_token")
+        bos_id = files.backend.token_to_id(bos) if bos else None
         return self.eot_token_id if bos_id is None else bos_id
 
     @property
     def tokenizer_name(self) -> str:
-        return f"looplm-{self._text.size}"
+        """The harness caches chat prompts under this name, so it must tell templates apart."""
+        files = self._text.files
+        return "looplm-" + hashlib.sha256(repr((files.templates, files.named_tokens)).encode()).hexdigest()[:16]
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        """For the harness's record of the run. `apply_chat_template` is not told a name, so none can be chosen."""
+        if isinstance(chat_template, str) and chat_template != "default":
+            raise LooplmError(f"only the model's default chat template can be applied, not {chat_template!r:.40}")
+        return self._text.files.templates.get("default") if chat_template else None
 
     @property
     def seconds(self) -> float:
@@ -75,7 +84,11 @@ class HarnessModel(TemplateLM):
         return self._generating_seconds + self.scorer.seconds[self._depth]
 
     def get_model_info(self) -> dict[str, Any]:
-        return {"mean_depth": self.loops / max(1, self.tokens), "prefill": "the depth and exits of decoding"}
+        return {
+            "mean_depth": self.loops / max(1, self.tokens),
+            "prefill": "the depth and exits of decoding",
+            "running_on": self.llm.running_on,
+        }
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         ids = self._text.encode(string)
@@ -83,14 +96,16 @@ class HarnessModel(TemplateLM):
         return bare if add_special_tokens is False or bare[:1] == self._prefix[:1] else ids
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        self._thinks = self._text.has_think_tags
+        self._thinks = bool(self._text.think_ids) or self._text.template.mentions("<think>")
         if add_generation_prompt:
             return self._text.decode(self._text.encode_chat(chat_history))
         return self.apply_chat_template(chat_history[:-1]) + chat_history[-1]["content"]
 
     def _count(self, loops: Sequence[int], prompt: list[int]) -> None:
-        self.tokens, self.loops = self.tokens + len(loops), self.loops + sum(loops)
-        self.prompts += [prompt] if len(self.prompts) < 8 and prompt not in self.prompts else []
+        self.tokens += len(loops)
+        self.loops += sum(loops)
+        if len(self.prompts) < 8 and prompt not in self.prompts:
+            self.prompts.append(prompt)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         texts = [(context + ending)[-self.max_length - 1 :] for _, context, ending in requests]
@@ -98,15 +113,15 @@ class HarnessModel(TemplateLM):
         if min(starts, default=1) < 1:
             raise LooplmError(f"the task scores an answer that is longer than the context of {self.max_length} tokens")
         answers = [(0.0, True)] * len(texts)
-        order = sorted(
-            (index for index in range(len(texts)) if starts[index] < len(texts[index])), key=texts.__getitem__
-        )
+        order = [index for index in range(len(texts)) if starts[index] < len(texts[index])]
+        order.sort(key=texts.__getitem__)
         for batch in in_batches(order, _REQUESTS_AT_ONCE, "scoring"):  # neighbours share their prefix
             scored = self.scorer.at(self._depth, [(texts[index], starts[index]) for index in batch])
             for index, scores in zip(batch, scored, strict=True):
                 answers[index] = float(scores.logprobs.sum()), bool(scores.likeliest.all())
                 self._count(scores.loops.tolist(), texts[index][: starts[index]])
-                if (key := requests[index][0]) is not None:
+                key = requests[index][0]
+                if key is not None:
                     self.cache_hook.add_partial("loglikelihood", key, answers[index])
         return answers
 
@@ -117,7 +132,10 @@ class HarnessModel(TemplateLM):
         ]
         flat = [(None, *make_disjoint_window(window)) for document in windows for window in document]
         scores = iter(self._loglikelihood_tokens(flat))
-        return [sum(score for score, _ in islice(scores, len(document))) for document in windows]
+        totals = [sum(score for score, _ in islice(scores, len(document))) for document in windows]
+        for request, total in zip(requests, totals, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+        return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         answers = [""] * len(requests)
@@ -127,15 +145,15 @@ class HarnessModel(TemplateLM):
             room = self.max_length - options["max_tokens"]
             for batch in in_batches(list(alike), _REQUESTS_AT_ONCE, "generating"):
                 prompts = [self.tok_encode(requests[i].args[0])[-room:] or [self.prefix_token_id] for i in batch]
-                start, samples = perf_counter(), [index if options["temperature"] else 0 for index in batch]
+                samples = [index if options["temperature"] else 0 for index in batch]
+                start = perf_counter()
                 results = self.llm.complete(
                     [self.llm.prepare(ids, sample=n, **options) for ids, n in zip(prompts, samples, strict=True)]
                 )
                 self._generating_seconds += perf_counter() - start
                 for index, prompt, result in zip(batch, prompts, results, strict=True):
-                    answers[index] = postprocess_generated_text(
-                        result.text, until, "</think>" if self._thinks else None
-                    )
+                    think_end = "</think>" if self._thinks else None
+                    answers[index] = postprocess_generated_text(result.text, until, think_end)
                     self._count(result.loops, prompt)
                     self.cache_hook.add_partial("generate_until", requests[index].args, answers[index])
         return answers
@@ -143,16 +161,34 @@ class HarnessModel(TemplateLM):
     def _generation(self, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """A task's settings as the engine's, and its stop strings."""
         settings: dict[str, Any] = dict(normalize_gen_kwargs(given))
-        until, tokens = [stop for stop in settings.pop("until") if stop], settings.pop("max_gen_toks")
+        until = [stop for stop in settings.pop("until") if stop]
+        tokens = settings.pop("max_gen_toks")
         if settings.pop("do_sample"):
             settings.setdefault("temperature", 1.0)
-        if lost := [
-            key for key, value in settings.items() if key not in _SAMPLING and (key, value) != ("num_beams", 1)
-        ]:
-            raise LooplmError(f"the task generates with {lost[0]}={settings[lost[0]]}, which looplm does not apply")
+        for key, value in settings.items():
+            if key not in _SAMPLING and (key, value) != ("num_beams", 1):
+                raise LooplmError(f"the task generates with {key}={value}, which looplm does not apply")
         if tokens >= self.max_length:
             raise LooplmError(f"the task generates {tokens} tokens in a context of {self.max_length}; lower max_tokens")
         sampling = {key: settings.get(key, default) for key, default in _SAMPLING.items()}
         # A stop string must not end the reasoning, so there the answer is cut afterwards.
         stop = [] if self._thinks else until
         return sampling | self._options | {"loops": self._depth, "max_tokens": tokens, "stop": stop}, until
+
+
+def _loaded(pretrained: str | LLM, given: dict[str, Any]) -> LLM:
+    loading = {key: value for key, value in given.items() if key not in _NO_EFFECT and value is not None}
+    if loading.get("dtype") == "auto":  # as the harness calls the checkpoint's own
+        del loading["dtype"]
+    if isinstance(pretrained, LLM):
+        if "device" in loading and pretrained.running_on.startswith(describe(named_device(loading["device"]))):
+            del loading["device"]
+        if loading:
+            raise LooplmError(f"{', '.join(loading)} cannot change an LLM that is already loaded")
+        return pretrained
+    known = list(inspect.signature(LLM).parameters)[1:]
+    for key in loading:
+        if key not in known:
+            others = f"loops, exit_threshold, max_length, seed, {', '.join(known)}"
+            raise LooplmError(f"the looplm back end has no argument {key!r:.40}; it has {others}")
+    return LLM(pretrained, **loading)

@@ -16,7 +16,8 @@ lazy from looplm.llm import LLM
 type Interval = tuple[float, float]
 
 Z = 1.96
-_BATCHES, _T = 20, 2.093  # Student's t for one fewer degrees of freedom
+_BATCHES = 20
+_T = 2.093  # Student's t for one fewer degrees of freedom
 
 
 class Score(NamedTuple):
@@ -36,6 +37,9 @@ class Measurement:
 
 
 class Benchmark(Protocol):
+    def prepare(self, settings: Sequence[Setting]) -> None:
+        """Settle what all these are measured on, before any of them is."""
+
     def measure(self, llm: LLM, settings: Sequence[Setting], seed: int) -> list[Measurement]:
         """For settings that differ only in depth."""
 
@@ -45,14 +49,16 @@ def mean_interval(values: np.ndarray) -> Interval | None:
     if len(values) < _BATCHES:
         return None
     means = [part.mean(dtype=np.float64) for part in np.array_split(values, _BATCHES)]
-    mean, margin = float(values.mean(dtype=np.float64)), _T * float(np.std(means, ddof=1)) / math.sqrt(_BATCHES)
+    mean = float(values.mean(dtype=np.float64))
+    margin = _T * float(np.std(means, ddof=1)) / math.sqrt(_BATCHES)
     return mean - margin, mean + margin
 
 
 def share_interval(share: float, count: int) -> Interval:
     """Wilson's, which stays honest near 0 and 1."""
     weight = Z**2 / count
-    centre, margin = share + weight / 2, math.sqrt(weight * (share * (1 - share) + weight / 4))
+    centre = share + weight / 2
+    margin = math.sqrt(weight * (share * (1 - share) + weight / 4))
     return max(0.0, (centre - margin) / (1 + weight)), min(1.0, (centre + margin) / (1 + weight))
 
 
@@ -64,7 +70,6 @@ def check_count(name: str, value: int | None, least: int = 1, most: int = 1 << 2
 def in_batches[Item](items: Sequence[Item], size: int, doing: str) -> Iterator[Sequence[Item]]:
     """With a progress bar, if stderr is a terminal."""
     console = Console(stderr=True)
-    for start in track(
-        range(0, len(items), size), doing, console=console, transient=True, disable=not console.is_terminal
-    ):
+    starts = range(0, len(items), size)
+    for start in track(starts, doing, console=console, transient=True, disable=not console.is_terminal):
         yield items[start : start + size]

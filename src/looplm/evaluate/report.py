@@ -8,11 +8,12 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 lazy from matplotlib import rc_context
+lazy from matplotlib.axes import Axes
 lazy from matplotlib.figure import Figure
 
 from looplm.evaluate.sweep import Report
+from looplm.util.atomic import creating, require_unused
 from looplm.util.errors import LooplmError
-from looplm.util.files import check_new, replacing
 
 _AXES = ("model", "dtype", "quantize", "kv", "halting", "exit_threshold", "strategy", "loops", "samples")
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
@@ -29,7 +30,8 @@ def _varying(reports: Sequence[Report]) -> list[str]:
 def _estimate(report: Report, name: str, sign: str = "") -> str:
     if name not in report:
         return ""
-    value, interval = report[name], report[f"{name}_interval"]
+    value = report[name]
+    interval = report[f"{name}_interval"]
     style = ".4f" if abs(value) < 1e4 else ".3e"
     if interval and math.isclose(value - interval[0], interval[1] - value, rel_tol=1e-6):
         return f"{value:{sign}{style}} \u00b1{interval[1] - value:{style}}"
@@ -62,9 +64,16 @@ def _lines(report: Report, axes: list[str]) -> list[dict[str, str]]:
     return [setting | {name: _estimate(report, name) for name in report["metrics"]} | rest]
 
 
+def _tokenizers_differ(reports: Sequence[Report]) -> bool:
+    """Then a loss for each token is not of the same thing, and only bits per byte are."""
+    return "loss" in reports[0] and len({report["tokens"] for report in reports}) > 1
+
+
 def table(reports: Sequence[Report]) -> Table:
     lines = [line for report in reports for line in _lines(report, _varying(reports))]
     columns = [name for name in lines[0] if any(line[name] for line in lines)]
+    if _tokenizers_differ(reports):
+        columns.remove("loss")
     return _table(columns, lines)
 
 
@@ -77,7 +86,7 @@ def equal_time_table(reports: Sequence[Report]) -> Table | None:
         line = {axis: str(report[axis]) for axis in others} | {"within seconds": f"{report['seconds']:.2f}"}
         cells = {each["loops"]: f"{each['accuracy']:.3f} (x{each['samples']})" for each in report["equal_time"]}
         depths = sorted({each["loops"] for each in timed})
-        lines.append(line | {f"{depth} loop{'s' * (depth > 1)}": cells.get(depth, "") for depth in depths})
+        lines.append(line | {f"{depth} loop{'s' if depth > 1 else ''}": cells.get(depth, "") for depth in depths})
     return _table(list(lines[0]), lines) if lines else None
 
 
@@ -95,8 +104,13 @@ def caption(reports: Sequence[Report]) -> str:
         axis for axis in _AXES[1:] if first[axis] is not None and all(each[axis] == first[axis] for each in reports)
     ]
     parts = [f"{first['problems']:,} problems of {first['task']}" if "task" in first else f"{first['bytes']:,} bytes"]
-    parts += [", ".join(f"{axis} {first[axis]}" for axis in common)] * bool(common)
-    parts += [f"{name} {value}" for name in ("verifier", "budget") if (value := reports[-1].get(name))]
+    if "context" in first:
+        parts[0] += f" in a context of {first['context']:,} tokens"
+    if _tokenizers_differ(reports):
+        parts.append("the models' tokens differ, so only bits per byte compare them")
+    if common:
+        parts.append(", ".join(f"{axis} {first[axis]}" for axis in common))
+    parts += [f"{name} {reports[-1][name]}" for name in ("verifier", "budget") if reports[-1].get(name)]
     parts += [f"on {' and '.join(dict.fromkeys(report['device'] for report in reports))}"]
     policies = dict.fromkeys(report["prefill"].partition(",")[0] for report in reports)
     parts += [f"prefill: {' or '.join(policies)}", "intervals are 95%"]
@@ -108,53 +122,50 @@ def caption(reports: Sequence[Report]) -> str:
 def check_plot(path: Path) -> None:
     if path.suffix.lower() not in _PLOT_FORMATS:
         raise LooplmError(f"a plot's name ends in one of {', '.join(_PLOT_FORMATS)}, and {path} does not")
-    check_new(path)
+    require_unused(path)
 
 
 def plot(reports: Sequence[Report], path: Path) -> None:
     """A line joins the settings that differ only in the last axis swept."""
-
     *others, last = _varying(reports) or ["loops"]
-    lines: dict[str, list[Report]] = {}
-    for report in reports:
-        lines.setdefault(", ".join(_label(report, axis) for axis in others), []).append(report)
+    labels = [", ".join(_label(report, axis) for axis in others) for report in reports]
     # Models with different tokenizers can be compared only by the byte.
     metric = "bits_per_byte" if "bits_per_byte" in reports[0] else reports[0]["metrics"][0]
     paired = "model" not in (*others, last) and any(report.get("change_interval") for report in reports)
-    panels = [(metric.replace("_", " "), [_quality(report, metric, paired) for report in reports])]
+    panels = {metric.replace("_", " "): [_quality(report, metric, paired) for report in reports]}
     if any("kl" in report.get("generated", {}) for report in reports):
-        panels.append(
-            ("KL from the exact model, on generated text", [_quality(each["generated"], "kl") for each in reports])
-        )
+        title = "KL from the exact model, on generated text"
+        panels[title] = [_quality(report["generated"], "kl") for report in reports]
     with rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(2 + 4.5 * len(panels), 4.8), layout="constrained")
-        for axes, (title, qualities) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-            for label, points in lines.items():
-                times = [_time(point)[1] for point in points]
-                values, *errors = zip(*(qualities[reports.index(point)] for point in points), strict=True)
-                axes.errorbar(times, values, errors, marker="o", capsize=3, elinewidth=0.7, label=label)
-                for point, time, value in zip(points, times, values, strict=True):
-                    depth = "" if point["mean_depth"] == point["loops"] else f" ({point['mean_depth']:.1f})"
-                    axes.annotate(
-                        f"{'none' if point[last] is None else point[last]}{depth}",
-                        (time, value),
-                        (5, 5),
-                        textcoords="offset points",
-                        fontsize=8,
-                    )
+        for axes, title in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+            for label in dict.fromkeys(labels):
+                line = [index for index in range(len(reports)) if labels[index] == label]
+                _draw_line(axes, label, last, [reports[n] for n in line], [panels[title][n] for n in line])
             axes.set(xlabel=_time(reports[0])[0], ylabel=title)
             axes.margins(0.12)
             axes.grid(alpha=0.3)
         bars = "the change from the deepest exact setting" if paired else "each point"
-        depths = " (mean depth)" * any(report["mean_depth"] != report["loops"] for report in reports)
+        depths = " (mean depth)" if any(report["mean_depth"] != report["loops"] for report in reports) else ""
         figure.suptitle(f"Labels: {last.replace('_', ' ')}{depths}. Bars: 95% intervals of {bars}.", fontsize=9)
         if others:
             figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, fontsize=8)
-        try:
-            with replacing(path) as partial:
-                figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)
-        except OSError as error:
-            raise LooplmError(f"cannot write {path}: {error.strerror}") from error
+        with creating(path) as partial:
+            figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)
+
+
+def _draw_line(
+    axes: Axes, label: str, axis: str, points: list[Report], qualities: list[tuple[float, float, float]]
+) -> None:
+    """Each point is marked with its value of `axis`."""
+    times = [_time(point)[1] for point in points]
+    values, *errors = zip(*qualities, strict=True)
+    axes.errorbar(times, values, errors, marker="o", capsize=3, elinewidth=0.7, label=label)
+    for point, time, value in zip(points, times, values, strict=True):
+        text = "none" if point[axis] is None else str(point[axis])
+        if point["mean_depth"] != point["loops"]:
+            text += f" ({point['mean_depth']:.1f})"
+        axes.annotate(text, (time, value), (5, 5), textcoords="offset points", fontsize=8)
 
 
 def _quality(report: Report, metric: str, paired: bool = False) -> tuple[float, float, float]:

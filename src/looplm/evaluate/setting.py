@@ -8,11 +8,11 @@ from itertools import product
 from typing import Any
 
 from looplm.checkpoint.model import checked_dtype
-from looplm.checkpoint.reader import Checkpoint
-from looplm.ops.devices import pick_device
+from looplm.checkpoint.opening import open_source
+from looplm.checkpoint.source import ModelSource
+from looplm.ops.devices import named_device
 from looplm.solve.solver import checked_strategy
 from looplm.spec import ModelSpec
-from looplm.spec.axes import FREE_RULES, OVERWRITING_KV
 from looplm.util.errors import LooplmError
 lazy from looplm.engine.weights import QUANTIZED_BITS
 lazy from looplm.llm import LLM
@@ -37,19 +37,13 @@ class Setting:
     device: str | None = None  # None is "auto"
 
     @cached_property
-    def checkpoint(self) -> Checkpoint:
+    def source(self) -> ModelSource:
         """With the model's own halting and KV rules."""
-        return Checkpoint(self.model, initial_state=self.initial_state)
+        return open_source(self.model, initial_state=self.initial_state)
 
     @cached_property
     def spec(self) -> ModelSpec:
-        if not (self.halting or self.kv):
-            return self.checkpoint.spec
-        return Checkpoint(self.checkpoint.folder, initial_state=self.initial_state, **self._rules).spec
-
-    @property
-    def _rules(self) -> dict[str, Any]:
-        return {"halting": self.halting, "kv": self.kv}
+        return self.source.with_options(halting=self.halting, kv=self.kv).spec
 
     @cached_property
     def depth(self) -> int:
@@ -59,19 +53,19 @@ class Setting:
     def exits(self) -> bool:
         """Whether tokens may leave the loop early."""
         cutoff = self.spec.cutoff(self.exit_threshold)
-        return cutoff != math.inf and not (cutoff == 0 and self.spec.halting.kind in FREE_RULES)
+        return cutoff != math.inf and not (cutoff == 0 and self.spec.halting.training_free)
 
     @property
     def lossy(self) -> bool:
         """Whether it computes something other than the checkpoint does at this depth."""
-        own = self.checkpoint.spec
+        own = self.source.spec
         changed = self.spec != own or self.spec.cutoff(self.exit_threshold) != own.cutoff(None)
         return changed or self.quantize is not None
 
     @property
     def needs_engine(self) -> bool:
         """Only the engine quantises, overwrites KV, and saves time when a token exits."""
-        return self.lossy or self.exit_threshold is not None or self.spec.kv.kind in OVERWRITING_KV
+        return self.lossy or self.exit_threshold is not None or self.spec.kv.overwrites
 
     @property
     def exact(self) -> Setting:
@@ -88,8 +82,15 @@ class Setting:
         return {"loops": self.loops, "exit_threshold": self.exit_threshold}
 
     def open(self) -> LLM:
-        choices: dict[str, Any] = self._rules | {"initial_state": self.initial_state, "device": self.device or "auto"}
-        llm = LLM(self.model, self.dtype, self.quantize, **choices)
+        llm = LLM(
+            self.model,
+            self.dtype,
+            self.quantize,
+            device=self.device or "auto",
+            initial_state=self.initial_state,
+            halting=self.halting,
+            kv=self.kv,
+        )
         llm.generate([[0, 0]], max_tokens=3, ignore_eos=True)  # so that no timing includes compiling a kernel
         return llm
 
@@ -97,9 +98,10 @@ class Setting:
         """What runs, with every default filled in. Options that cannot run are refused here."""
         if self.quantize and self.quantize not in QUANTIZED_BITS:
             raise LooplmError(f"quantize must be none, {', '.join(QUANTIZED_BITS)}, not {self.quantize!r:.40}")
-        pick_device(self.device or "auto")
+        named_device(self.device or "auto")
         checked_strategy(strategy=self.strategy, samples=self.samples)
-        spec, dtype = self.spec, checked_dtype(self.dtype, self.checkpoint.dtype)
+        spec = self.spec
+        dtype = checked_dtype(self.dtype, self.source.dtype)
         threshold = spec.halting.default_threshold if self.exit_threshold is None else self.exit_threshold
         prefill = "exits as in decoding" if self.exits else "full depth"
         return {
@@ -108,11 +110,11 @@ class Setting:
             "quantize": self.quantize,
             "kv": self.kv or spec.kv.kind,
             "halting": spec.halting.kind,
-            "exit_threshold": None if spec.halting.kind == "fixed" else threshold,
+            "exit_threshold": threshold if spec.halting.can_exit else None,
             "loops": self.depth,
             "strategy": self.strategy,
             "samples": self.samples,
-            "prefill": prefill + (", keeping every loop's KV" if spec.kv.kind == "last-loop" else ""),
+            "prefill": prefill + (", keeping every loop's KV" if spec.kv.merges_generated else ""),
             "lossy": self.lossy,
         }
 
@@ -120,15 +122,21 @@ class Setting:
 def grid(model: str | Sequence[str], **choices: Any) -> list[Setting]:
     """Every combination. Each of `Setting`'s fields may be one value or a list."""
     names = [field.name for field in fields(Setting)]
-    if unknown := [name for name in choices if name not in names]:
+    unknown = [name for name in choices if name not in names]
+    if unknown:
         raise LooplmError(f"unknown setting {unknown[0]!r}; there are {', '.join(names)}")
-    given: list[Any] = [(choices | {"model": model}).get(name) for name in names]
-    axes: list[list[Any]] = [
-        list(each) or [None] if isinstance(each, list | tuple | range) else [each] for each in given
-    ]
-    if (count := math.prod(map(len, axes))) > MAX_SETTINGS:
+    choices["model"] = model
+    axes = [_values(choices.get(name)) for name in names]
+    count = math.prod(map(len, axes))
+    if count > MAX_SETTINGS:
         raise LooplmError(f"a sweep has at most {MAX_SETTINGS} settings, and this one has {count}")
     settings = [Setting(*values) for values in product(*axes)]
     if any(each.samples for each in settings) and not any(each.strategy for each in settings):
         raise LooplmError("samples need a strategy: vote, best or refine")
     return list(dict.fromkeys(each if each.strategy else replace(each, samples=None) for each in settings))
+
+
+def _values(choice: Any) -> list[Any]:
+    if isinstance(choice, list | tuple | range):
+        return list(choice) or [None]
+    return [choice]

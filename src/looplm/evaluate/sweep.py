@@ -31,26 +31,33 @@ def sweep(
     if not isinstance(benchmark, Accuracy) and any(setting.strategy for setting in settings):
         raise LooplmError("a strategy is scored on a generated task")
     described = {setting: setting.describe() for setting in settings}
-    unlike = len(described) > 1 and (len({each.dtype for each in settings}) > 1 or any(each.exits for each in settings))
-    tokens = generated_tokens if unlike or any(setting.lossy for setting in settings) else 0
+    tokens = generated_tokens if _needs_generated_text(list(described)) else 0
     for setting in described:
-        if tokens >= setting.spec.context:
-            raise LooplmError(
-                f"generated_tokens is {tokens}, and {setting.model} has a context of {setting.spec.context}"
-            )
-        if isinstance(benchmark, Loss):
-            benchmark.data(setting)
+        context = setting.spec.context
+        if tokens >= context:
+            raise LooplmError(f"generated_tokens is {tokens}, and {setting.model} has a context of {context}")
+    benchmark.prepare(list(described))
     for group in _grouped(described, lambda setting: setting.model):
         measured, texts = _measure(benchmark, group, seed, tokens)
         generated = _judge(texts)
         baseline = max(group, key=lambda setting: (not setting.lossy, not setting.strategy, setting.depth))
         for setting in group:
-            report = described[setting] | _report(
-                measured[setting], None if setting is baseline else measured[baseline]
-            )
+            against = None if setting is baseline else measured[baseline]
+            report = described[setting] | _report(measured[setting], against)
             if any(each.strategy for each in group):
                 report["equal_time"] = _equal_time(setting, measured)
-            yield report | {"seed": seed} | ({"generated": generated[setting]} if tokens else {})
+            report["seed"] = seed
+            if tokens:
+                report["generated"] = generated[setting]
+            yield report
+
+
+def _needs_generated_text(settings: list[Setting]) -> bool:
+    """Scoring shows neither the harm of a lossy setting, nor what exits and precision do to the time of decoding."""
+    if any(setting.lossy for setting in settings):
+        return True
+    precisions = {setting.dtype for setting in settings}
+    return len(settings) > 1 and (len(precisions) > 1 or any(setting.exits for setting in settings))
 
 
 def _equal_time(setting: Setting, measured: dict[Setting, Measurement]) -> list[Report]:
@@ -88,7 +95,8 @@ def _measure(
     measured: dict[Setting, Measurement] = {}
     texts: list[Generated] = []
     for group in _grouped(settings, lambda setting: setting.weights):
-        if isinstance(benchmark, Loss) and (exact := [setting for setting in group if not setting.needs_engine]):
+        exact = [setting for setting in group if not setting.needs_engine]
+        if isinstance(benchmark, Loss) and exact:
             measured |= zip(exact, benchmark.measure_exact(exact, seed), strict=True)
         if tokens or any(setting not in measured for setting in group):
             gc.collect()  # the weights before these
@@ -98,7 +106,8 @@ def _measure(
                 measured |= zip(depths, benchmark.measure(llm, depths, seed), strict=True)
             for setting in left:
                 measured[setting].facts["device"] = llm.running_on
-            texts += [Generated.sample(llm, each, measured[each].prompts, tokens, seed) for each in group if tokens]
+            if tokens:
+                texts += [Generated.sample(llm, each, measured[each].prompts, tokens, seed) for each in group]
             del llm
     return measured, texts
 
