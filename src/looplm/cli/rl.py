@@ -57,7 +57,8 @@ def rl(
     settings: dict[str, Any] = {name: value for name, value in locals().items() if name != "as_json"}
 
     settings["cache_bytes"] = parse_bytes(cache_bytes) if cache_bytes else None
-    if not (summary := reinforce(**settings)):
+    summary = reinforce(**settings)
+    if not summary:  # on all ranks but the first
         return
     if as_json:
         print(json.dumps(asdict(summary)))

@@ -11,11 +11,11 @@ from typer import Argument, Option
 from looplm.cli.output import introduce, note, write
 from looplm.cli.settings import Loading, ModelArgument, Sampling, read_prompt, with_settings
 from looplm.cli.train import Name, Switch, Whole
-from looplm.util.errors import LooplmError
 lazy from looplm.solve.solver import checked_strategy
 lazy from looplm.solve.solver import solve as solve_problems
+lazy from looplm.solve.trace import Solution
 lazy from looplm.tasks import Problem
-lazy from looplm.util.files import check_new, replacing
+lazy from looplm.util.atomic import creating, require_unused
 
 _STOPS = {"budget": "the budget ran out", "rounds": "the rounds ran out", "context": "a prompt was over the context"}
 
@@ -43,28 +43,34 @@ def solve(
     choices: dict[str, Any] = {"samples": samples, "budget": budget, "rounds": rounds, "passes": passes}
     checked_strategy(strategy=strategy, **choices)
     if trace:
-        check_new(trace)
+        require_unused(trace)
     text = str(read_prompt(problem, ids=False))
     text = text.rstrip("\n") if problem == "-" else text
-    llm, given = loading.open(model), text if reference is None else Problem(text, reference)
+    given = text if reference is None else Problem(text, reference)
+    llm = loading.open(model)
     introduce(model, llm)
     (solution,) = solve_problems(
         llm, given, strategy, verifier=verifier, task=task, chat=chat, **choices, **asdict(sampling)
     )
     write((json.dumps(asdict(solution)) if as_json else solution.text) + "\n", sys.stdout)
+    note(_summary(solution))
+    if trace:
+        with creating(trace) as file:
+            file.write_text(json.dumps(asdict(solution), indent=2) + "\n", encoding="utf-8")
+
+
+def _summary(solution: Solution) -> str:
     parts = [f"answer {solution.answer!r:.80}"]
     if solution.verified is None:
-        parts += [f"{solution.votes[solution.answer]} of {sum(solution.votes.values())} votes"]
+        parts.append(f"{solution.votes[solution.answer]} of {sum(solution.votes.values())} votes")
     else:
-        parts += ["accepted by the verifier" if solution.verified else "NOT accepted by the verifier"]
+        parts.append("accepted by the verifier" if solution.verified else "NOT accepted by the verifier")
     attempts = [step for step in solution.steps if step.answer is not None]
+    parts.append("1 attempt" if len(attempts) == 1 else f"{len(attempts)} attempts")
     cut = sum(step.finish_reason == "length" for step in attempts)
-    parts += [f"{len(attempts)} attempt{'s' * (len(attempts) > 1)}" + f" ({cut} cut off)" * bool(cut)]
-    parts += [f"{solution.tokens:,} tokens", *([_STOPS[solution.stopped]] if solution.stopped in _STOPS else [])]
-    note(", ".join(parts))
-    if trace:
-        try:
-            with replacing(trace) as file:
-                file.write_text(json.dumps(asdict(solution), indent=2) + "\n")
-        except OSError as error:
-            raise LooplmError(f"cannot write {trace}: {error.strerror}") from error
+    if cut:
+        parts[-1] += f" ({cut} cut off)"
+    parts.append(f"{solution.tokens:,} tokens")
+    if solution.stopped in _STOPS:
+        parts.append(_STOPS[solution.stopped])
+    return ", ".join(parts)

@@ -22,13 +22,18 @@ def open_function(given: str | Function) -> Function:
     if callable(given):
         return given
     file, _, name = given.rpartition(":")
-    if not (path := Path(file).expanduser()).is_file():
+    path = Path(file).expanduser()
+    if not path.is_file():
         raise LooplmError(f"no such file: {path}")
     with blaming(str(path)):
         found = runpy.run_path(str(path)).get(name)
     if not callable(found):
         raise LooplmError(f"{path} defines no function {name!r:.40}")
     return found
+
+
+def function_name(function: Function) -> str:
+    return getattr(function, "__name__", type(function).__name__)
 
 
 @contextmanager
@@ -45,6 +50,6 @@ def blaming(what: str, where: str = "") -> Iterator[None]:
 
 
 def as_score(value: Any) -> float:
-    if not hasattr(value, "__float__") or not math.isfinite(score := float(value)):
+    if not hasattr(value, "__float__") or not math.isfinite(float(value)):
         raise LooplmError(f"it returned {value!r:.60}, which is not a finite number")
-    return score
+    return float(value)

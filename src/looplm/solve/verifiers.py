@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from looplm.solve.functions import Function, as_score, blaming, is_function, open_function
+from looplm.solve.functions import Function, as_score, blaming, function_name, is_function, open_function
 from looplm.solve.trace import Step
 from looplm.solve.work import Plan, Work
 from looplm.tasks import Problem, Task
@@ -39,7 +39,7 @@ class Checker:
     repeatable = True
 
     def review(self, work: Work, attempts: list[Step], explain: bool) -> Plan[list[Review]]:
-        yield from ()
+        yield from ()  # a plan, though it never waits for the engine
         verdicts = {text: self._check(work, text) for text in dict.fromkeys(attempt.text for attempt in attempts)}
         reviews = [Review(attempt, *verdicts[attempt.text]) for attempt in attempts]
         for attempt, score, feedback in reviews:
@@ -66,7 +66,8 @@ class OwnJudgement:
         notes: dict[int | None, str] = {}
         if explain:
             jobs = [(work.conversation(shown[each.index] + _CRITIQUE), each) for each in attempts]
-            notes = {step.of: step.text for step in (yield from work.write("critique", list(jobs)))}
+            critiques = yield from work.write("critique", list(jobs))
+            notes = {step.of: step.text for step in critiques}
             attempts = [each for each in attempts if each.index in notes]
 
         def question(index: int) -> Any:
@@ -82,7 +83,7 @@ def open_verifier(given: Any, task: Task | None) -> Verifier:
     """By default the task's checker, if there is a task."""
     if is_function(given):
         function = open_function(given)
-        return Checker(function, getattr(function, "__name__", type(function).__name__))
+        return Checker(function, function_name(function))
     if given not in (None, "model", "task"):
         raise LooplmError(f"verifier must be model, task or FILE.py:FUNCTION, not {given!r:.60}")
     if task and given != "model":

@@ -35,7 +35,8 @@ class Work:
     options: dict[str, Any]
 
     def __post_init__(self) -> None:
-        self.problem, self.steps = self.solution.problem, self.solution.steps
+        self.problem = self.solution.problem
+        self.steps = self.solution.steps
         seed = position_key(self.solution.seed, zlib.crc32(self.problem.encode(errors="replace")), -1)
         self.options = self.options | {"seed": seed, "cap_tokens": True}
         first = self.llm.prepare(self.conversation(self.problem), **self.options).sequence.request
@@ -60,17 +61,20 @@ class Work:
             if left < min((step.tokens for step in done), default=1):  # too little for any to end
                 self.solution.stopped = "budget"
                 break
-            wave, jobs = jobs[: (count := max(1, left // self.max_tokens))], jobs[count:]
-            groups = self._prepare(wave, min(left, self.max_tokens))
+            count = max(1, left // self.max_tokens)
+            groups = self._prepare(jobs[:count], min(left, self.max_tokens))
+            jobs = jobs[count:]
             yield [group for _, group in groups]
             for (prompt, of), group in groups:
                 done += [self._step(kind, of, prompt, each.result) for each in group.samples]
         return done
 
     def _prepare(self, jobs: list[Job], max_tokens: int) -> list[tuple[Job, Group]]:
-        groups, first = [], len(self.steps)  # so no two have the same sample index
+        groups = []
+        first = len(self.steps)  # so no two have the same sample index
         for job, alike in groupby(jobs):
-            samples = range(first, first := first + len(list(alike)))
+            samples = range(first, first + len(list(alike)))
+            first = samples.stop
             try:
                 groups.append((job, Group(self.llm, job[0], samples, max_tokens=max_tokens, **self.options)))
             except LooplmError:  # the problem itself was checked, so what has been added to it is too long
@@ -79,10 +83,18 @@ class Work:
 
     def _step(self, kind: str, of: Step | None, prompt: Any, result: Any) -> Step:
         self.solution.tokens += len(result.token_ids)
-        answer = None if kind == "critique" else (self.task.answer_in if self.task else final_answer)(result.text)
-        same = {name: getattr(result, name) for name in ("text", "reasoning", "prompt_tokens", "finish_reason")}
+        read_answer = self.task.answer_in if self.task else final_answer
         return self.record(
-            kind, of, prompt, answer=answer, tokens=len(result.token_ids), loops=sum(result.loops), **same
+            kind,
+            of,
+            prompt,
+            text=result.text,
+            reasoning=result.reasoning,
+            answer=None if kind == "critique" else read_answer(result.text),
+            prompt_tokens=result.prompt_tokens,
+            tokens=len(result.token_ids),
+            loops=sum(result.loops),
+            finish_reason=result.finish_reason,
         )
 
     def ask(self, jobs: list[Job]) -> Plan[list[Step]]:
@@ -98,7 +110,7 @@ class Work:
         for prompt, of, pair in asked:
             results = [group.samples[0].result for group in pair]
             yes, no = (sum(next(iter(each.values())) for each in result.prompt_logprobs or ()) for result in results)
-            score = (1 + math.tanh((yes - no) / 2)) / 2
+            score = (1 + math.tanh((yes - no) / 2)) / 2  # the sigmoid, in a form that cannot overflow
             verdicts.append(self.record("verdict", of, prompt, score=score, prompt_tokens=results[0].prompt_tokens))
         return verdicts
 
@@ -107,7 +119,7 @@ class Work:
         assert tokenizer
         ids = tokenizer.encode_chat(prompt, enable_thinking=False) if self.chat else tokenizer.encode(prompt)
         opening = len(tokenizer.encode(""))
-        if tokenizer.has_think_tags and tokenizer.final_tag(ids) == tokenizer.think_start_id:  # it always thinks
+        if tokenizer.think_tag_at_end(ids) == "<think>":  # it always thinks
             ids += tokenizer.encode("</think>\n\n")[opening:]
         options = {name: self.options.get(name) for name in ("loops", "exit_threshold", "seed")}
         options |= {"max_tokens": 0, "prompt_logprobs": 0, "score_from": len(ids)}
