@@ -1,10 +1,14 @@
+import importlib
 import json
+import os
 
 import gguf
 import numpy as np
 import pytest
 import tokenizers
 import torch
+from export_support import designs, exported, with_turn_tokens
+from hypothesis import given, settings
 from support import expected, folder, lively, random_ids
 from tokenizers import decoders, normalizers, pre_tokenizers
 
@@ -17,12 +21,20 @@ pytestmark = pytest.mark.filterwarnings("ignore:this model has no tokenizer")
 QWEN = {"mixers": [{"kind": "attention", "heads": 4, "kv_heads": 2, "head_dim": 16, "qk_norm": "head"}]}
 LLAMA3 = {"kind": "llama3", "factor": 8, "original_context": 16, "low_freq_factor": 1, "high_freq_factor": 4}
 YARN = {"kind": "yarn", "factor": 16, "original_context": 64}
+LINEAR = {"kind": "rope", "scaling": {"kind": "linear", "factor": 4}}
+PER_PAIR = {"kind": "rope", "scaling": {"kind": "per-pair", "multipliers": [0.5, 0.3, 1, 1, 0, 0, 0, 0]}}
+ATTENTION = {"kind": "attention", "heads": 4, "kv_heads": 2, "head_dim": 16}
+BIASES = {
+    "mixers": [ATTENTION | {"qkv_bias": True, "out_bias": True}],
+    "mlp": {"kind": "swiglu", "width": 96, "bias": True},
+}
 TEXT = "It's 12345 o'clock,  isn't it?\n\nThe naïve café 東京 🙂 said: \"I'LL loop\"\tagain   and again.\n"
 
 
 @pytest.fixture
 def llama_cpp():
-    return pytest.importorskip("llama_cpp")
+    """In CI its absence is a failure."""
+    return importlib.import_module("llama_cpp") if os.environ.get("CI") else pytest.importorskip("llama_cpp")
 
 
 def their_logits(llama_cpp, path, ids):
@@ -62,6 +74,10 @@ def test_llama_cpp_gives_the_authors_logits(llama_cpp, name, unroll, tmp_path):
         ("vanilla", QWEN | {"positions": {"kind": "rope", "scaling": YARN}}, "qwen3"),
         ("nanbeige", {"loops": 3, "positions": {"kind": "rope", "theta": 500, "scaling": LLAMA3}}, "nanbeige"),
         ("nanbeige", {"loops": 1}, "llama"),
+        ("nanbeige", {"positions": LINEAR}, "nanbeige"),
+        ("vanilla", BIASES | {"positions": PER_PAIR}, "llama"),
+        ("vanilla", QWEN | {"positions": LINEAR}, "qwen3"),
+        ("vanilla", {"mixers": [ATTENTION | {"qkv_bias": True, "window": 256}], "context": 256}, "llama"),
         ("relaxed", {}, "llama"),
     ],
 )
@@ -82,6 +98,15 @@ def test_each_precision_stays_close(llama_cpp, options, most_kl, tmp_path):
     want = looplm.load(folder("trained-nanbeige"))(ids[None]).logits[0].log_softmax(-1)
     got = their_logits(llama_cpp, tmp_path / "model.gguf", ids).log_softmax(-1)
     assert (want.exp() * (want - got)).sum(-1).mean() < most_kl
+
+
+@settings(max_examples=20)
+@given(changes=designs())
+def test_whatever_is_not_refused_gives_our_logits(llama_cpp, tmp_path_factory, changes):
+    path = tmp_path_factory.mktemp("drawn") / "model.gguf"
+    model = exported(changes, "gguf", path)
+    ids = random_ids(1, 12)
+    torch.testing.assert_close(their_logits(llama_cpp, path, ids[0]), model(ids).logits[0], atol=1e-4, rtol=1e-4)
 
 
 def test_llama_cpp_chats_as_we_do(llama_cpp, tmp_path):
@@ -165,6 +190,10 @@ def test_the_file_holds_the_loop_the_weights_and_the_tokenizer(tmp_path):
         (lambda: folder("loopie"), "Qwen3's blocks.*--unroll"),
         (lambda: looplm.build("nanbeige", loops=200, shape={"core": 3}), "at most 512"),
         (lambda: looplm.build("nanbeige", shape={"prelude": 1, "core": 1}), "before or after"),
+        (lambda: looplm.build("vanilla", mixers=[ATTENTION | {"window": 8}]), "no mixers.window 8"),
+        (lambda: looplm.build("vanilla", mixers=[ATTENTION, ATTENTION | {"kv_heads": 1}]), "same attention"),
+        (lambda: looplm.build("vanilla", positions={"kind": "rope", "scaling": YARN | {"beta_fast": 8}}), "beta_fast"),
+        (lambda: looplm.build("nanbeige", **BIASES), "no mixers.qkv_bias"),
         (lambda: with_tokenizer("unknown"), "split text differently"),
     ],
 )
@@ -189,3 +218,10 @@ def test_tool_tags_stay_visible_even_where_the_tokenizer_calls_them_special(tmp_
     export(model, "gguf", tmp_path / "a.gguf")
     types = gguf.GGUFReader(tmp_path / "a.gguf").fields["tokenizer.ggml.token_type"].contents(slice(4096, 4098))
     assert types == [gguf.TokenType.USER_DEFINED, gguf.TokenType.CONTROL]
+
+
+def test_llama_cpp_finds_named_templates_and_stops_where_the_template_ends_a_turn(llama_cpp, tmp_path):
+    export(with_turn_tokens(), "gguf", tmp_path / "a.gguf")
+    peer = llama_cpp.Llama(str(tmp_path / "a.gguf"), vocab_only=True, verbose=False)
+    assert llama_cpp.llama_model_chat_template(peer.model, b"tool_use") == b"with tools"
+    assert llama_cpp.llama_vocab_is_eog(llama_cpp.llama_model_get_vocab(peer.model), 4096)

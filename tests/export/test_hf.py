@@ -3,6 +3,8 @@ import warnings
 
 import pytest
 import torch
+from export_support import designs, exported, with_turn_tokens
+from hypothesis import given, settings
 from safetensors.torch import load_file
 from support import TINY, expected, folder, lively, random_ids
 
@@ -15,6 +17,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:stock transformers")
 IDS = random_ids(2, 12)
 QWEN = {"mixers": [{"kind": "attention", "heads": 4, "kv_heads": 2, "head_dim": 16, "qk_norm": "head"}]}
 LLAMA3 = {"kind": "llama3", "factor": 8, "original_context": 16, "low_freq_factor": 1, "high_freq_factor": 4}
+ATTENTION = {"kind": "attention", "heads": 4, "kv_heads": 2, "head_dim": 16}
+WINDOW = ATTENTION | {"window": 4}
+BIASES = {
+    "mixers": [ATTENTION | {"qkv_bias": True, "out_bias": True}],
+    "mlp": {"kind": "swiglu", "width": 96, "bias": True},
+}
+LINEAR = {"kind": "linear", "factor": 4}
+PER_PAIR = {"kind": "per-pair", "multipliers": [0.3] * 4 + [1] * 4, "attention_factor": 1.2}
 
 
 def close(got, want):
@@ -39,6 +49,18 @@ def test_a_published_checkpoint_comes_back_as_its_authors_wrote_it(name, tmp_pat
     [
         ("vanilla", {"tied_head": True, "positions": {"kind": "rope", "scaling": LLAMA3}}, False, "llama"),
         ("vanilla", QWEN | {"shape": {"prelude": 1, "core": 1}}, False, "qwen3"),
+        (
+            "vanilla",
+            BIASES | {"positions": {"kind": "rope", "scaling": {"kind": "linear", "factor": 4}}},
+            False,
+            "llama",
+        ),
+        ("vanilla", {"mixers": [ATTENTION], "positions": {"kind": "rope", "scaling": PER_PAIR}}, False, "llama"),
+        ("vanilla", {"mixers": [WINDOW]}, False, "mistral"),
+        ("vanilla", {"mixers": [WINDOW, ATTENTION]}, False, "mistral"),
+        ("vanilla", {"mixers": [each | {"qkv_bias": True} for each in (WINDOW, ATTENTION)]}, False, "qwen2"),
+        ("vanilla", {"mixers": [each | {"qk_norm": "head"} for each in (ATTENTION, WINDOW)]}, False, "qwen3"),
+        ("loopie", {"mixers": [WINDOW | {"qk_norm": "head"}]}, True, "qwen3_moe"),
         ("relaxed", {}, True, "llama"),
         ("loopie", {}, True, "qwen3_moe"),
     ],
@@ -56,6 +78,17 @@ def test_transformers_gives_our_logits(design, changes, unroll, family, tmp_path
     close(oracle(IDS).logits, model(IDS).logits)
     assert oracle.generate(IDS, max_new_tokens=1)[:, -1].equal(model(IDS).logits[:, -1].argmax(-1))
     close(looplm.load(tmp_path)(IDS).logits, model(IDS).logits)
+    assert looplm.load(tmp_path).spec.context == model.spec.context
+
+
+@settings(max_examples=20)
+@given(changes=designs())
+def test_whatever_is_not_refused_gives_our_logits(tmp_path_factory, changes):
+    from transformers import AutoModelForCausalLM
+
+    path = tmp_path_factory.mktemp("drawn")
+    model = exported(changes, "hf", path)
+    close(AutoModelForCausalLM.from_pretrained(path)(IDS).logits, model(IDS).logits)
 
 
 @pytest.mark.parametrize("design", ["nanbeige", "ouro"])
@@ -85,6 +118,14 @@ def test_a_layer_loop_comes_with_a_warning(tmp_path):
         export(folder("loopie"), "hf", tmp_path)
 
 
+def test_transformers_finds_named_templates_and_stops_where_the_template_ends_a_turn(tmp_path):
+    from transformers import AutoTokenizer, GenerationConfig
+
+    export(with_turn_tokens(), "hf", tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template["tool_use"] == "with tools"
+    assert 4096 in GenerationConfig.from_pretrained(tmp_path).eos_token_id
+
+
 def test_the_tokenizer_and_the_stop_tokens_go_with_it(tmp_path):
     export(folder("trained-ouro"), "hf", tmp_path, dtype="float32")
     question, options = [{"role": "user", "content": "Why?"}], {"max_tokens": 12, "seed": 0}
@@ -106,6 +147,8 @@ def test_the_tokenizer_and_the_stop_tokens_go_with_it(tmp_path):
         ("nanbeige", {"positions": {"kind": "rope", "scaling": LLAMA3}}, "rope_scaling"),
         ("vanilla", {"embed_scale": 2}, "embed_scale 1"),
         ("vanilla", {"positions": "learned"}, "positions 'rope', not 'learned'"),
+        ("vanilla", {"mixers": [WINDOW, WINDOW | {"window": 8}]}, "mixer.window 4, not 8"),
+        ("nanbeige", {"mixers": [WINDOW]}, "mixer.window None, not 4"),
         ("ouro", {"kv": "shared"}, "kv 'per-loop', not 'shared'"),
     ],
 )

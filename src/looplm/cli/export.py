@@ -20,5 +20,5 @@ def export(
     ] = False,
 ) -> None:
     """Write a model for transformers or llama.cpp."""
-
-    print(f"{out}: architecture {write(model, format.lower(), out, dtype=dtype, quantize=quantize, unroll=unroll)}")
+    architecture = write(model, format.lower(), out, dtype=dtype, quantize=quantize, unroll=unroll)
+    print(f"{out}: architecture {architecture}")

@@ -1,4 +1,8 @@
-"""Writes a model for other engines, or says why they cannot run it."""
+"""Writes a model for other engines, or says why they cannot run it.
+
+Each format says what it can express, and refuses all else by name: `gguf_architectures` in a list, and `hf_config` by
+reading its own config back. `gguf_file` and `hf_folder` then write the weights, one tensor at a time.
+"""
 
 import os
 from dataclasses import replace
@@ -7,16 +11,16 @@ from pathlib import Path
 import torch
 
 from looplm.checkpoint.model import DTYPES
-from looplm.checkpoint.weights import ModelLike, Weights
+from looplm.checkpoint.opening import ModelLike, open_source
 from looplm.convert.unrolling import obstacle, unrolled
-from looplm.export import gguf_file, hf_config, hf_folder
+from looplm.export import gguf_architectures, gguf_file, hf_config, hf_folder
 from looplm.spec import ModelSpec
-from looplm.spec.untied import untied
-from looplm.util.creating import creating
+from looplm.spec.untied import untied, visits_in_order
+from looplm.util.atomic import creating
 from looplm.util.errors import LooplmError
 
 _DTYPES = DTYPES | {"float16": torch.float16, "fp16": torch.float16}
-_REFUSALS = {"hf": hf_config.refusal, "gguf": gguf_file.refusal}
+_REFUSALS = {"hf": hf_config.refusal, "gguf": gguf_architectures.refusal}
 
 
 def export(
@@ -40,18 +44,22 @@ def export(
     if dtype is not None and precision is None:
         raise LooplmError(f"dtype must be float32, bfloat16 or float16, not {dtype!s:.40}")
     with creating(Path(out).expanduser(), folder=format == "hf") as path:
-        source = Weights.of(model)
-        source = replace(source, dtype=precision or (source.dtype if source.dtype.itemsize == 2 else torch.float32))
-        if unroll or (source.spec.loops == 1 and not obstacle(source.spec)):
+        source = open_source(model)
+        own_precision = source.dtype if source.dtype.itemsize == 2 else torch.float32
+        source = replace(source, dtype=precision or own_precision)
+        runs_once = len(visits_in_order(source.spec, source.spec.loops)) == source.spec.blocks
+        if unroll or (runs_once and not obstacle(source.spec)):
             source = unrolled(source)
-        _check(source.spec, format)
+        _require_expressible(source.spec, format)
         with source.shown("writing") as source:
             return hf_folder.write(source, path) if format == "hf" else gguf_file.write(source, path, quantize)
 
 
-def _check(spec: ModelSpec, format: str) -> None:
+def _require_expressible(spec: ModelSpec, format: str) -> None:
     refusal = _REFUSALS[format]
-    if reason := refusal(spec):
-        helps = not obstacle(spec) and not refusal(untied(spec, spec.loops))
-        advice = "; --unroll writes it as a plain model, with a block for each visit" * helps
-        raise LooplmError(f"{format} cannot express this design: {reason}{advice}")
+    reason = refusal(spec)
+    if not reason:
+        return
+    if not obstacle(spec) and not refusal(untied(spec, spec.loops)):
+        reason += "; --unroll writes it as a plain model, with a block for each visit"
+    raise LooplmError(f"{format} cannot express this design: {reason}")

@@ -1,7 +1,7 @@
-"""A GGUF file for llama.cpp. Its one architecture with a plain loop is `nanbeige`: a Llama stack run several times."""
+"""Writes a GGUF file for llama.cpp: the metadata, then the name and size of every tensor, then their bytes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from looplm.checkpoint.families.common import block_names
-from looplm.checkpoint.weights import Weights
+from looplm.checkpoint.source import ModelSource, parameter_shapes
+from looplm.export.gguf_architectures import nearest, refusal  # noqa: F401
 from looplm.export.gguf_tokenizer import add_tokenizer
 from looplm.export.hf_folder import narrowed
 from looplm.model.network import Network
@@ -21,60 +22,30 @@ from looplm.spec import ModelSpec, axes
 
 QUANTIZED = {"int8": Type.Q8_0, "int4": Type.Q4_0}
 _FLOATS = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
-_MAX_VISITS = 512  # llama.cpp's limit on layers, which counts every visit
 _QUANTIZED_AT_ONCE = 1 << 18  # weights; the library makes several float32 temporaries, which should stay in the cache
 _LONGEST_ROW = 1 << 13
-_RENAMED = {
-    "norms_before.0": "attn_norm",
-    "mixer.q_norm": "attn_q_norm",
-    "mixer.k_norm": "attn_k_norm",
-    "mixer.out": "attn_output",
-    "norms_before.1": "ffn_norm",
-    "mlp.router": "ffn_gate_inp",
+_MODULES = {  # ours in a block -> the one or more of llama.cpp's that it stacks
+    "norms_before.0": ["attn_norm"],
+    "mixer.qkv": ["attn_q", "attn_k", "attn_v"],
+    "mixer.q_norm": ["attn_q_norm"],
+    "mixer.k_norm": ["attn_k_norm"],
+    "mixer.out": ["attn_output"],
+    "norms_before.1": ["ffn_norm"],
+    "mlp.router": ["ffn_gate_inp"],
+    "mlp.up": ["ffn_gate", "ffn_up"],
+    "mlp.down": ["ffn_down"],
 }
-
-
-def refusal(spec: ModelSpec) -> str | None:
-    return next((f"llama.cpp has {reason}" for broken, reason in _rules(spec) if broken), None)
-
-
-def _rules(spec: ModelSpec) -> Iterator[tuple[bool, str]]:
-    mixer, mlp, rope, shape = spec.mixers[0], spec.mlp, spec.positions, spec.shape
-    yield spec.norms != "before", f"no loop over blocks with norms '{spec.norms}'"
-    yield spec.carry.kind not in ("none", "norm"), f"no carry '{spec.carry.kind}' between loops"
-    yield spec.conditioning.kind != "none", f"no conditioning '{spec.conditioning.kind}' on the loop"
-    yield spec.halting.kind != "fixed", f"no halting '{spec.halting.kind}'"
-    yield spec.kv.kind not in ("per-loop", "active"), f"no kv '{spec.kv.kind}'"
-    yield len(set(spec.mixers)) > 1 or mixer.kind != "attention", "no loop over blocks that are not all attention"
-    yield not isinstance(rope, axes.Rope) or rope.adjacent, "these architectures only with Llama's RoPE"
-    assert isinstance(mixer, axes.Attention) and isinstance(rope, axes.Rope)
-    extras = mixer.window or mixer.qk_bias or mixer.output_gate or mixer.qk_norm == "all"
-    yield bool(extras), "no loop over attention with a window, a bias, a gate or a norm across heads"
-    yield mlp.kind == "gelu" or spec.embed_scale != 1, "no loop with a GELU MLP or a scaled embedding"
-    if isinstance(mlp, axes.Experts):
-        yield not mlp.renormalize or mixer.qk_norm == "none", "Qwen3's experts only, with their weights renormalised"
-    if isinstance(yarn := rope.scaling, axes.Yarn):
-        usual = axes.Yarn(factor=yarn.factor, original_context=yarn.original_context)
-        yield yarn != usual, "YaRN only with its default betas and attention factor"
-    elif rope.scaling:
-        yield mixer.qk_norm != "none", "Llama 3's RoPE scaling only for Llama's blocks"
-    if spec.loops > 1 or spec.carry.kind == "norm":
-        yield mixer.qk_norm != "none", "no loop over Qwen3's blocks, which norm their queries and keys"
-        yield bool(shape.prelude or shape.coda), "no blocks before or after its loop"
-        yield shape.order == "sequence" and shape.core > 1, "no loop around each single block"
-    yield spec.blocks * spec.loops > _MAX_VISITS, f"at most {_MAX_VISITS} block applications"
+_EXPERTS = {"mlp.up": ["ffn_gate_exps.weight", "ffn_up_exps.weight"], "mlp.down": ["ffn_down_exps.weight"]}
 
 
 def architecture(spec: ModelSpec) -> str:
-    if isinstance(spec.mlp, axes.Experts):
-        return "qwen3moe"
-    return "qwen3" if _attention(spec).qk_norm != "none" else "nanbeige" if spec.loops > 1 else "llama"
+    return nearest(spec).name
 
 
 def describe(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
     """All metadata but the tokenizer's."""
-    mixer, rope = _attention(spec), spec.positions
-    assert isinstance(rope, axes.Rope)
+    mixer = _attention(spec)
+    rope = _rope(spec)
     writer.add_block_count(spec.blocks)
     writer.add_context_length(spec.context)
     writer.add_vocab_size(spec.vocab_size)
@@ -87,6 +58,9 @@ def describe(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
     writer.add_layer_norm_rms_eps(spec.norm_eps)
     writer.add_rope_dimension_count(mixer.head_dim)
     writer.add_rope_freq_base(rope.theta)
+    if isinstance(rope.scaling, axes.LinearScaling):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(rope.scaling.factor)
     if isinstance(rope.scaling, axes.Yarn):
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         writer.add_rope_scaling_factor(rope.scaling.factor)
@@ -97,23 +71,24 @@ def describe(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
         writer.add_expert_feed_forward_length(spec.mlp.width)
     if writer.arch == "nanbeige":
         writer.add_uint32("nanbeige.num_loops", spec.loops)
-        writer.add_bool("nanbeige.skip_loop_final_norm", spec.carry.kind != "norm")
+        writer.add_bool("nanbeige.skip_loop_final_norm", not spec.carry.ends_in_norm)
 
 
 def shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """Each tensor of the file, in order."""
-    empty = Weights(spec, Network(spec).get_parameter, torch.float32, {})
-    return {f"{name}.weight": tuple(value.shape) for name, value in _tensors(empty)}
+    empty = ModelSource(spec, Network(spec).get_parameter, torch.float32, {})
+    return {name: tuple(value.shape) for name, value in _tensors(empty)}
 
 
-def write(source: Weights, path: Path, quantize: str | None) -> str:
-    spec, plain = source.spec, _FLOATS[source.dtype]
+def write(source: ModelSource, path: Path, quantize: str | None) -> str:
+    spec = source.spec
+    plain = _FLOATS[source.dtype]
     main = QUANTIZED[quantize] if quantize else plain
     writer = gguf.GGUFWriter(path, architecture(spec))
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if main == Type.F32 else f"MOSTLY_{main.name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     describe(writer, spec)
-    add_tokenizer(writer, source.companions, spec.vocab_size)
+    add_tokenizer(writer, source)
     types = {}
     for name, shape in shapes(spec).items():
         types[name] = _tensor_type(name, shape, main, plain)
@@ -156,29 +131,47 @@ def _widened(value: Tensor) -> np.ndarray:
     return value.numpy().astype(np.float32, copy=False)
 
 
-def _tensors(source: Weights) -> Iterator[tuple[str, Tensor]]:
-    spec, read, mixer = source.spec, source.read, _attention(source.spec)
-    yield "token_embd", read("embedding")
-    yield "output_norm", read("stages.0.carry.norm.weight" if spec.carry.kind == "norm" else "norm.weight")
+def _tensors(source: ModelSource) -> Iterator[tuple[str, Tensor]]:
+    spec = source.spec
+    yield "token_embd.weight", source.read("embedding")
+    yield "output_norm.weight", source.read("stages.0.carry.norm.weight" if spec.ends_in_norm else "norm.weight")
     if not spec.tied_head:
-        yield "output", read("head.weight")
-    if isinstance(rope := spec.positions, axes.Rope) and isinstance(rope.scaling, axes.Llama3Scaling):
-        yield "rope_freqs", frequencies(rope.replace(scaling=None), mixer.head_dim) / frequencies(rope, mixer.head_dim)
-    experts = isinstance(spec.mlp, axes.Experts)
-    absent = ["mlp.router"] * (not experts) + ["mixer.q_norm", "mixer.k_norm"] * (mixer.qk_norm == "none")
-    ours, theirs = ("", "_exps") if experts else (".weight", "")
-    heads = (mixer.heads, mixer.kv_heads, mixer.kv_heads)
+        yield "output.weight", source.read("head.weight")
+    rope = _rope(spec)
+    if isinstance(rope.scaling, axes.Llama3Scaling | axes.PerPairScaling):
+        head_dim = _attention(spec).head_dim
+        divisors = frequencies(rope.replace(scaling=None), head_dim) / frequencies(rope, head_dim)
+        yield "rope_freqs.weight", divisors.clamp(max=1e30)  # for a pair that does not turn
+    names = parameter_shapes(spec)
     for index, block in enumerate(block_names(spec)):
-        q, k, v = read(f"{block}.mixer.qkv.weight").split([count * mixer.head_dim for count in heads])
+        for name in names:
+            if name.startswith(f"{block}."):
+                for theirs, value in _in_block(name.removeprefix(f"{block}."), source.read(name), _attention(spec)):
+                    yield f"blk.{index}.{theirs}", value
+
+
+def _in_block(name: str, value: Tensor, mixer: axes.Attention) -> Iterator[tuple[str, Tensor]]:
+    """One of a block's parameters, as llama.cpp's tensors."""
+    if name in _EXPERTS:
+        parts = _EXPERTS[name]
+        yield from zip(parts, value.chunk(len(parts), -2), strict=True)
+        return
+    module, _, suffix = name.rpartition(".")
+    if module == "mixer.qkv":
+        q, k, v = value.split([count * mixer.head_dim for count in (mixer.heads, mixer.kv_heads, mixer.kv_heads)])
         if mixer.qk_norm == "none":  # llama.cpp rotates adjacent channels for Llama's blocks, and halves for Qwen3's
             q, k = (x.unflatten(0, (-1, 2, mixer.head_dim // 2)).transpose(1, 2).flatten(0, 2) for x in (q, k))
-        gate, up = read(f"{block}.mlp.up{ours}").chunk(2, -2)
-        own = {"attn_q": q, "attn_k": k, "attn_v": v, f"ffn_gate{theirs}": gate, f"ffn_up{theirs}": up}
-        own[f"ffn_down{theirs}"] = read(f"{block}.mlp.down{ours}")
-        own |= {new: read(f"{block}.{old}.weight") for old, new in _RENAMED.items() if old not in absent}
-        yield from ((f"blk.{index}.{name}", value) for name, value in own.items())
+        values: Sequence[Tensor] = (q, k, v)
+    else:
+        values = value.chunk(len(_MODULES[module]))
+    yield from zip((f"{part}.{suffix}" for part in _MODULES[module]), values, strict=True)
 
 
 def _attention(spec: ModelSpec) -> axes.Attention:
     assert isinstance(spec.mixers[0], axes.Attention)
     return spec.mixers[0]
+
+
+def _rope(spec: ModelSpec) -> axes.Rope:
+    assert isinstance(spec.positions, axes.Rope)
+    return spec.positions

@@ -9,7 +9,8 @@ from typing import Any
 import gguf
 from gguf import TokenType
 
-from looplm.checkpoint.generation import GENERATION_CONFIG, default_options
+from looplm.checkpoint.generation import default_options
+from looplm.checkpoint.source import ModelSource
 from looplm.text.tags import MODEL_TAGS
 from looplm.text.tokenizer import Tokenizer
 from looplm.util.errors import LooplmError, LooplmWarning
@@ -25,13 +26,14 @@ _SPLITTERS = {
 _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, companions: dict[str, bytes], vocab_size: int) -> None:
-    tokenizer = Tokenizer.from_files(companions)
+def add_tokenizer(writer: gguf.GGUFWriter, source: ModelSource) -> None:
+    tokenizer = source.tokenizer
+    vocab_size = source.spec.vocab_size
     if not tokenizer:
         warnings.warn("this model has no tokenizer, so the file takes only token ids", LooplmWarning, stacklevel=4)
         writer.add_tokenizer_model("none")
         return
-    backend, named, templates = tokenizer.files
+    backend = tokenizer.files.backend
     description = json.loads(backend.to_str())
     spellings = {token: spelling for spelling, token in backend.get_vocab().items()}
     if max(spellings) >= vocab_size:
@@ -39,9 +41,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, companions: dict[str, bytes], vocab_s
     tokens = [spellings.get(token, f"[PAD{token}]") for token in range(vocab_size)]
     types = [TokenType.NORMAL if token in spellings else TokenType.UNUSED for token in range(vocab_size)]
     for token, added in backend.get_added_tokens_decoder().items():  # llama.cpp never prints a control token
-        types[token] = (
-            TokenType.CONTROL if added.special and added.content not in MODEL_TAGS else TokenType.USER_DEFINED
-        )
+        hidden = added.special and added.content not in MODEL_TAGS
+        types[token] = TokenType.CONTROL if hidden else TokenType.USER_DEFINED
 
     model = description["model"]
     if model["type"] != "BPE":
@@ -52,15 +53,16 @@ def add_tokenizer(writer: gguf.GGUFWriter, companions: dict[str, bytes], vocab_s
         _add_byte_level(writer, description)
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    ids = {name: found for name, spelling in named.items() if (found := backend.token_to_id(spelling)) is not None}
-    _add_settings(writer, tokenizer, ids, json.loads(companions.get(GENERATION_CONFIG, "{}")))
-    if templates:
-        writer.add_chat_template([{"name": name, "template": source} for name, source in templates.items()])
+    _add_special_tokens(writer, tokenizer, [token for token in source.stop_ids if token < vocab_size])
+    for name, value in default_options(source.generation_config, chat=True).items():
+        getattr(writer, f"add_sampling_{_SAMPLING.get(name, name)}")(value)
+    writer.add_chat_template([{"name": name, "template": text} for name, text in tokenizer.files.templates.items()])
 
 
 def _add_byte_level(writer: gguf.GGUFWriter, description: dict[str, Any]) -> None:
-    steps, model = list(_steps(description["pre_tokenizer"])), description["model"]
-    splits = tuple(split for step in steps if (split := _split(step)))
+    steps = list(_steps(description["pre_tokenizer"]))
+    model = description["model"]
+    splits = tuple(filter(None, map(_split, steps)))
     name = _SPLITTERS.get((splits, model["ignore_merges"]))
     # llama.cpp skips NFC, which changes only text with combining marks.
     normalized = any(step["type"] != "NFC" for step in _steps(description["normalizer"]))
@@ -108,14 +110,19 @@ def _steps(part: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         yield part
 
 
-def _add_settings(writer: gguf.GGUFWriter, tokenizer: Tokenizer, ids: dict[str, int], settings: dict[str, Any]) -> None:
-    """The tokens that begin and end a text, and the default sampling."""
-    prefix, stops = tokenizer.encode(""), list(dict.fromkeys([*tokenizer.eos_ids, *settings.get("eos_token_id", [])]))
+def _add_special_tokens(writer: gguf.GGUFWriter, tokenizer: Tokenizer, stops: list[int]) -> None:
+    """The tokens that begin and end a text."""
+    found = {name: tokenizer.files.backend.token_to_id(text) for name, text in tokenizer.files.named_tokens.items()}
+    ids = {name: token for name, token in found.items() if token is not None}
+    # The file has room for three. The tokenizer's own comes first, and then the one that ends a chat's turn.
+    stops = sorted(stops, key=lambda stop: (stop not in tokenizer.eos_ids, stop not in tokenizer.end_of_turn_ids, stop))
+    prefix = tokenizer.encode("")
     if len(prefix) > 1:
         raise LooplmError(f"this tokenizer puts {len(prefix)} tokens before a text, and llama.cpp at most one")
     writer.add_add_bos_token(bool(prefix))
     writer.add_add_eos_token(False)
-    if starts := prefix or ([ids["bos_token"]] if "bos_token" in ids else stops):
+    starts = prefix or ([ids["bos_token"]] if "bos_token" in ids else stops)
+    if starts:
         writer.add_bos_token_id(starts[0])
     enders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
     for add, token in zip(enders, stops, strict=False):
@@ -126,5 +133,3 @@ def _add_settings(writer: gguf.GGUFWriter, tokenizer: Tokenizer, ids: dict[str, 
     for name, add in (("unk_token", writer.add_unk_token_id), ("pad_token", writer.add_pad_token_id)):
         if name in ids:
             add(ids[name])
-    for name, value in default_options(settings).items():
-        getattr(writer, f"add_sampling_{_SAMPLING.get(name, name)}")(value)

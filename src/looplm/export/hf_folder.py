@@ -5,52 +5,68 @@ import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from looplm.checkpoint.families.common import Sources
 from looplm.checkpoint.generation import GENERATION_CONFIG
+from looplm.checkpoint.source import ModelSource
 from looplm.checkpoint.tensors import INDEX, WEIGHTS, write_tensors
 from looplm.checkpoint.translation import CONFIG
-from looplm.checkpoint.weights import Weights
 from looplm.export.hf_config import published
 from looplm.util.errors import LooplmError, LooplmWarning
 
 SHARD_BYTES = 2 << 30  # about the most that is in memory at once
 
 
-def write(source: Weights, folder: Path) -> str:
+def write(source: ModelSource, folder: Path) -> str:
     config, translation = published(source.spec)
     if "layer_loop_times" in config:
         risk = "stock transformers and vLLM ignore layer_loop_times, and would silently run each block once"
         warnings.warn(f"{risk}; use Loopie's forks of them, or --unroll", LooplmWarning, stacklevel=3)
-    shards, size = list[list[str]](), 0
-    for tensors in _shards(source, translation.sources):
+    _write_weights(source, translation.sources, folder)
+    for name, content in source.companions.items():
+        (folder / name).parent.mkdir(exist_ok=True)  # named chat templates have a folder
+        (folder / name).write_bytes(content)
+
+    stops = sorted(source.stop_ids)
+    settings = source.generation_config | {"eos_token_id": stops}
+    if not stops:  # transformers cannot generate with an empty list
+        del settings["eos_token_id"]
+    _write_json(folder / GENERATION_CONFIG, settings)
+    # Left out, these would take a family's defaults, which belong to another tokenizer.
+    config |= {key: settings.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    if len(stops) == 1:
+        config["eos_token_id"] = stops[0]
+    config["torch_dtype"] = str(source.dtype).removeprefix("torch.")
+    _write_json(folder / CONFIG, config)
+    return str(config["model_type"])
+
+
+def _write_weights(source: ModelSource, sources: Sources, folder: Path) -> None:
+    """A shard's name holds the number of shards, so each is written under its index and renamed at the end."""
+    shards: list[list[str]] = []
+    size = 0
+    for tensors in _shards(source, sources):
         write_tensors(tensors, folder / str(len(shards)))
         shards.append(list(tensors))
         size += sum(tensor.nbytes for tensor in tensors.values())
         tensors.clear()
-    count = len(shards)
-    files = [f"model-{index + 1:05}-of-{count:05}.safetensors" if count > 1 else WEIGHTS for index in range(count)]
-    for index, file in enumerate(files):
+    if len(shards) == 1:
+        (folder / "0").rename(folder / WEIGHTS)
+        return
+    places: dict[str, str] = {}
+    for index, names in enumerate(shards):
+        file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
         (folder / str(index)).rename(folder / file)
-    if count > 1:
-        places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
+        places |= dict.fromkeys(names, file)
+    _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
 
-    # transformers cannot generate with an empty list of stop tokens.
-    settings = json.loads(source.companions.get(GENERATION_CONFIG, "{}"))
-    settings = {key: value for key, value in settings.items() if value != []}
-    for name, content in (source.companions | {GENERATION_CONFIG: json.dumps(settings, indent=2).encode()}).items():
-        (folder / name).write_bytes(content)
-    # Left out, these would take a family's defaults, which belong to another tokenizer.
-    config |= {key: settings.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    if isinstance(stops := config["eos_token_id"], list) and len(stops) == 1:
-        config["eos_token_id"] = stops[0]
-    config["torch_dtype"] = str(source.dtype).removeprefix("torch.")
-    (folder / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-    return str(config["model_type"])
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", newline="\n")
 
 
 def narrowed(value: Tensor, dtype: torch.dtype, name: str) -> Tensor:
@@ -60,18 +76,18 @@ def narrowed(value: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     return result
 
 
-def _shards(source: Weights, sources: Sources) -> Iterator[dict[str, Tensor]]:
-    tensors, size = dict[str, Tensor](), 0
+def _shards(source: ModelSource, sources: Sources) -> Iterator[dict[str, Tensor]]:
+    tensors: dict[str, Tensor] = {}
+    size = 0
     for name, pieces in sources.items():
         value = narrowed(source.read(name), source.dtype, name)
         if tensors and size + value.nbytes > SHARD_BYTES:
             yield tensors
-            tensors, size = {}, 0
+            tensors = {}
+            size = 0
         shapes = [piece.shape or value.shape for piece in pieces]
         parts = value.flatten().split([math.prod(shape) for shape in shapes])
-        # Copies, since safetensors refuses tensors that share memory.
-        tensors |= {
-            piece.name: part.view(shape).clone() for piece, part, shape in zip(pieces, parts, shapes, strict=True)
-        }
+        for piece, part, shape in zip(pieces, parts, shapes, strict=True):
+            tensors[piece.name] = part.view(shape).clone()  # safetensors refuses tensors that share memory
         size += value.nbytes
     yield tensors

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -130,8 +131,9 @@ def open_backend(
     device: str | torch.device | Backend, threads: int, quantized: bool, numbers: int = 0, bits: int = 32
 ) -> Backend:
     """For the engine, with `numbers` weights of `bits` each."""
-    if not isinstance(device, str | torch.device) and hasattr(device, "recorder"):
-        return device
+    if hasattr(device, "recorder"):
+        return cast(Backend, device)
+    device = str(device)
     chosen = named_device(device)
     if chosen.type == "cuda":
         chosen = _card_for_engine(device, chosen, numbers, bits)

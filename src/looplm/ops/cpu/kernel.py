@@ -44,13 +44,19 @@ BUILD = repr((hashlib.sha256(_SOURCES).hexdigest(), MACHINE, numba.__version__, 
 
 
 @functools.cache
-def _announce() -> None:
-    logging.getLogger("looplm").warning("Compiling kernels for this processor; later runs reuse them.")
+def _announce(has_cache: bool) -> None:
+    later = "later runs reuse them" if has_cache else "to cache them, set NUMBA_CACHE_DIR to a writable folder"
+    logging.getLogger("looplm").warning("Compiling kernels for this processor; %s.", later)
 
 
 class _Announcer(event.Listener):
+    """Numba calls it only when a kernel is not in the cache."""
+
+    def __init__(self, has_cache: bool) -> None:
+        self._has_cache = has_cache
+
     def on_start(self, _: event.Event) -> None:
-        _announce()
+        _announce(self._has_cache)
 
     def on_end(self, _: event.Event) -> None:
         pass
@@ -64,9 +70,11 @@ def compiled(function: Callable[..., Any], *constants: int | str) -> Any:
     digest = hashlib.sha256(repr((BUILD, function.__module__, constants)).encode()).hexdigest()[:12]
     kernel.__qualname__ = f"{function.__name__}_{digest}"
     annotations = get_annotations(kernel, format=Format.STRING)
-    parameters = [_C_TYPES[kind] for name, kind in annotations.items() if name != "return"]
-    c_function = CFunc(kernel, (parameters, types.void), locals={}, options=_OPTIONS)  # as `numba.cfunc` makes it
-    c_function._cache = cache_for(kernel)
-    with event.install_listener("numba:run_pass", _Announcer()):
+    parameters = tuple(_C_TYPES[kind] for name, kind in annotations.items() if name != "return")
+    c_function: Any = CFunc(kernel, (parameters, types.void), locals={}, options=_OPTIONS)  # as `numba.cfunc` makes it
+    cache = cache_for(kernel)
+    if cache:
+        c_function._cache = cache
+    with event.install_listener("numba:run_pass", _Announcer(cache is not None)):
         c_function.compile()
     return c_function

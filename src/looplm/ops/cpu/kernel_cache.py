@@ -12,11 +12,11 @@ from numba.core import caching
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def cache_for(function: Callable[..., Any]) -> Any:
+def cache_for(function: Callable[..., Any]) -> _Cache | None:
     try:
         return _Cache(function)
     except RuntimeError:  # none of Numba's folders can be written to
-        return caching.NullCache()
+        return None
 
 
 class _Cache(caching.FunctionCache):
