@@ -142,3 +142,10 @@ def test_samples_follow_the_softmax():
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_logits_that_are_not_finite_give_no_token(value):
     assert sample(torch.tensor([0.0, value, 1.0]), (0, 0, 1, 0), [0])[0][0, 0] == -1
+
+
+def test_an_activation_can_be_negated_but_not_branched_on():
+    x = torch.tensor([[1.5, -2.0]])
+    assert run(lambda ops, x: -x, x).equal(-x)
+    with pytest.raises(TypeError, match="no truth value"):
+        run(lambda ops, x: x if x >= 0 else -x, x)

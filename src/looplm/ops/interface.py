@@ -1,8 +1,8 @@
 """What a model may do to its activations.
 
 Activations are [..., width], one row for each leading index. Besides these operations a model may slice the last
-dimension, and use + - * / and >= between activations, parameters and numbers, where a width of 1 broadcasts. Whatever
-is written this way runs eagerly on `reference` and can be recorded by `cpu.recorder.Recorder`.
+dimension, and use + - * / and >= between activations, parameters and numbers, where a width of 1 broadcasts. It may
+not branch on an activation. Whatever is written this way runs eagerly on `reference`, and any backend can record it.
 """
 
 from typing import Literal, Protocol

@@ -31,6 +31,12 @@ class Symbol:
     def to(self, _dtype: torch.dtype) -> Self:
         return self
 
+    def __bool__(self) -> bool:
+        raise TypeError("an activation has no truth value while it is recorded")
+
+    def __neg__(self) -> Any:
+        return self._combine(MULTIPLY, False, -1.0)
+
     def _combine(self, operator: int, reflected: bool, other: Any) -> Any:
         if reflected:
             return self.recorder.binary(operator, other, self)
