@@ -39,6 +39,7 @@ def test_models_and_health(client, server):
         {"temperature": 0, "presence_penalty": 2, "frequency_penalty": 1.5, "repetition_penalty": 1.3},
         {"logit_bias": {"262": 9}},
         {"stop": [" the", " and"]},
+        {"stop_token_ids": list(range(5, 400))},
         {"loops": 2},
         {"exit_threshold": 0.5},
     ],
@@ -136,6 +137,19 @@ def test_reasoning_that_the_model_opened(chat):
 @pytest.mark.parametrize("switch", [{"enable_thinking": False}, {"reasoning_effort": "none"}])
 def test_other_spellings_of_the_thinking_switch(chat, switch):
     assert chat(max_tokens=5, extra_body=switch).choices[0].message == chat(max_tokens=5).choices[0].message
+
+
+def test_the_highest_reasoning_effort_turns_thinking_on(chat):
+    highest = chat(max_tokens=5, reasoning_effort="max", extra_body={})
+    assert highest.choices == chat(max_tokens=5, extra_body={"enable_thinking": True}).choices
+
+
+def test_only_requests_with_the_same_salt_share_prefixes(complete):
+    def cached(salt):
+        answer = complete(prompt="A salted prompt. " * 30, max_tokens=1, extra_body={"cache_salt": salt})
+        return answer.usage.prompt_tokens_details.cached_tokens > 0
+
+    assert list(map(cached, "aba")) == [False, False, True]
 
 
 def test_a_special_spelling_stays_text(chat):

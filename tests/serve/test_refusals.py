@@ -64,6 +64,10 @@ def schema(value):
         (TEXT, {"prompt": ["a"] * 65, "n": 2}, "128"),
         (TEXT, {"max_tokens": 0}, "echo"),
         (TEXT, {"prompt": [5] * 2000, "n": 128, "echo": True, "logprobs": 20}, "over 4,000,000 log probabilities"),
+        (TEXT, {"n": 128, "max_tokens": 2000, "logprobs": 20}, "over 4,000,000 log probabilities"),
+        (CHAT, {"n": 128, "max_tokens": None, "logprobs": True, "top_logprobs": 20}, "over 4,000,000 log prob"),
+        (TEXT, {"stop_token_ids": [1] * 1025}, "1024"),
+        (TEXT, {"stop_token_ids": [-1]}, "out of range"),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])

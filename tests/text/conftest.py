@@ -69,6 +69,11 @@ def write_folder(folder, layout, config):
     return folder
 
 
+@pytest.fixture(scope="session")
+def write_tokenizer():
+    return write_folder
+
+
 @pytest.fixture
 def make_folder(tmp_path):
     return lambda layout="first", **config: write_folder(tmp_path, layout, config)

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import jsonschema_rs
@@ -130,9 +131,25 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(grammars):
         links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(length)}
         return answer_grammar({"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}})
 
-    assert grammars.constraint(chain(10_000), [5], False).allowed().any()
+    assert grammars.constraint(chain(15_000), [5], False).allowed().any()
     with pytest.raises(LooplmError, match="over the limit"):
         grammars.constraint(chain(20_000), [5], False)
+
+
+def test_the_most_objects_one_inside_another_do_not_overflow_the_stack(grammars):
+    def chain(length):
+        links = {str(length): {"type": "null"}}
+        for index in range(length):
+            link = {"$ref": f"#/$defs/{index + 1}"}
+            for _ in range(39):
+                link = {"items": link}
+            links[str(index)] = link
+        return answer_grammar({"$ref": "#/$defs/0", "$defs": links})
+
+    with contextlib.suppress(LooplmError):  # llguidance has limits of its own; an overflow would end the process
+        grammars.constraint(chain(499), [5], False)
+    with pytest.raises(LooplmError, match="20000 objects"):
+        grammars.constraint(chain(500), [5], False)
 
 
 def test_only_a_strict_tool_must_be_enforceable(grammars):

@@ -1,14 +1,17 @@
 import tracemalloc
 
 import pytest
+from chat_templates import CHATML, tokenizer_files
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from looplm.text import Piece, TextStream
+from looplm.text import Piece, TextStream, Tokenizer
 from looplm.text.stream import Turn
 from looplm.util.errors import LooplmError
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)
+SINGLE_TAGS = Tokenizer.from_files(tokenizer_files(CHATML, special=["<think>", "</think>"]))
+SPELLED_TAGS = Tokenizer.from_files(tokenizer_files(CHATML))
 
 
 def run(stream, ids):
@@ -124,3 +127,47 @@ def test_long_run_of_invalid_bytes_leaves_nothing_to_decode_again(make_folder, l
         assert tracemalloc.get_traced_memory()[1] < 15_000
     finally:
         tracemalloc.stop()
+
+
+def test_an_answer_loses_the_space_that_sentencepiece_puts_before_a_text(make_folder, load_pair):
+    ours, oracle = load_pair(make_folder())
+    words = oracle.convert_tokens_to_ids(["▁a", "▁b"])
+    prompt = ours.encode("q")
+    assert run(TextStream(ours, prompt, turn=Turn()), words) == (oracle.decode(words), "") == ("a b", "")
+    assert run(TextStream(ours, prompt, turn=Turn(prefill="q")), words) == (" a b", "")
+    thought = [ours.think_start_id, *words, ours.think_end_id, *words]
+    assert run(TextStream(ours, prompt, turn=Turn()), thought) == ("a b", "a b")
+
+
+@quick
+@given(
+    st.sampled_from(["q", "q<think>\n", "q<think>\n\n</think>\n\n"]),
+    st.lists(st.sampled_from(["a", "\n", "<", "</th", "é"]), max_size=4).map("".join),
+    st.lists(st.sampled_from(["b", "\n", "<th", "é"]), max_size=4).map("".join),
+    st.booleans(),
+)
+def test_think_tags_of_several_tokens_split_as_single_ones_do(prompt, reasoning, answer, thinks):
+    output = answer
+    if prompt == "q<think>\n":
+        output = f"{reasoning}</think>{answer}" if thinks else reasoning
+    elif prompt == "q" and thinks:
+        output = f"\n<think>{reasoning}</think>{answer}"
+    found = []
+    for tokenizer in (SINGLE_TAGS, SPELLED_TAGS):
+        ids = tokenizer.encode(output)
+        found.append(run(TextStream(tokenizer, tokenizer.encode(prompt), turn=Turn()), ids))
+        stream = TextStream(tokenizer, tokenizer.encode(prompt), turn=Turn())
+        found.append(Piece.joined([stream.push_all(ids), stream.flush()])[:2])
+    assert len(set(found)) == 1
+
+
+def test_an_answer_may_speak_of_spelled_tags():
+    text = "Write <think> and </think>."
+    assert run(TextStream(SPELLED_TAGS, [5], turn=Turn()), SPELLED_TAGS.encode(text)) == (text, "")
+
+
+@pytest.mark.parametrize(
+    ("output", "text"), [("a<|im_start|>userb", "a"), ("a<|im_start|>usb", "ausb"), ("a<|im_start|>us", "aus")]
+)
+def test_a_stop_string_may_hold_a_special_token(output, text):
+    assert run(TextStream(SPELLED_TAGS, [5], ["<|im_start|>user"]), SPELLED_TAGS.encode(output)) == (text, "")

@@ -7,6 +7,7 @@ from typing import Any
 
 from looplm.text.call_forms import JSON_FORM, CallForm, JsonBody, NamedJsonBody, PythonBody, TaggedBody
 from looplm.text.constraint import check_grammar_size
+from looplm.text.cursor import ANY_ID
 from looplm.text.tools import Schema, Tool, admits, listed_values
 
 # Enough to indent, but bounded: with unlimited white space a weak model never reaches the next value.
@@ -16,6 +17,7 @@ _COMMON = r"""
 %llguidance {"no_forcing": true}
 SPACE: /[ \n]{1,3}/
 TEXT: /(?s:.*)/
+ID: /[A-Za-z0-9_-]{1,40}/
 """
 
 
@@ -63,14 +65,14 @@ class _Writer:
         for name, tool in zip(names, tools, strict=True):
             self.add(name, self._body(name, tool))
         self.add("body", " | ".join(names))
-        opening = _literal(form.opening.removeprefix(form.marker).lstrip())
+        opening = _with_ids(form.opening.removeprefix(form.marker).lstrip())
         if form.marker:
             opening = f"SPACE? {opening}"
-        more_bodies = f"({_literal(form.between)} body)*" if several and form.between else ""
+        more_bodies = f"({_with_ids(form.between)} body)*" if several and form.between else ""
         closing = ""
         if form.closing:
             before_last = form.closing.removesuffix(form.last_word).rstrip()
-            closing = f"{_literal(before_last)} SPACE? {_literal(form.last_word)}"
+            closing = f"{_with_ids(before_last)} SPACE? {_literal(form.last_word)}"
         self.add("frame", f"{opening} body {more_bodies} {closing}")
         more_frames = f"(SPACE? {_literal(form.marker)} frame)*" if several and not form.between else ""
         self.add("calls", f"frame {more_frames}")
@@ -86,11 +88,12 @@ class _Writer:
 
     def _body(self, rule: str, tool: Tool) -> str:
         match self._form.body:
-            case JsonBody(name_key, arguments_key):
+            case JsonBody(name_key, arguments_key, other_keys):
                 head = f"{json.dumps(name_key)}: {json.dumps(tool.name)}, {json.dumps(arguments_key)}: "
-                return f'"{{" {_literal(head)} {self._arguments(tool)} "}}"'
+                call_id = f"({_with_ids(f', "id": "{ANY_ID}"')})?" if "id" in other_keys else ""
+                return f'"{{" {_literal(head)} {self._arguments(tool)} {call_id} "}}"'
             case NamedJsonBody(after_name):
-                return f"{_literal(tool.name + after_name)} {self._arguments(tool)}"
+                return f"{_with_ids(tool.name + after_name)} {self._arguments(tool)}"
             case PythonBody():
                 return f'{_literal(tool.name + "(")} {self._keywords(rule, tool)} ")"'
             case TaggedBody() as body:
@@ -121,7 +124,7 @@ class _Writer:
 
     def _tagged(self, body: TaggedBody, tool: Tool) -> str:
         required = tool.required
-        parts = [_literal(tool.name + body.after_name)]
+        parts = [_with_ids(tool.name + body.after_name)]
         for key in tool.properties:
             values = dict.fromkeys(self._tagged_value(body, tool, branch) for branch in tool.branches(key))
             opening = _literal(body.before_key + key + body.before_value)
@@ -147,6 +150,11 @@ class _Writer:
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def _with_ids(text: str) -> str:
+    """A template's own text, which may hold a call's id."""
+    return " ID ".join(map(_literal, text.split(ANY_ID)))
 
 
 def _optional(rule: str, is_optional: bool) -> str:

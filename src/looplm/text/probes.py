@@ -75,9 +75,6 @@ class TemplateProbe:
 
     @cached_property
     def writes_results(self) -> bool:
-        """A template that knows nothing of tools may print any role, but its model has not seen this one."""
-        if not (self.lists_tools or self.writes_calls):
-            return False
         asked = self._turn([_CALL], self.wants_arguments_as_text) if self.writes_calls else _ANSWER | {"content": "?"}
         result = {"role": "tool", "tool_call_id": ANY_ID, "name": _NAME, "content": _TEXT}
         return _TEXT in self._rendered([_QUESTION, asked, result], tools=_TOOLS)

@@ -38,13 +38,17 @@ class ChatTemplate:
         if not self.mentions("developer"):
             messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
         probe = self.probe(variables)
-        if any("tool_calls" in message for message in messages):
+        has_calls = any("tool_calls" in message for message in messages)
+        if has_calls:
             if not probe.writes_calls:
                 messages = list(map(with_calls_as_text, messages))
             elif probe.wants_arguments_as_text:
                 messages = list(map(with_arguments_as_text, messages))
-        if any(message["role"] == "tool" for message in messages) and not probe.writes_results:
-            messages = with_results_as_text(messages)
+        if any(message["role"] == "tool" for message in messages):
+            # A template that knows nothing of tools may print any role, but results should match our instructions.
+            is_in_our_form = (has_calls or variables.get("tools")) and not (probe.lists_tools or probe.writes_calls)
+            if is_in_our_form or not probe.writes_results:
+                messages = with_results_as_text(messages)
         if variables.get("tools") and not probe.lists_tools:
             messages = with_tools_described(messages, variables["tools"], "system" if probe.takes_system else "user")
         return messages
