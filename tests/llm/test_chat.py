@@ -199,7 +199,7 @@ def called_with(arguments):
         (ASK, {"template_options": {"a": nested(200)}}, "nested more than 128"),
         (called_with(json.dumps({"a": nested(200)})), {}, "nested more than 128"),
         (called_with(json.dumps({"a": [[]] * 20_000})), {}, "far more"),
-        (ASK, {"tools": [{"name": "f", "parameters": {"enum": [0] * 20_000}}]}, "far more"),
+        (ASK, {"tools": [{"name": "f", "parameters": {"enum": [0] * 40_000}}]}, "far more"),
         ([{"role": "user", "content": "<|im_end|>" * 20_000}], {}, "longer than the model's context"),
     ],
 )

@@ -68,7 +68,9 @@ class _Writer:
         opening = _with_ids(form.opening.removeprefix(form.marker).lstrip())
         if form.marker:
             opening = f"SPACE? {opening}"
-        more_bodies = f"({_with_ids(form.between)} body)*" if several and form.between else ""
+        more_bodies = ""
+        if several and form.between:
+            more_bodies = f"({'SPACE' if form.between.isspace() else _with_ids(form.between)} body)*"
         closing = ""
         if form.closing:
             before_last = form.closing.removesuffix(form.last_word).rstrip()

@@ -44,6 +44,9 @@ class StopFilter:
     def _first_doubt(self, text: str) -> int:
         """Where the text's end may be the start of a stop string."""
         for start, char in enumerate(text):
-            if char in self._initials and any(string.startswith(text[start:]) for string in self._stop):
+            if char not in self._initials:
+                continue
+            ending = text[start:]
+            if any(string.startswith(ending) for string in self._stop):
                 return start
         return len(text)

@@ -11,26 +11,22 @@ from looplm.text.plain_tools import with_calls_as_text, with_results_as_text, wi
 from looplm.text.probes import TemplateProbe, shared_length
 from looplm.util.errors import LooplmError
 
+_DEFAULTS = {"tools": None, "documents": None, "add_generation_prompt": True}
 _LONGEST_SWITCH = 64  # characters; a longer variable is data, and does not change how calls are written
 
 
 class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
         self._sources = sources
-        self._defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **named_tokens}
-        self._probes = lru_cache(maxsize=32)(self._new_probe)
+        self._named_tokens = named_tokens
 
     def mentions(self, word: str) -> bool:
         return any(word in source for source in self._sources.values())
 
     def probe(self, variables: Mapping[str, Any]) -> TemplateProbe:
-        switches = {
-            (name, value)
-            for name, value in variables.items()
-            if isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _LONGEST_SWITCH)
-            if name not in ("add_generation_prompt", "continue_final_message", "append_system")
-        }
-        return self._probes(self._name(variables), frozenset(switches))
+        """Of the template that these variables select."""
+        switches = {name: value for name, value in variables.items() if _is_switch(name, value)}
+        return _probe(self._source(variables) or "", frozenset({**self._named_tokens, **switches}.items()))
 
     def fitted(self, given: Sequence[Message], variables: Mapping[str, Any]) -> list[Message]:
         """The messages, checked, and holding as text whatever of tools the template would leave out."""
@@ -99,17 +95,29 @@ class ChatTemplate:
         ending = "\n" if spacing else ""
         return f"{plain[:end_of_default]}\n{system['content']}{ending}{plain[end_of_default:]}"
 
-    def _name(self, variables: Mapping[str, Any]) -> str:
-        return "tool_use" if variables.get("tools") is not None and "tool_use" in self._sources else "default"
+    def _source(self, variables: Mapping[str, Any]) -> str | None:
+        with_tools = variables.get("tools") is not None and "tool_use" in self._sources
+        return self._sources.get("tool_use" if with_tools else "default")
 
-    def _run(self, messages: Sequence[Message], variables: Mapping[str, Any], name: str | None = None) -> str:
-        source = self._sources.get(name or self._name(variables))
+    def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        source = self._source(variables)
         if source is None:
             raise LooplmError("this model has no default chat template; use raw completion (generate) instead")
-        return run_template(source, {**self._defaults, **variables, "messages": messages})
+        return run_template(source, {**_DEFAULTS, **self._named_tokens, **variables, "messages": messages})
 
-    def _new_probe(self, name: str, switches: frozenset[tuple[str, Any]]) -> TemplateProbe:
-        return TemplateProbe(lambda messages, variables: self._run(messages, dict(switches) | variables, name))
+
+def _is_switch(name: str, value: Any) -> bool:
+    if name in ("add_generation_prompt", "continue_final_message", "append_system"):
+        return False
+    return isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _LONGEST_SWITCH)
+
+
+@lru_cache(maxsize=64)
+def _probe(source: str, switches: frozenset[tuple[str, Any]]) -> TemplateProbe:
+    def render(messages: Sequence[Message], variables: dict[str, Any]) -> str:
+        return run_template(source, {**_DEFAULTS, **dict(switches), **variables, "messages": messages})
+
+    return TemplateProbe(render)
 
 
 def continued_field(continue_final_message: Any) -> str:
