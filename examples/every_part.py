@@ -99,6 +99,7 @@ class Confidence(parts.Halting):
     kind: Literal["confidence"] = "confidence"
 
     usual_threshold = 1.0  # never, unless a request gives `exit_threshold`
+    predicts_at_every_loop = True  # so no token leaves in training
     objective = "calibrated"
 
     def build(self, spec):
