@@ -8,8 +8,14 @@ import sys
 import warnings
 from pathlib import Path
 
+lazy import torch
+
 from looplm.cli.output import note
 from looplm.util.errors import LooplmError
+lazy from evidence import report
+lazy from evidence.study import Row, Study
+lazy from looplm.util.atomic import replacing, require_unused
+lazy from looplm.util.tables import print_all
 
 RECIPES = Path(__file__).parent / "recipes"
 NAMES = sorted(path.stem for path in RECIPES.glob("*.toml"))
@@ -17,28 +23,26 @@ FORMAT_VERSION = 1
 
 
 def run(name: str, out: Path, data: list[str], seeds: int | None, scale: float, recipe: Path, as_json: bool) -> None:
-    import torch
-
-    from evidence import report
-    from evidence.study import Row, Study
-    from looplm.util.creating import require_unused
-    from looplm.util.files import replacing
-    from looplm.util.tables import print_all
-
-    claim, study = importlib.import_module(f"evidence.claims.{name.replace('-', '_')}"), Study(recipe, out, data, scale)
-    if not (mark := out / f".{name}").exists():
+    claim = importlib.import_module(f"evidence.claims.{name.replace('-', '_')}")
+    study = Study(recipe, out, data, scale)
+    mark = out / f".{name}"  # says that the folder is this claim's
+    if not mark.exists():
         require_unused(out, folder=True)
         out.mkdir(parents=True, exist_ok=True)
         mark.touch()
     torch.set_num_threads(1)  # a second would hardly help at these widths, and its spinning would count as work
-    facts = {"format_version": FORMAT_VERSION, "name": name, "scale": scale, "torch": torch.__version__}
-    rows = list[Row]()
+    rows: list[Row] = []
+    results = {"format_version": FORMAT_VERSION, "name": name, "scale": scale, "torch": torch.__version__, "rows": rows}
     for seed in range(seeds or study.settings["seeds"]):
-        rows += claim.rows(study, seed)
+        rows.extend(claim.rows(study, seed))
+        one_row_a_line = json.dumps(results).replace("{", "\n{").lstrip() + "\n"
         with replacing(out / f"{name}.json") as file:
-            file.write_text(json.dumps(facts | {"rows": rows}).replace("{", "\n{").lstrip() + "\n")
+            file.write_text(one_row_a_line, "utf-8")
         report.plot(claim.PANELS, rows, out / f"{name}.png")
-    print(json.dumps(facts | {"rows": rows})) if as_json else print_all(report.tables(claim.PANELS, rows))
+    if as_json:
+        print(json.dumps(results))
+    else:
+        print_all(report.tables(claim.PANELS, rows))
     note(f"wrote {out / name}.json and .png")
 
 
@@ -54,7 +58,8 @@ def main(arguments: list[str] | None = None) -> None:
     given = parser.parse_args(arguments)
     if not 0 < given.scale < math.inf or (given.seeds is not None and given.seeds < 1):
         parser.error("--scale and --seeds must be above 0")
-    out, recipe = given.out or Path("runs", given.name), given.recipe or RECIPES / f"{given.name}.toml"
+    out = given.out or Path("runs", given.name)
+    recipe = given.recipe or RECIPES / f"{given.name}.toml"
     try:
         run(given.name, out, given.data, given.seeds, given.scale, recipe, given.json)
     except (LooplmError, OSError) as error:

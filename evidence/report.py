@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from rich.console import Group
 
 from evidence.study import Row
-from looplm.util.files import replacing
+from looplm.util.atomic import replacing
 from looplm.util.tables import table
 
 _LABELS = {"training_seconds": "CPU seconds of training", "microseconds": "CPU microseconds a token"}
@@ -38,9 +38,13 @@ def _label(key: str) -> str:
     return _LABELS.get(key, key.replace("_", " "))
 
 
-def _spread(point: list[Row], key: str) -> tuple[float, float, float]:
+def _mean(point: list[Row], key: str) -> float:
+    return fmean(row[key] for row in point)
+
+
+def _extremes(point: list[Row], key: str) -> tuple[float, float]:
     values = [row[key] for row in point]
-    return fmean(values), min(values), max(values)
+    return min(values), max(values)
 
 
 def tables(panels: Sequence[Panel], rows: Sequence[Row]) -> list[Group]:
@@ -48,7 +52,7 @@ def tables(panels: Sequence[Panel], rows: Sequence[Row]) -> list[Group]:
     for panel in panels:
         keys = [key for key in (panel.x, panel.y) if key]
         cells = [
-            [name, *(f"{_spread(point, key)[0]:.4g}" for key in keys), _range(point, panel.y), str(len(point))]
+            [name, *(f"{_mean(point, key):.4g}" for key in keys), _range(point, panel.y), str(len(point))]
             for name, points in panel.lines(rows).items()
             for point in points
         ]
@@ -57,7 +61,8 @@ def tables(panels: Sequence[Panel], rows: Sequence[Row]) -> list[Group]:
 
 
 def _range(point: list[Row], key: str) -> str:
-    return "{1:.4g} to {2:.4g}".format(*_spread(point, key)) if len(point) > 1 else ""
+    low, high = _extremes(point, key)
+    return f"{low:.4g} to {high:.4g}" if len(point) > 1 else ""
 
 
 def plot(panels: Sequence[Panel], rows: Sequence[Row], path: Path) -> None:
@@ -65,7 +70,8 @@ def plot(panels: Sequence[Panel], rows: Sequence[Row], path: Path) -> None:
     down = len(panels) // across
     figure = Figure((1.5 + 4.2 * across, 3.6 * down), layout="constrained")
     for axes, panel in zip(figure.subplots(down, across, squeeze=False).flat, panels, strict=True):
-        (_curves if panel.x else _dots)(axes, panel, panel.lines(rows))
+        draw = _curves if panel.x else _dots
+        draw(axes, panel, panel.lines(rows))
         axes.set_title(panel.title, fontsize=10)
         axes.grid(alpha=0.3)
     with replacing(path) as partial:
@@ -76,8 +82,9 @@ def _curves(axes: Axes, panel: Panel, lines: dict[str, list[list[Row]]]) -> None
     assert panel.x
     places = set[float]()
     for name, points in lines.items():
-        x = [_spread(point, panel.x)[0] for point in points]
-        means, lows, highs = zip(*(_spread(point, panel.y) for point in points), strict=True)
+        x = [_mean(point, panel.x) for point in points]
+        means = [_mean(point, panel.y) for point in points]
+        lows, highs = zip(*(_extremes(point, panel.y) for point in points), strict=True)
         (line,) = axes.plot(x, means, "o-", markersize=4, label=name)
         axes.vlines(x, lows, highs, line.get_color())
         places.update(x)
@@ -91,5 +98,5 @@ def _curves(axes: Axes, panel: Panel, lines: dict[str, list[list[Row]]]) -> None
 def _dots(axes: Axes, panel: Panel, lines: dict[str, list[list[Row]]]) -> None:
     for name, (point,) in lines.items():
         axes.plot([row[panel.y] for row in point], [name] * len(point), "o", color="C0", alpha=0.35)
-        axes.plot(_spread(point, panel.y)[0], name, "|", color="C0", markersize=16, markeredgewidth=2)
+        axes.plot(_mean(point, panel.y), name, "|", color="C0", markersize=16, markeredgewidth=2)
     axes.set(xlabel=f"{_label(panel.y)} (a dot for each seed)", ylim=(len(lines) - 0.5, -0.5))

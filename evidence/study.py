@@ -3,7 +3,6 @@
 import json
 import re
 import time
-import tomllib
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -17,13 +16,14 @@ from looplm.evaluate import Accuracy, Loss, grid, sweep
 from looplm.plan import parameters
 from looplm.plan.text import design_file
 from looplm.spec import ModelSpec, design
+from looplm.spec.recipe_file import read_toml
 from looplm.train import train
-from looplm.util.creating import creating
+from looplm.util.atomic import creating, replacing
 from looplm.util.errors import LooplmError
-from looplm.util.files import read_json, read_text, reading, replacing
+from looplm.util.files import read_json
 
-Row = dict[str, Any]
-Table = dict[str, Any]  # a design's fields, and the trainer's settings under "train"
+type Row = dict[str, Any]
+type Table = dict[str, Any]  # a design's fields, and the trainer's settings under "train"
 
 _REPORTED = ("loops", "exit_threshold", "mean_depth", "loss", "bits_per_byte", "accuracy", "problems")
 
@@ -33,14 +33,15 @@ class Study:
 
     def __init__(self, recipe: Path, out: Path, data: list[str], scale: float = 1) -> None:
         """`scale` multiplies the length of every run."""
-        text = read_text(recipe)
-        with reading(recipe):
-            self.base = tomllib.loads(text)
-        if missing := [table for table in ("train", "study", "variants") if table not in self.base]:
-            raise LooplmError(f"{recipe} has no [{missing[0]}] table")
+        self.base = read_toml(recipe)
+        for table in ("train", "study", "variants"):
+            if table not in self.base:
+                raise LooplmError(f"{recipe} has no [{table}] table")
         self.settings: dict[str, Any] = self.base.pop("study")
         self.variants: dict[str, Table] = self.base.pop("variants")
-        self.out, self.scale, self._data = out, scale, data
+        self.out = out
+        self.scale = scale
+        self._data = data
 
     @cached_property
     def books(self) -> tuple[list[str], str]:
@@ -56,7 +57,8 @@ class Study:
     def tokenizer(self) -> str:
         """A MODEL that holds the one tokenizer which all variants share."""
         words = self.base["vocab_size"]
-        if not (folder := self.out / f"tokenizer-{words}").exists():
+        folder = self.out / f"tokenizer-{words}"
+        if not folder.exists():
             model = build("vanilla", size=1, vocab_size=words)
             model.companions = train_tokenizer(self.books[0], words)
             with creating(folder, folder=True) as partial:
@@ -73,6 +75,11 @@ class Study:
         settings["steps"] = max(1, round(settings["steps"] * self.scale))
         return settings if "data" in settings else settings | {"data": self.books[0], "tokenizer": self.tokenizer}
 
+    def task(self, changes: Table) -> str | None:
+        """The generated task that a panel's `changes` train on, or None for the books."""
+        task: str | None = changes.get("train", {}).get("data")
+        return task
+
     def folder(self, name: str, seed: int) -> Path:
         return self.out / re.sub(r"\W+", "-", name.lower()).strip("-") / f"seed-{seed}"
 
@@ -80,22 +87,27 @@ class Study:
         self, name: str, seed: int, measure: Callable[[str], list[Row]], *changes: Table, start: Path | None = None
     ) -> list[Row]:
         """Train, and give what `measure` finds in the result."""
-        facts, folder = self.train(name, seed, *changes, start=start), self.folder(name, seed)
+        facts = self.train(name, seed, *changes, start=start)
+        folder = self.folder(name, seed)
         found = self.once(folder.with_suffix(".measured.json"), [facts, self.settings], lambda: measure(str(folder)))
         return [facts | row for row in found]
 
     def train(self, name: str, seed: int, *changes: Table, start: Path | None = None) -> Row:
         """The changed design, or else the model `start` with the changed settings."""
-        folder, settings, spec = self.folder(name, seed), {"seed": seed} | self.training(*changes), self.spec(*changes)
+        folder = self.folder(name, seed)
+        settings = {"seed": seed} | self.training(*changes)
+        spec = self.spec(*changes)
         recipe = design_file(spec, settings)
 
         def trained() -> Row:
             note(f"{name}, seed {seed}")
-            (file := self.out / "design.toml").write_text(design_file(spec, {}), "utf-8")
+            file = self.out / "design.toml"
+            file.write_text(design_file(spec, {}), "utf-8")
+            options = settings | {"tokenizer": None} if start else settings  # a MODEL has its own
             began = time.process_time()
-            summary = train(start or file, folder, sample=False, **settings | ({"tokenizer": None} if start else {}))
+            summary = train(start or file, folder, sample=False, **options)
             assert summary
-            seconds = time.process_time() - began  # of this sitting, with any compiling
+            seconds = time.process_time() - began  # of this session, with any compiling
             return {"steps": summary.steps, "training_tokens": summary.tokens, "training_seconds": seconds}
 
         facts = {"variant": name, "seed": seed, "parameters": parameters(spec).total}
@@ -103,12 +115,13 @@ class Study:
 
     def once(self, file: Path, inputs: Any, compute: Callable[[], Any]) -> Any:
         """What `compute` gives, kept in `file` for as long as `inputs` stay the same."""
-        if file.exists() and (kept := read_json(file)).get("inputs") == inputs:
+        kept = read_json(file) if file.exists() else {}
+        if kept.get("inputs") == inputs:
             return kept["result"]
         file.parent.mkdir(parents=True, exist_ok=True)
         result = compute()
         with replacing(file) as partial:
-            partial.write_text(json.dumps({"inputs": inputs, "result": result}))
+            partial.write_text(json.dumps({"inputs": inputs, "result": result}), "utf-8")
         return result
 
     def loss(self, model: str, task: str | None = None, **choices: Any) -> list[Row]:

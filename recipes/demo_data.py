@@ -13,12 +13,13 @@ import sys
 from pathlib import Path
 
 books, problems = map(Path, sys.argv[1:])
-(prose := Path("demo-data/prose")).mkdir(parents=True)
+prose = Path("demo-data/prose")
+prose.mkdir(parents=True)
 for book in books.glob("*.txt"):
     if "alice" not in book.name.lower():
         shutil.copyfile(book, prose / book.name)
 
-with problems.open(encoding="utf-8") as lines, Path("demo-data/chats.jsonl").open("w") as chats:
+with problems.open(encoding="utf-8") as lines, Path("demo-data/chats.jsonl").open("w", encoding="utf-8") as chats:
     for problem in map(json.loads, lines):
         working, answer = re.sub(r"<<.*?>>", "", problem["answer"]).split("\n#### ")
         reply = {"role": "assistant", "reasoning_content": working, "content": f"The answer is {answer}."}

@@ -9,7 +9,7 @@ from evidence.report import Panel
 from evidence.study import Row, Study, Table
 from looplm.plan.match import match
 from looplm.plan.report import Job
-from looplm.train.compiling import keep_freed_memory
+from looplm.train.allocator import keeping_freed_memory
 from looplm.train.step_timer import default_dtype, random_step
 
 PANELS = [Panel("Held-out loss, after equal CPU time", "loss")]
@@ -35,14 +35,14 @@ def rows(study: Study, seed: int) -> Iterator[Row]:
 
 def _step_seconds(study: Study, designs: dict[str, Table], job: Job, settings: dict[str, Any]) -> dict[str, float]:
     """The designs take turns, so that all meet the same load on the machine."""
-    batch, compiled = settings["batch"], settings["compile"]
+    batch = settings["batch"]
+    compiled = settings["compile"]
     steps = {name: random_step(study.spec(each), job, batch, batch, compiled) for name, each in designs.items()}
     seconds: dict[str, list[float]] = {name: [] for name in designs}
-    keep_freed_memory()  # as the trainer does; without it a deeper model spends more of its step on fresh pages
-    for _ in range(max(2, round(_ROUNDS * min(1, study.scale)))):
-        for name, step in steps.items():
-            began = time.process_time()
-            step()
-            seconds[name].append(time.process_time() - began)
-    keep_freed_memory(False)
+    with keeping_freed_memory():  # as the trainer does; or a deeper model spends more of its step on fresh pages
+        for _ in range(max(2, round(_ROUNDS * min(1, study.scale)))):
+            for name, step in steps.items():
+                began = time.process_time()
+                step()
+                seconds[name].append(time.process_time() - began)
     return {name: median(times[1:]) for name, times in seconds.items()}  # the first step compiles

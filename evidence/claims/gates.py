@@ -24,7 +24,7 @@ def rows(study: Study, seed: int) -> Iterator[Row]:
             after = study.settings["after"].get(name)
             start = after and study.folder(f"{title}, {after}", seed)
             trained[name] = study.train(f"{title}, {name}", seed, changes, variant, start=start)
-        measure = partial(_measured, study, seed, title, changes.get("train", {}).get("data"))
+        measure = partial(_measured, study, seed, title, study.task(changes))
         for row in study.once(study.folder(title, seed).with_suffix(".json"), [trained, study.settings], measure):
             yield row | trained[row["variant"]] | {"panel": title}
 
@@ -43,7 +43,8 @@ def _on_the_engine(study: Study, benchmark: Loss, models: dict[str, str]) -> lis
     """Only the engine skips the loops of a token that has left. All settings take turns, and the best time counts."""
     points = []
     for name, readouts in study.settings["readouts"].items():
-        llm = Setting(model := models[name], "float32").open()
+        model = models[name]
+        llm = Setting(model, "float32").open()
         benchmark.data(Setting(model))
         points += [
             ({"variant": name, "series": series, "at": value}, llm, Setting(model, "float32", **{option: value}))
@@ -68,7 +69,8 @@ def _without_skipping(benchmark: Loss, folder: str, thresholds: list[float]) -> 
     """As Ouro's released code does it: every token runs every loop, and the gate only picks the one that is read."""
     model = load(folder, device="cpu")
     depths = [Setting(folder, "float32", loops=loops, device="cpu") for loops in range(1, model.spec.loops + 1)]
-    losses, shares = np.stack([each.values for each in benchmark.measure_exact(depths, 0)], 1), []
+    losses = np.stack([each.values for each in benchmark.measure_exact(depths, 0)], 1)  # [token, loop]
+    shares = []
     for run in benchmark.data(depths[0]).runs:
         ids = torch.tensor(run.tokens[None, :-1].astype(np.int64))
         shares.append(model(ids, exit_threshold=1).exit_weights[0].numpy()[run.targets != NO_LOSS])

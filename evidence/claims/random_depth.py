@@ -13,8 +13,7 @@ PANELS = [Panel(title, "loss", "loops", doubling=True) for title in ("text", "Su
 
 def rows(study: Study, seed: int) -> Iterator[Row]:
     for title, changes in study.settings["panels"].items():
-        task = changes.get("train", {}).get("data")
-        measure = partial(study.loss, task=task, loops=study.settings["test_loops"])
+        measure = partial(study.loss, task=study.task(changes), loops=study.settings["test_loops"])
         for series, variant in study.variants.items():
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*was not trained at", LooplmWarning)

@@ -14,7 +14,7 @@ def rows(study: Study, seed: int) -> Iterator[Row]:
         measure = partial(_by_distance, study, study.settings["tasks"][name])
         for loops in study.settings["loops"]:
             for row in study.run(f"{name} x {loops}", seed, measure, variant, {"loops": loops}):
-                yield row | {"panel": name, "series": f"{loops} loop{'s' * (loops > 1)}"}
+                yield row | {"panel": name, "series": f"{loops} loops" if loops > 1 else "1 loop"}
 
 
 def _by_distance(study: Study, task: str, model: str) -> list[Row]:

@@ -13,8 +13,9 @@ def rows(study: Study, seed: int) -> Iterator[Row]:
     for title, task in study.settings["tasks"].items():
         measure = partial(study.accuracy, task=task["data"])
         for series, variant in study.variants.items():
-            for loops in [variant["loops"]] if "loops" in variant else study.settings["loops"]:
-                changes = variant, {"loops": loops, "train": task}
+            depths = [variant["loops"]] if "loops" in variant else study.settings["loops"]
+            for loops in depths:
+                changes = [variant, {"loops": loops, "train": task}]
                 depth = loops * study.spec(*changes).blocks
                 for row in study.run(f"{title}, {series}, depth {depth}", seed, measure, *changes):
                     yield row | {"panel": title, "series": series, "at": depth, "block_applications": depth}

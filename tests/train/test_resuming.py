@@ -128,7 +128,6 @@ def test_another_run_is_refused_by_name(run, chats, tmp_path):
         ({"seed": 1}, "seed was 0 and is now 1"),
         ({"data": chats, "context": None}, "other data"),
         ({"start": "nanbeige"}, "model.halting.kind was gate and is now fixed"),
-        ({"start": out}, "other starting weights"),
     ]:
         with pytest.raises(LooplmError, match=f"holds a different run .*{message}"):
             run(**({"lr": 0.01} | settings))
@@ -169,3 +168,29 @@ def test_a_state_of_format_1_resumes(tmp_path, monkeypatch):
     train("recipe.toml", "run", sample=False)
     losses = [loss for _, loss in result(Path("run"))[1]]
     assert len(calls) == 3 and losses == pytest.approx(json.loads(Path("losses.json").read_text()), abs=1e-3)
+
+
+def as_of_0_2_1(out, **identity):
+    """Leaves a record with only the keys that the release wrote."""
+    path = out / "training" / "run.json"
+    record = json.loads(path.read_text())
+    old = {"format_version": 1, "identity": record["identity"] | identity, "defaults": record["defaults"]}
+    path.write_text(json.dumps(old))
+
+
+def test_an_old_run_goes_on_where_its_data_now_gives_more_tokens(run, book, tmp_path, monkeypatch):
+    """The old release left out a `system` column, so it saw the rows that `plain` has."""
+    plain = [{"question": f"Who is {n}?", "answer": "A frog."} for n in range(8)]
+    data = tmp_path / "chats.jsonl"
+    data.write_text("".join(json.dumps(row) + "\n" for row in plain))
+    before_step(monkeypatch, 2, ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        run(data=data)
+    data.write_text("".join(json.dumps(row | {"system": "Be brief. " * 8}) + "\n" for row in plain))
+    with pytest.raises(LooplmError, match="needs a context of"):
+        run(data=data)
+    as_of_0_2_1(tmp_path / "run")
+    with pytest.raises(LooplmError, match="other data"):
+        run(data=book)
+    with pytest.warns(looplm.LooplmWarning, match="an older looplm began this run"):
+        assert len(result(run(data=data))[1]) == 4

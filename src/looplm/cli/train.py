@@ -39,7 +39,7 @@ def train(
     depth: Annotated[Name, Option(help="fixed, poisson or log-normal-poisson.")] = None,
     ramp: Annotated[Number, Option(help="The share of the steps over which the depth grows from 1.")] = None,
     backprop_loops: Annotated[Whole, Option(help="Take gradients through only this many last loops.")] = None,
-    lora: Annotated[Whole, Option(help="Freeze the MODEL, and learn updates of this rank.")] = None,
+    lora: Annotated[Whole, Option(help="Freeze the MODEL, and learn updates of this rank. 0 turns it off.")] = None,
     optimizer: Annotated[Name, Option(help="muon or adamw.")] = None,
     lr: Annotated[Number, Option(help="The peak learning rate, on AdamW's scale.")] = None,
     warmup: Annotated[Number, Option(help="The share of the steps over which the rate rises.")] = None,
@@ -61,15 +61,17 @@ def train(
     """Train a design or a recipe, or fine-tune a MODEL. The same command again resumes."""
     settings: dict[str, Any] = {name: value for name, value in locals().items() if name != "as_json"}
 
-    if not (summary := run_training(**settings)):
+    summary = run_training(**settings)
+    if summary is None:  # under torchrun, the first rank alone reports
         return
     if as_json:
         print(json.dumps(asdict(summary)))
         return
     lines = [f"{summary.steps} steps, {summary.tokens:,} tokens, {summary.tokens_per_second:,.0f} tokens per second"]
     if summary.validation_loss is not None:
-        lines += [
-            f"validation loss {summary.validation_loss:.3f}, {summary.validation_bits_per_byte:.3f} bits per byte"
-        ]
-    lines += [f"saved in {out}, with log.jsonl and loss.png", *([f"\n{summary.sample}"] if summary.sample else [])]
+        bits = summary.validation_bits_per_byte
+        lines.append(f"validation loss {summary.validation_loss:.3f}, {bits:.3f} bits per byte")
+    lines.append(f"saved in {out}, with log.jsonl and loss.png")
+    if summary.sample:
+        lines.append(f"\n{summary.sample}")
     write("\n".join(lines) + "\n", sys.stdout)

@@ -1,8 +1,6 @@
 """What makes the plain model fast in training, applied from outside."""
 
-import ctypes
 import functools
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,10 +18,11 @@ from looplm.model.rope import rotation
 from looplm.model.rows import Rows
 from looplm.model.stage import Stage
 from looplm.spec.axes import Rope
-from looplm.util.errors import LooplmError
+from looplm.train import allocator
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_USUAL_MALLOC = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20, _M_MMAP_MAX: 65536}  # where its own settle
+
+class CompileError(Exception):
+    """`torch.compile` failed for a reason of this machine's, such as its compiler or a full disk."""
 
 
 def gains_from_bfloat16(device: torch.device) -> bool:
@@ -36,18 +35,13 @@ def gains_from_bfloat16(device: torch.device) -> bool:
 def explaining_failure() -> Iterator[None]:
     try:
         yield
-    except torch._dynamo.exc.BackendCompilerFailed as error:
-        cause = " ".join(str(error.inner_exception).split())[:300]
-        raise LooplmError(f"torch.compile failed, so pass --no-compile: {cause}") from error
+    except (torch._dynamo.exc.BackendCompilerFailed, OSError) as error:
+        cause = " ".join(str(getattr(error, "inner_exception", error)).split())[:300]
+        raise CompileError(f"torch.compile failed (TORCHINDUCTOR_CACHE_DIR moves its cache): {cause}") from error
 
 
 def keep_freed_memory(keep: bool = True) -> None:
-    """glibc hands large blocks back to the system, which then clears every page of them again at the next step."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        for setting, value in ({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1} if keep else _USUAL_MALLOC).items():
-            libc.mallopt(setting, value)
-        libc.malloc_trim(0)
+    allocator._configure(allocator._KEEPING if keep else allocator._USUAL)
 
 
 def compilable(block: Block) -> bool:
@@ -62,6 +56,12 @@ def compile_blocks(network: Network, deepest: int = 1) -> None:
         for index, block in enumerate(stage.blocks):
             if isinstance(block, Block) and compilable(block):
                 block.forward = functools.partial(_forward, block, index, deepest)  # type: ignore[method-assign]
+
+
+def uncompile_blocks(network: Network) -> None:
+    for block in network.modules():
+        if isinstance(block, Block):
+            vars(block).pop("forward", None)
 
 
 @functools.cache

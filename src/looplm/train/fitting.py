@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,11 +29,13 @@ def should_compile(run: RunSettings, spec: ModelSpec, schedules: list[Schedule],
     if run.compile and not can_compile(ranks.device):
         needs = "a C++ compiler" if ranks.device.type == "cpu" else "a CUDA card, Triton, a C compiler"
         raise LooplmError(f"--compile needs {needs} and Python's headers, and this machine lacks one of them")
-    work = sum(
+    if run.compile is not None:
+        return run.compile
+    flops = sum(
         each.steps * each.batch * each.context * training_flops(spec, each.context, each.loops) for each in schedules
     )
-    worth = work / ranks.count > _FLOPS_WORTH_COMPILING.get(ranks.device.type, math.inf)
-    return worth and can_compile(ranks.device) if run.compile is None else run.compile
+    repays = flops / ranks.count > _FLOPS_WORTH_COMPILING.get(ranks.device.type, math.inf)
+    return repays and can_compile(ranks.device)
 
 
 def micro_rows(schedule: Schedule, ranks: Ranks) -> int:
@@ -41,50 +44,69 @@ def micro_rows(schedule: Schedule, ranks: Ranks) -> int:
     return next(rows for rows in range(min(share, schedule.micro_batch), 0, -1) if share % rows == 0)
 
 
+def validation_micro_rows(schedule: Schedule, ranks: Ranks) -> int:
+    """Without gradients a row takes far less memory, so a run with very small batches validates in larger ones."""
+    in_training = micro_rows(schedule, ranks)
+    return max(in_training, min(8 * in_training, _MICRO_TOKENS["cpu"] // schedule.context))
+
+
 def fitted(
     stage: StageSettings, spec: ModelSpec, run: RunSettings, ranks: Ranks, trainable: int | None
 ) -> dict[str, Any]:
     """The fastest `micro_batch`, `recompute` and `regather` that a filled stage allows and the memory holds."""
     assert stage.batch and stage.context and stage.objective
-    most = min(
-        math.ceil(stage.batch / ranks.count),
-        stage.micro_batch or max(1, _MICRO_TOKENS[ranks.device.type] // stage.context),
-    )
-    sizes = [most] if stage.micro_batch else [most >> halvings for halvings in range(most.bit_length())]
-    free, shards = ranks.free_memory(), ranks.count if run.shard else 1
-    regathers = [False, True][: 1 + (shards > 1)] if stage.regather is None else [stage.regather]
-    recomputes = [False, True] if stage.recompute is None else [stage.recompute]
-    for regather, recompute in itertools.product(regathers, recomputes):
-        for rows in sizes:
-            needed = training_bytes(
-                spec,
-                rows,
-                stage.context,
-                stage.loops if stage.depth == "fixed" else stage.max_loops,
-                number_bytes=compute_dtype(run, ranks).itemsize,
-                recompute=recompute,
-                backprop_loops=stage.backprop_loops,
-                trainable=trainable,
-                muon=run.uses_muon,
-                reads_every_loop=stage.objective.reads_every_loop,
-                packed=True,
-                compiled=run.compile is not False and can_compile(ranks.device),
-                on_gpu=ranks.device.type != "cpu",
-                shards=shards,
-                regather=regather,
-            )
-            needed += 64 * stage.batch * stage.context // ranks.count  # a step's ids, targets and positions
-            if needed <= free:
-                return {"micro_batch": rows, "recompute": recompute, "regather": regather}
-    ways = ["a smaller --micro-batch"] * (rows > 1) + ["--recompute"] * (not recompute) + ["a shorter --context"]
-    ways += ["--lora 16"] * (trainable is None) + ["--shard"] * (ranks.count > 1 and not run.shard)
-    where, on_cpu = f" on {ranks.device}" * (ranks.device.type == "cuda"), ["--device cpu"]
-    advice = f"try {', '.join(ways + on_cpu * bool(where))} or a smaller model"
+    free = ranks.free_memory()
+    shards = ranks.count if run.shard else 1
+    batch_bytes = 64 * stage.batch * stage.context // ranks.count  # a step's ids, targets and positions
+    for regather, recompute, rows in _fastest_first(stage, ranks, shards):
+        needed = batch_bytes + training_bytes(
+            spec,
+            rows,
+            stage.context,
+            stage.loops if stage.depth == "fixed" else stage.max_loops,
+            number_bytes=compute_dtype(run, ranks).itemsize,
+            recompute=recompute,
+            backprop_loops=stage.backprop_loops,
+            trainable=trainable,
+            muon=run.uses_muon,
+            reads_every_loop=stage.objective.reads_every_loop,
+            packed=True,
+            compiled=run.compile is not False and can_compile(ranks.device),
+            on_gpu=ranks.device.type != "cpu",
+            shards=shards,
+            regather=regather,
+        )
+        if needed <= free:
+            return {"micro_batch": rows, "recompute": recompute, "regather": regather}
+
+    on_card = ranks.device.type == "cuda"
+    would_help = {
+        "a smaller --micro-batch": rows > 1,
+        "--recompute": not recompute,
+        "a shorter --context": True,
+        "--lora 16": trainable is None,
+        "--shard": ranks.count > 1 and not run.shard,
+        "--device cpu": on_card,
+    }
+    advice = f"try {', '.join(way for way, helps in would_help.items() if helps)} or a smaller model"
+    where = f" on {ranks.device}" if on_card else ""
     raise LooplmError(f"this run needs {in_words(needed)} of memory{where}, and {in_words(free)} is free; {advice}")
 
 
-def thriftier(schedule: Schedule, ranks: Ranks) -> str:
+def _fastest_first(stage: StageSettings, ranks: Ranks, shards: int) -> Iterator[tuple[bool, bool, int]]:
+    """Each (regather, recompute, micro-batch) that agrees with what the stage sets."""
+    assert stage.batch and stage.context
+    fast_rows = max(1, _MICRO_TOKENS[ranks.device.type] // stage.context)
+    most = min(math.ceil(stage.batch / ranks.count), stage.micro_batch or fast_rows)
+    sizes = [most] if stage.micro_batch else [most >> halvings for halvings in range(most.bit_length())]
+    recomputes = [False, True] if stage.recompute is None else [stage.recompute]
+    regathers = [False, True] if stage.regather is None and shards > 1 else [bool(stage.regather)]
+    return itertools.product(regathers, recomputes, sizes)
+
+
+def memory_advice(schedule: Schedule, ranks: Ranks) -> str:
     """The next option to try when a step that was thought to fit does not."""
-    if (rows := micro_rows(schedule, ranks)) > 1:
+    rows = micro_rows(schedule, ranks)
+    if rows > 1:
         return f"--micro-batch {rows // 2} halves the activations, and the run resumes with it"
     return "try a shorter --context" if schedule.recompute else "--recompute keeps one loop's activations"

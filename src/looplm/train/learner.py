@@ -1,4 +1,8 @@
-"""The optimiser loop: accumulate an objective's gradients over micro-batches and ranks, then update."""
+"""The optimiser loop: accumulate an objective's gradients over micro-batches and ranks, then update.
+
+An objective gives a sum, and the weight that it is summed over. Gradients are divided by the whole step's weight only
+at the end, so the update does not depend on how the rows were split.
+"""
 
 import math
 from collections import defaultdict
@@ -11,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from looplm.model.carry import CarryModule
 from looplm.model.layers import Part
 from looplm.model.network import Network
 from looplm.train.muon import Muon
@@ -18,6 +23,9 @@ from looplm.train.ranks import Ranks, whole
 from looplm.train.sharding import Shards
 
 BETAS = (0.8, 0.95)
+# For a trained model. A block's output is added to the state, but a carry's map replaces the state, and is not behind a
+# norm. At the blocks' rate a few steps undo a model that starts as the identity there, as a retrofit does.
+CARRY_BOOST = 0.05
 
 
 class Score(NamedTuple):
@@ -57,33 +65,49 @@ class Learner:
         dtype: torch.dtype = torch.float32,
         shard: bool = False,
         table_boost: float = 1.0,
+        carry_boost: float = 1.0,
     ) -> None:
-        """Without `ranks` the model stays on its device. `table_boost` multiplies the rate of the embedding."""
-        self.model, self.ranks, self.dtype = model, ranks or Ranks(device=model.embedding.device), dtype
+        """Without `ranks` the model stays on its device.
+
+        `table_boost` multiplies the rate of the embedding, and `carry_boost` that of the matrices in a loop's carry.
+        """
+        self.model = model
+        self.ranks = ranks or Ranks(device=model.embedding.device)
+        self.dtype = dtype
         self.scorer: nn.Module = _Scorer(model)
-        self.shards = Shards(self.scorer, self.ranks, dtype) if shard and self.ranks.count > 1 else None
-        if not self.shards:
+        self.shards: Shards | None = None
+        if shard and self.ranks.count > 1:
+            self.shards = Shards(self.scorer, self.ranks, dtype)
+        else:
             self.scorer.to(self.ranks.device)
-        if not self.shards and self.ranks.count > 1:  # truncation and gate-only stages leave some without a gradient
-            self.scorer = DistributedDataParallel(self.scorer, find_unused_parameters=True)
+            if self.ranks.count > 1:  # truncation and gate-only stages leave some parameters without a gradient
+                self.scorer = DistributedDataParallel(self.scorer, find_unused_parameters=True)
         self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
-        hidden, groups = list[nn.Parameter](), defaultdict[tuple[float, bool], list[nn.Parameter]](list)
+        self.optimizers = self._optimizers(muon, table_boost, carry_boost)
+
+    def _optimizers(self, muon: bool, table_boost: float, carry_boost: float) -> list[torch.optim.Optimizer]:
+        """Muon for the blocks' matrices, and AdamW for the rest, in groups by their rate and whether they decay."""
+        model = self.model
         places = {name: (part, attribute) for name, part, attribute in model.places()}  # a tied table is a head
+        in_carries = {part for carry in model.modules() if isinstance(carry, CarryModule) for part in carry.modules()}
+        for_muon = []
+        groups: dict[tuple[float, bool], list[nn.Parameter]] = defaultdict(list)
         for name, parameter in self.parameters.items():
             part, attribute = places[name]
             if attribute not in part.matrices:
-                table = part is model
-                groups[table_boost if table else part.slowed.get(attribute, 1), table] += [parameter]
+                is_table = part is model
+                boost = table_boost if is_table else part.slowed.get(attribute, 1)
+                groups[boost, is_table].append(parameter)
             elif muon and part is not model.head and not part.precise:
-                hidden += [parameter]
+                for_muon.append(parameter)
             else:
-                groups[1, True] += [parameter]
+                groups[carry_boost if part in in_carries else 1, True].append(parameter)
         settings = [{"params": own, "boost": boost, "decays": decays} for (boost, decays), own in groups.items()]
         adamw = torch.optim.AdamW(settings or [{"params": []}], betas=BETAS, eps=1e-10, fused=True)
         for parameter in chain.from_iterable(groups.values()):  # now, so that a save can be read into it
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             adamw.state[parameter] = {"step": torch.zeros((), device=self.ranks.device), **moments}
-        self.optimizers = [adamw, Muon(hidden, dtype)]
+        return [adamw, Muon(for_muon, self.dtype)]
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a step changes. Writing into them restores it."""

@@ -43,7 +43,8 @@ def _add_update(part: nn.Module, arguments: tuple[Tensor, Rows], output: Tensor)
 @torch.no_grad()
 def merged(network: Network, name: str) -> Tensor:
     """A parameter of the plain model, with its update if it has one."""
-    value, (owner, _, attribute) = whole(network.get_parameter(name).detach()), name.rpartition(".")
+    value = whole(network.get_parameter(name).detach())
+    owner, _, attribute = name.rpartition(".")
     part = network.get_submodule(owner)
     if attribute != "weight" or not hasattr(part, _FACTORS[0]):
         return value

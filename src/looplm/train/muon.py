@@ -20,7 +20,7 @@ _NUMBERS_AT_ONCE = 1 << 26  # on a GPU, where each launch costs as much as a sma
 
 
 def orthogonalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """[..., rows, columns], with every singular value moved near 1."""
+    """[..., rows, columns], with every singular value moved near 1 by five Newton-Schulz steps."""
     a, b, c = _QUINTIC
     tall = matrices.shape[-2] > matrices.shape[-1]
     x = (matrices / matrices.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)).to(dtype)
@@ -48,16 +48,19 @@ class Muon(torch.optim.Optimizer):
         for shape, alike in by_shape.items():
             count = _together(alike[0])
             size = 0.2 * max(shape[-2:]) ** 0.5  # that of AdamW's updates, so that one rate serves both
-            for matrices in (alike[start : start + count] for start in range(0, len(alike), count)):
+            for start in range(0, len(alike), count):
+                matrices = alike[start : start + count]
                 torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
                 torch._foreach_add_(matrices, self._updates(matrices), alpha=-group["lr"] * size)
 
     def _updates(self, matrices: list[Any]) -> list[Tensor]:
-        gradients, momenta = [each.grad for each in matrices], [self.state[each]["momentum"] for each in matrices]
+        gradients = [each.grad for each in matrices]
+        momenta = [self.state[each]["momentum"] for each in matrices]
         torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
-        ahead = [whole(each) for each in torch._foreach_lerp(gradients, momenta, _MOMENTUM)]
-        updates = orthogonalized(torch.stack(ahead).squeeze(0), self.dtype).float().view(-1, *matrices[0].shape)
-        if not hasattr(first := matrices[0], "placements"):
+        nesterov = [whole(each) for each in torch._foreach_lerp(gradients, momenta, _MOMENTUM)]
+        updates = orthogonalized(torch.stack(nesterov).squeeze(0), self.dtype).float().view(-1, *matrices[0].shape)
+        first = matrices[0]
+        if not hasattr(first, "placements"):
             return list(updates)
 
         # Sharded: each rank keeps its own rows.

@@ -1,180 +1,285 @@
-"""Everything that happens before the first step. Whatever can be refused is refused here, and nothing is written."""
+"""Everything that happens before the first step. Whatever can be refused is refused here, and nothing is written.
 
-import hashlib
-import json
+`prepare` settles the tokenizer, the design, and then each stage's settings and rows, and describes them in a record.
+A folder that has a record already is resumed only if the two agree.
+"""
+
+import math
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from looplm.checkpoint.generation import GENERATION_CONFIG
 from looplm.checkpoint.model import Model, build, load
-from looplm.checkpoint.reader import Checkpoint
-from looplm.data import MIN_VOCAB, Corpus, longest_example, open_data, train_tokenizer, vocabulary_size
+from looplm.checkpoint.opening import open_source
+from looplm.checkpoint.source import ModelSource
+from looplm.data import Corpus, longest_example, open_data, vocabulary_size
 from looplm.model.network import Network
 from looplm.spec import ModelSpec
-from looplm.train import lora
+from looplm.spec.recipe_file import Table
+from looplm.train import inheriting, lora
 from looplm.train.fitting import compute_dtype, fitted
-from looplm.train.folder import RunFolder
+from looplm.train.folder import RunFolder, saved_step
+from looplm.train.learner import CARRY_BOOST
 from looplm.train.ranks import Ranks
 from looplm.train.recipe import Recipe
+from looplm.train.record import (
+    Inherited,
+    RowSpan,
+    RunRecord,
+    flat,
+    read_record,
+    refuse_another,
+    stage_settings,
+    weights_digest,
+)
+from looplm.train.rows import next_span, rows_read, stage_spans
 from looplm.train.schedule import CONTEXT, Schedule, filled, scheduled, trained_spec
 from looplm.train.settings import StageSettings
+from looplm.train.tokenizer import TRAINED_CONTEXT as TRAINED_CONTEXT
+from looplm.train.tokenizer import run_companions, trained_context, with_trained_context
 from looplm.util.errors import LooplmError, LooplmWarning
 
-VOCAB = 4096  # the least that a new tokenizer aims for
-TRAINED_CONTEXT = "trained_context"  # in the generation config
 _NOT_THE_RESULT = {"name", "micro_batch", "recompute", "regather"}
+_CONTEXT_MULTIPLE = 32
+
+
+@dataclass(frozen=True)
+class Stage:
+    schedule: Schedule
+    corpus: Corpus
+    rows: RowSpan
 
 
 @dataclass
 class Prepared:
+    recipe: Recipe  # with the settings that it has inherited
     model: Model
-    schedules: list[Schedule]
-    corpora: list[Corpus]
-    record: dict[str, Any]  # "identity" tells this run from others; "defaults" are what each stage was filled with
+    stages: list[Stage]
+    record: RunRecord
+    notes: list[str] = field(default_factory=list)  # for the user
 
 
 def prepare(recipe: Recipe, folder: RunFolder, ranks: Ranks) -> Prepared:
-    run, saved = recipe.run, ranks.on_first(folder.record)
-    source = Checkpoint(recipe.model) if recipe.model else None
-    if run.lora and not source:
+    source = open_source(recipe.model) if recipe.model else None
+    if recipe.run.lora and not source:
         raise LooplmError("--lora adapts a trained model, and a design has no weights yet")
-    companions = ranks.on_first(lambda: _companions(recipe, source, folder, saved))
-    spec = source.spec if source else _designed(recipe, vocabulary_size(companions))
-    if (words := vocabulary_size(companions)) > spec.vocab_size:
-        raise LooplmError(f"the tokenizer has {words} tokens, and the model only {spec.vocab_size}")
-    trainable = lora.factor_count(Network(spec), run.lora) if run.lora else None
-    settings = json.loads(companions.get(GENERATION_CONFIG, "{}"))
-    identity: dict[str, Any] = {"seed": run.seed, "lora": run.lora, "stages": len(recipe.stages)}
-    identity |= {"optimizer": "muon" if run.uses_muon else "adamw", "vocab_size": recipe.design.get("vocab_size")}
-    identity |= flat("model", spec.model_dump(mode="json"))
-    alike = saved and all(saved["identity"].get(key, value) == value for key, value in identity.items())
-    schedules, corpora, defaults = list[Schedule](), list[Corpus](), list[dict[str, Any]]()
-    for index, given in enumerate(recipe.stages):
-        # Defaults may change between releases, and the free memory between days. A run keeps those it began with.
-        kept = saved["defaults"][index] if saved and alike else {}
-        context = settings.get(TRAINED_CONTEXT, 2 * CONTEXT if source else CONTEXT)
-        stage, corpus = _stage(recipe, index, spec, companions, ranks, schedules, kept, context, trainable)
-        schedules.append(scheduled(stage, spec))
-        corpora.append(corpus)
+    sources = [each for stage in recipe.stages for each in stage.all_data]
+    ranks.on_first(lambda: folder.refuse_overlap(sources, source.folder if source else None))
+    return _Preparation(recipe, source, folder, ranks).finish()
+
+
+class _Preparation:
+    def __init__(self, recipe: Recipe, source: ModelSource | None, folder: RunFolder, ranks: Ranks) -> None:
+        self.source = source
+        self.folder = folder
+        self.ranks = ranks
+        self.saved = ranks.on_first(folder.record)
+        self.from_old_release = self.saved is not None and "stage_rows" not in self.saved  # 0.2.1 or before
+        self.companions = ranks.on_first(
+            lambda: run_companions(recipe, source, folder.path if self.saved and folder.saved_step() else None)
+        )
+        self.earlier = _earlier_run(source) if source and not self.saved else None
+        inherited = ranks.on_first(lambda: self._inherited(recipe))
+        self.recipe = inheriting.with_inherited(recipe, inherited)
+        self.spec = self._spec()
+        self.stages: list[Stage] = []
+        self.record = RunRecord(
+            identity=self._run_identity(),
+            defaults=[],
+            inherited=inherited,
+            extra_data=[stage.extra_data for stage in self.recipe.stages],
+            rows=self._rows_of_earlier_runs(),
+            stage_rows=[],
+            carry_boost=self._carry_boost(),
+        )
+
+    def finish(self) -> Prepared:
+        self._refuse_another_run()  # already, so that the saved stages can be relied on to match these in number
+        for index, given in enumerate(self.recipe.stages):
+            self._add_stage(index, given)
+        run = self.recipe.run
+        schedules = [stage.schedule for stage in self.stages]
+        if run.lora and not all(schedule.objective.trains_network for schedule in schedules):
+            raise LooplmError("a gate-only stage has nothing to train under --lora, which freezes the gate")
+        model = self._starting_model()
+        self.record["identity"]["starting weights"] = weights_digest(model) if self.source else "random"
+        self._refuse_another_run()
+
+        model.spec = trained_spec(self.spec, schedules, fresh=not self.source)
+        model.companions = self.companions
+        if not self.source or trained_context(self.companions):
+            model.companions = with_trained_context(self.companions, max(each.context for each in schedules))
+        if run.lora:
+            lora.add_factors(model, run.lora, run.seed)
+        return Prepared(self.recipe, model, self.stages, self.record, self._notes())
+
+    # The whole run
+
+    def _inherited(self, recipe: Recipe) -> Inherited:
+        if self.earlier:
+            return inheriting.inherit(recipe, self.earlier, self.companions)
+        nothing = inheriting.nothing_inherited(recipe)
+        return self.saved.get("inherited", nothing) if self.saved else nothing
+
+    def _rows_of_earlier_runs(self) -> list[RowSpan]:
+        if self.earlier and self.source and self.source.folder:
+            # Where the training state has been deleted to save room, the run is taken to have finished.
+            return rows_read(self.earlier, saved_step(self.source.folder) or 1 << 62)
+        return self.saved.get("rows", []) if self.saved else []
+
+    def _carry_boost(self) -> float:
+        if self.saved:
+            return self.saved.get("carry_boost", 1.0)
+        return CARRY_BOOST if self.source else 1.0
+
+    def _spec(self) -> ModelSpec:
+        words = vocabulary_size(self.companions)
+        if self.source:
+            if words > self.source.spec.vocab_size:
+                raise LooplmError(f"the tokenizer has {words} tokens, and the model only {self.source.spec.vocab_size}")
+            return self.source.spec
+        asked = self.recipe.spec().vocab_size if "vocab_size" in self.recipe.design else words
+        if asked < words:
+            warnings.warn(f"vocab_size is raised from {asked} to the tokenizer's {words}", LooplmWarning, 2)
+        spec = self.recipe.spec(vocab_size=max(asked, words))
+        if self.saved and self.from_old_release:
+            # It built the model for the depth at the top of the file. The stages' depths are compared in any case.
+            identity = self.saved["identity"]
+            return spec.replace(loops=identity.get("model.loops"), trained_loops=identity.get("model.trained_loops"))
+        return spec
+
+    def _run_identity(self) -> Table:
+        run = self.recipe.run
+        identity = {
+            "seed": run.seed,
+            "lora": run.lora,
+            "stages": len(self.recipe.stages),
+            "optimizer": run.optimizer_name,
+            "vocab_size": self.recipe.design.get("vocab_size"),
+        }
+        return identity | flat("model", self.spec.model_dump(mode="json"))
+
+    def _refuse_another_run(self) -> None:
+        if self.saved:
+            one_stage = len(self.recipe.stages) == 1
+            refuse_another(self.saved["identity"], self.record["identity"], self.folder.path, one_stage)
+
+    def _starting_model(self) -> Model:
+        run = self.recipe.run
+        if not self.source:
+            return build(self.spec, run.seed)
+        # Frozen weights need no more digits than they were stored with. The learner moves them to the device.
+        as_stored = run.lora and compute_dtype(run, self.ranks) == self.source.dtype
+        return load(self.source.folder, None if as_stored else torch.float32, device="cpu")
+
+    def _notes(self) -> list[str]:
+        notes = []
+        kept = inheriting.describe(self.record["inherited"])
+        if kept:
+            notes.append(f"From the run in {self.recipe.model}: {kept}.")
+        first = self.stages[0]
+        if self.earlier and first.rows["first"]:
+            last_lr = stage_settings(self.earlier, len(self.earlier["defaults"]))["lr"]
+            rates = f"lr is {first.schedule.lr:.3g}, and was {last_lr:.3g}"
+            notes.append(f"The data goes on after row {first.rows['first']:,}; {rates}.")
+        return notes
+
+    # Each stage
+
+    def _add_stage(self, index: int, given: StageSettings) -> None:
+        needed = self.ranks.on_first(lambda: self._context_needed(given))  # which also fills the cache
+        stage = self._filled(index, given, needed)
+        assert stage.context
+        if stage.context > self.spec.context:
+            raise LooplmError(f"a context of {stage.context} is more than the model's {self.spec.context}")
         fields = stage.model_dump(mode="json", exclude={"data", "mix", "validation"})
-        defaults.append({key: value for key, value in fields.items() if key not in given.model_fields_set})
-        own = {key: value for key, value in fields.items() if key not in _NOT_THE_RESULT}
-        identity |= flat(f"stage {index + 1}", own | {"data": corpus.fingerprint})
-    if run.lora and not all(each.objective.trains_network for each in schedules):
-        raise LooplmError("a gate-only stage has nothing to train under --lora, which freezes the gate")
-    if not source or TRAINED_CONTEXT in settings:
-        settings[TRAINED_CONTEXT] = max(settings.get(TRAINED_CONTEXT, 0), *(each.context for each in schedules))
-    if source:  # frozen weights need no more digits than they were stored with
-        as_stored = run.lora and compute_dtype(run, ranks) == source.dtype
-        model = load(source.folder, None if as_stored else torch.float32, device="cpu")  # the learner moves it
-    else:
-        model = build(spec, run.seed)
-    identity["starting weights"] = weights_digest(model) if source else "random"
-    if saved:
-        refuse_another(saved["identity"], identity, folder, len(schedules) == 1)
-    model.spec = trained_spec(spec, schedules, fresh=not source)
-    model.companions = companions | {GENERATION_CONFIG: json.dumps(settings, indent=2).encode()}
-    if run.lora:
-        lora.add_factors(model, run.lora, run.seed)
-    record = {"identity": identity, "defaults": defaults}
-    return Prepared(model, schedules, corpora, record)
+        if self.from_old_release and needed > stage.context:
+            # Its examples have gained tokens that the old release left out.
+            overlong = "truncate" if needed > self.spec.context else stage.overlong
+            stage = stage.model_copy(update={"context": min(needed, self.spec.context), "overlong": overlong})
+        fit = self._fit(stage)
+        fields |= fit
+        schedule = scheduled(stage.model_copy(update=fit), self.spec)
+        corpus, rows = self._open_rows(index, stage, schedule)
+        self.stages.append(Stage(schedule, corpus, rows))
+
+        deciding = {key: value for key, value in fields.items() if key not in _NOT_THE_RESULT}
+        self.record["identity"] |= flat(f"stage {index + 1}", deciding | {"data": self._data_identity(index, corpus)})
+        self.record["defaults"].append({key: fields[key] for key in fields if key not in given.model_fields_set})
+        self.record["stage_rows"].append(rows)
+
+    def _context_needed(self, stage: StageSettings) -> int:
+        """For the longest example, unless it may be cut or dropped."""
+        longest = max(longest_example(sources, self.companions) for sources in stage.all_data)
+        return longest if stage.overlong == "refuse" else 0
+
+    def _fit(self, stage: StageSettings) -> Table:
+        run = self.recipe.run
+        trainable = lora.factor_count(Network(self.spec), run.lora) if run.lora else None
+        return self.ranks.on_first(lambda: fitted(stage, self.spec, run, self.ranks, trainable))
+
+    def _filled(self, index: int, given: StageSettings, needed: int) -> StageSettings:
+        rounded = math.ceil(needed / _CONTEXT_MULTIPLE) * _CONTEXT_MULTIPLE
+        usual = trained_context(self.companions) or (2 * CONTEXT if self.source else CONTEXT)
+        defaults = {"context": min(self.spec.context, max(usual, rounded))} | self._default_rates(index, given)
+        if self.saved:
+            # Defaults may change between releases, and the free memory between days. A run keeps those it began with,
+            # unless these examples do not fit them: that is another run, and its refusal should name the data.
+            kept = self.saved["defaults"][index]
+            if self.from_old_release or kept.get("context", needed) >= min(needed, self.spec.context):
+                defaults |= kept
+        return filled(given, self.spec, defaults)
+
+    def _default_rates(self, index: int, given: StageSettings) -> dict[str, Any]:
+        width = self.spec.width
+        tuning_rate = (1 if self.recipe.run.lora else 0.1) / width
+        # The first stage warms up, as does any that follows a decay, and the last one decays.
+        warmup = 0.03 if index == 0 or self.stages[-1].schedule.decay else 0
+        decay = 0.6 if index == len(self.recipe.stages) - 1 else 0
+        return {
+            "lr": tuning_rate if self.source else 0.1 / width**0.5,
+            "warmup": min(warmup, 1 - (given.decay or 0)),
+            "decay": min(decay, 1 - (warmup if given.warmup is None else given.warmup)),
+            "weight_decay": 0 if self.source else 0.1,
+        }
+
+    def _open_rows(self, index: int, stage: StageSettings, schedule: Schedule) -> tuple[Corpus, RowSpan]:
+        def opened(order: int) -> Corpus:
+            return open_data(
+                stage.data,
+                self.companions,
+                schedule.context,
+                order,
+                mix=stage.mix,
+                validation=stage.validation,
+                overlong=stage.overlong,
+            )
+
+        if self.saved:
+            rows = stage_spans(self.saved)[index]
+            return opened(rows["order"]), rows
+        seed = self.recipe.run.seed
+        corpus = opened(seed)
+        rows = next_span(self.record["rows"] + self.record["stage_rows"], corpus, seed, schedule.steps * schedule.batch)
+        return corpus if rows["order"] == seed else opened(rows["order"]), rows
+
+    def _data_identity(self, index: int, corpus: Corpus) -> str:
+        """An old release's fingerprint cannot be worked out again where the same files now give other tokens."""
+        if not (self.saved and self.from_old_release and corpus.revised):
+            return corpus.fingerprint
+        stored: str = stage_settings(self.saved, index + 1)["data"]
+        if stored != corpus.fingerprint:
+            message = "an older looplm began this run, and read such data less exactly, so it cannot be compared"
+            warnings.warn(f"{message}; the run goes on with the rows as they are read now", LooplmWarning, 2)
+        return stored
 
 
-def _companions(
-    recipe: Recipe, source: Checkpoint | None, folder: RunFolder, saved: dict[str, Any] | None
-) -> dict[str, bytes]:
-    """The tokenizer's files: those asked for, the checkpoint's, those that this run made before, or new ones."""
-    for owner in (recipe.run.tokenizer and Checkpoint(recipe.run.tokenizer), source):
-        if owner and "tokenizer.json" in (files := owner.companions()):
-            if source and owner is not source and "tokenizer.json" in source.companions():
-                raise LooplmError(f"{recipe.model} has a tokenizer of its own, so --tokenizer cannot be given")
-            return files if source else _without_context(files)
-        if owner and owner is not source:
-            raise LooplmError(f"--tokenizer {recipe.run.tokenizer} has no tokenizer.json")
-    spec = source.spec if source else recipe.spec()
-    if source and spec.vocab_size < MIN_VOCAB:
-        why = f"its {spec.vocab_size} ids are too few to train one (it takes {MIN_VOCAB})"
-        raise LooplmError(f"{recipe.model} has no tokenizer, and {why}")
-    if source:
-        warnings.warn(f"{recipe.model} has no tokenizer, so one is trained on the data", LooplmWarning, 2)
-    words = max(spec.vocab_size, MIN_VOCAB if source or "vocab_size" in recipe.design else VOCAB)
-    if saved and folder.saved_step() and saved["identity"].get("model.vocab_size", 0) <= words:
-        return _without_context(Checkpoint(folder.path).companions())
-    listed = [each if isinstance(each := stage.sources, list | tuple | dict) else [each] for stage in recipe.stages]
-    return train_tokenizer(list({repr(each): each for sources in listed for each in sources}.values()), words)
-
-
-def _without_context(files: dict[str, bytes]) -> dict[str, bytes]:
-    settings = {key: value for key, value in json.loads(files[GENERATION_CONFIG]).items() if key != TRAINED_CONTEXT}
-    return files | {GENERATION_CONFIG: json.dumps(settings).encode()}
-
-
-def _designed(recipe: Recipe, words: int) -> ModelSpec:
-    asked = recipe.spec().vocab_size if "vocab_size" in recipe.design else words
-    if asked < words:
-        warnings.warn(f"vocab_size is raised from {asked} to the tokenizer's {words}", LooplmWarning, 2)
-    return recipe.spec(vocab_size=max(asked, words))
-
-
-def _stage(
-    recipe: Recipe,
-    index: int,
-    spec: ModelSpec,
-    companions: dict[str, bytes],
-    ranks: Ranks,
-    earlier: list[Schedule],
-    kept: dict[str, Any],
-    usual_context: int,
-    trainable: int | None,
-) -> tuple[StageSettings, Corpus]:
-    given, run = recipe.stages[index], recipe.run
-    sources = [each for each in (given.sources, given.validation) if each is not None]
-    longest = ranks.on_first(lambda: max(longest_example(each, companions) for each in sources))  # fills the cache
-    fits = -(-longest // 32) * 32 if given.overlong == "refuse" else 0
-    defaults = {
-        "context": min(spec.context, max(usual_context, fits)),
-        "lr": (1 if run.lora else 0.1) / spec.width if recipe.model else 0.1 / spec.width**0.5,
-        "warmup": 0.03 if not earlier or earlier[-1].decay else 0,
-        "decay": 0.6 if index == len(recipe.stages) - 1 else 0,
-        "weight_decay": 0 if recipe.model else 0.1,
-    }
-    defaults["decay"] = min(defaults["decay"], 1 - (defaults["warmup"] if given.warmup is None else given.warmup))
-    defaults["warmup"] = min(defaults["warmup"], 1 - (given.decay or 0))
-    stage = filled(given, spec, defaults | (kept if kept.get("context", fits) >= min(fits, spec.context) else {}))
-    assert stage.context
-    if stage.context > spec.context:
-        raise LooplmError(f"a context of {stage.context} is more than the model's {spec.context}")
-    fit = ranks.on_first(lambda: fitted(stage, spec, run, ranks, trainable))
-    options = {"validation": given.validation, "overlong": given.overlong}
-    return stage.model_copy(update=fit), open_data(given.sources, companions, stage.context, run.seed, **options)
-
-
-def weights_digest(model: Model) -> str:
-    digest = hashlib.sha256()
-    for parameter in model.parameters():
-        digest.update(parameter.detach().float().contiguous().numpy().data)
-    return digest.hexdigest()[:16]
-
-
-def flat(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        return {name: value}
-    return {path: leaf for key, inner in value.items() for path, leaf in flat(f"{name}.{key}", inner).items()}
-
-
-def refuse_another(old: dict[str, Any], new: dict[str, Any], folder: RunFolder, one_stage: bool) -> None:
-    def differences() -> Iterator[str]:
-        for key in sorted(old.keys() & new.keys(), key=lambda key: (key.startswith("model."), key)):
-            if old[key] != new[key]:
-                name = key.removeprefix("stage 1.") if one_stage else key
-                hashed = key.endswith((".data", "weights"))
-                yield f"other {name}" if hashed else f"{name} was {old[key]!s:.40} and is now {new[key]!s:.40}"
-
-    if found := list(differences()):
-        listed = ", ".join(found[:6]) + (f" and {len(found) - 6} more" if len(found) > 6 else "")
-        advice = f"choose another --out, and to go on from that model give {folder.path} as START"
-        raise LooplmError(f"{folder.path} holds a different run ({listed}); {advice}")
+def _earlier_run(source: ModelSource) -> RunRecord | None:
+    """The record of the run that made the model. The model can be trained without it."""
+    try:
+        return read_record(source.folder)
+    except LooplmError as error:
+        warnings.warn(f"{error}; neither that run's settings nor its place in the data are kept", LooplmWarning, 2)
+        return None

@@ -25,8 +25,11 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _gradients(context: Any, outer: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    (a, b), (for_a, for_b) = context.saved_tensors, context.needs_input_grad
-    return _product(outer, b.T) if for_a else None, _product(outer.T, a).T if for_b else None
+    a, b = context.saved_tensors
+    a_needs_one, b_needs_one = context.needs_input_grad
+    a_gradient = _product(outer, b.T) if a_needs_one else None
+    b_gradient = _product(outer.T, a).T if b_needs_one else None
+    return a_gradient, b_gradient
 
 
 _product.register_fake(lambda a, b: a.new_empty(a.shape[0], b.shape[1]))

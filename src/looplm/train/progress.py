@@ -17,18 +17,20 @@ class Display:
         self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
         self.bar = Progress(*columns, console=self.console, auto_refresh=False, disable=not self.console.is_terminal)
-        self._task, self._last_line = self.bar.add_task("", total=None), 0.0
+        self._task = self.bar.add_task("", total=None)
+        self._last_line = 0.0  # when it was printed
         self._seconds: float | None = None  # of a step, smoothed
 
     def note(self, line: str) -> None:
         self.console.print(line)
 
     def show(self, entry: Entry, steps: int) -> None:
-        step, seconds = entry["step"], entry["seconds"]
-        # The first step compiles, and says little about the rest.
-        self._seconds = (
-            seconds if not self._seconds or self._seconds > 5 * seconds else 0.9 * self._seconds + 0.1 * seconds
-        )
+        step = entry["step"]
+        seconds = entry["seconds"]
+        if not self._seconds or self._seconds > 5 * seconds:  # the first step compiles, and says little about the rest
+            self._seconds = seconds
+        else:
+            self._seconds = 0.9 * self._seconds + 0.1 * seconds
         left = timedelta(seconds=round(self._seconds * (steps - step)))
         text = f"{self._headline} {entry[self._headline]:.3f}, {entry['tokens_per_second']:,.0f} tokens/s, {left} left"
         self.bar.update(self._task, total=steps, completed=step, description=text, refresh=True)

@@ -25,10 +25,12 @@ class Ranks:
 
     def sum(self, values: Tensor) -> Tensor:
         if self.count > 1:
-            dist.all_reduce(values := values.to(self.device))
+            values = values.to(self.device)
+            dist.all_reduce(values)
         return values
 
     def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank has it set."""
         return self.sum(torch.tensor(flags, dtype=torch.long)).bool().tolist()
 
     def on_first[T](self, function: Callable[[], T]) -> T:
@@ -54,7 +56,8 @@ class Ranks:
 @contextmanager
 def joined(device: str | torch.device = "auto") -> Iterator[Ranks]:
     """This process's place among torchrun's, on its own GPU if there is one."""
-    chosen, many = pick_device(device), int(os.environ.get("WORLD_SIZE", 1)) > 1
+    chosen = pick_device(device)
+    many = int(os.environ.get("WORLD_SIZE", 1)) > 1
     if many and (chosen.type == "mps" or chosen.index is not None):
         if str(device).lower() != "auto":
             raise LooplmError(f"several ranks cannot share device {device}; give cuda for a card each, or cpu")
@@ -65,9 +68,13 @@ def joined(device: str | torch.device = "auto") -> Iterator[Ranks]:
                 chosen = pick_device(f"cuda:{os.environ.get('LOCAL_RANK') or torch.cuda.current_device()}")
             undo.enter_context(torch.cuda.device(chosen))
         if many and not dist.is_initialized():
-            dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=_PATIENCE)
+            backend = "nccl" if chosen.type == "cuda" and dist.is_nccl_available() else "gloo"  # Windows has no NCCL
+            dist.init_process_group(backend, timeout=_PATIENCE)
             undo.callback(dist.destroy_process_group)
-        yield Ranks(dist.get_rank(), dist.get_world_size(), chosen) if dist.is_initialized() else Ranks(device=chosen)
+        if dist.is_initialized():
+            yield Ranks(dist.get_rank(), dist.get_world_size(), chosen)
+        else:
+            yield Ranks(device=chosen)
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""One sitting of a run, whatever it learns from: resuming, steps, logs, saves, and stopping without loss."""
+"""One session of a run, from its start or its last save until it ends or is stopped.
+
+This is what `train` and `rl` share: resuming, logs, saves, and stopping without loss. Each supplies its own step.
+"""
 
 import os
 import signal
@@ -15,16 +18,19 @@ from torch import Tensor
 from looplm.checkpoint.model import Model
 from looplm.ops.devices import explaining_memory
 from looplm.train import lora
-from looplm.train.compiling import explaining_failure, keep_freed_memory
+from looplm.train.allocator import keeping_freed_memory
 from looplm.train.folder import RunFolder
 from looplm.train.learner import Diverged, Learner
 from looplm.train.logs import Entry, Logs
 from looplm.train.progress import Display
 from looplm.train.ranks import Ranks
+from looplm.train.record import RunRecord
 from looplm.train.settings import RunSettings
 from looplm.util.errors import LooplmError
 
 SECONDS_BETWEEN_SAVES = 300
+# Only Windows has SIGBREAK.
+_STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGBREAK")]
 
 
 class Session(ABC):
@@ -35,38 +41,39 @@ class Session(ABC):
     logs: Logs
     model: Model
     learner: Learner
-    record: dict[str, Any]
+    record: RunRecord
     steps: int
 
     @abstractmethod
-    def _remaining(self, done: int) -> Iterator[tuple[int, ...]]:
-        """The arguments of `_step`: the step from 1, the stage from 0, and any others."""
+    def _remaining(self, done: int) -> Iterator[tuple[int, int, int]]:
+        """The arguments of each `_step` that comes after the first `done`."""
 
-    _step: Callable[..., Entry]
+    @abstractmethod
+    def _step(self, step: int, index: int, stage_step: int, /) -> Entry:
+        """`step` counts from 1 over the run. The stage's `index`, and the step within it, count from 0."""
 
     @abstractmethod
     def _check(self, index: int) -> None:
         """Raise `Diverged` if the last update, in this stage, has ruined the model."""
 
+    @abstractmethod
     def _memory_advice(self, index: int) -> str:
         """What to try when a step of this stage does not fit on the GPU."""
-        return "try a smaller --micro-batch, or --recompute"
 
     def _state(self) -> dict[str, Tensor]:
         return self.learner.state()
 
     def _run(self) -> None:
         with self.folder.claimed():
-            if done := self.ranks.on_first(self.folder.saved_step):
+            done = self.ranks.on_first(self.folder.saved_step)
+            if done:
                 self.folder.restore(done, self._state())
                 self.display.note(f"Resuming after step {done}." if done < self.steps else "This run has finished.")
             self._log(self.logs.rewind, done)
-            keep_freed_memory()
             try:
-                with self.display.bar, explaining_failure():
-                    self._steps(done)
+                with keeping_freed_memory(), self.display.bar:
+                    self._take_steps(done)
             finally:
-                keep_freed_memory(False)
                 with suppress(OSError):  # a full disk has been reported
                     self.logs.close()
             self._log(self.logs.plot)
@@ -80,37 +87,56 @@ class Session(ABC):
 
         self.ranks.on_first(attempt)
 
-    def _steps(self, done: int) -> None:
+    def _take_steps(self, done: int) -> None:
         saved_at = time.monotonic()
         with _interruption() as interrupted:
-            for step, index, *rest in self._remaining(done):
-                try:
+            for step, index, stage_step in self._remaining(done):
+                with self._explaining_divergence(step):
                     with explaining_memory(self._memory_advice(index)):
-                        entry = self._step(step, index, *rest)
+                        entry = self._step(step, index, stage_step)
                     self._log(self.logs.write, entry)
                     self.display.show(entry, self.steps)
-                    late = not self.run.save_every and time.monotonic() > saved_at + SECONDS_BETWEEN_SAVES
-                    stop, late = self.ranks.any(interrupted.is_set(), late)
-                    if stop or late or step % (self.run.save_every or self.steps) == 0 or step == self.steps:
+                    # A signal or a clock may tell one rank alone, and all must save together.
+                    stop, due = self.ranks.any(interrupted.is_set(), self._save_is_due(step, saved_at))
+                    if stop or due:
                         self._save(step, index)
                         saved_at = time.monotonic()
-                except Diverged:
-                    left = self.folder.what_is_left()
-                    raise LooplmError(f"the loss is not finite at step {step} (try a lower --lr){left}") from None
                 if stop and step < self.steps:
                     self.display.note(f"Saved step {step}. The same command resumes.")
                     raise KeyboardInterrupt
 
+    @contextmanager
+    def _explaining_divergence(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except Diverged:
+            left = self.folder.what_is_left()
+            raise LooplmError(f"the loss is not finite at step {step} (try a lower --lr){left}") from None
+
+    def _save_is_due(self, step: int, saved_at: float) -> bool:
+        if step == self.steps:
+            return True
+        if self.run.save_every:
+            return step % self.run.save_every == 0
+        return time.monotonic() > saved_at + SECONDS_BETWEEN_SAVES
+
     def _save(self, step: int, index: int) -> None:
         self._check(index)
-        plain, dtype = Model(self.model.spec, self.model.companions), getattr(torch, self.run.save_dtype)
-        values: dict[str, torch.Tensor] = {}
+        self.folder.save(step, self.record, self._plain_model(), self._state())
+
+    def _plain_model(self) -> Model | None:
+        """The model as it is saved: whole, with LoRA merged. Every rank helps to gather it, and the first gets it."""
+        plain = Model(self.model.spec, self.model.companions)
+        dtype = getattr(torch, self.run.save_dtype)
+        values: dict[str, Tensor] = {}
         for name, _ in plain.named_parameters():
             value = lora.merged(self.model, name)
-            values |= {name: value.to("cpu", dtype)} if self.ranks.index == 0 else {}
-        if values:
-            plain.assign(values.__getitem__)
-        self.folder.save(step, self.record, plain if values else None, self._state())
+            if self.ranks.index == 0:
+                values[name] = value.to("cpu", dtype)
+        if self.ranks.index:
+            return None
+        plain.assign(values.__getitem__)
+        return plain
 
 
 class Sitting(Session):
@@ -131,10 +157,10 @@ def _interruption() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         event.set()
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield event
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler)
+            signal.signal(number, handler or signal.SIG_DFL)  # None is a handler that was not set from Python

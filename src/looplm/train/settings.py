@@ -1,18 +1,20 @@
 """What a run may be told. A name is the same in a recipe, on the command line and in Python.
 
-None stands for a default that depends on the model, the data or the machine; `schedule.py` and `fitting.py` fill it.
+None stands for a default that depends on the model, the data or the machine; `prepare.py` has it filled in.
 """
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat
+from pydantic_core import to_jsonable_python
 
-from looplm.data import Overlong
+from looplm.data import Overlong, Sources
 from looplm.spec.axes import Frozen, Loops, Size
 from looplm.train.methods import MethodChoice
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Steps = Annotated[int, Field(gt=0, le=10**9)]
+Rank = Annotated[int, Field(ge=0, le=4096)]
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16"}
 Precision = Annotated[Literal["float32", "bfloat16"], BeforeValidator(lambda name: _SHORT_NAMES.get(str(name), name))]
 
@@ -51,22 +53,26 @@ class StageSettings(Optimising):
     regather: bool | None = None  # with `shard`: gather a looped block for each visit, and not once for the step
 
     @property
-    def sources(self) -> Any:
-        """`data`, whose sources share what `mix` leaves."""
-        if not self.mix:
-            return self.data
+    def all_data(self) -> list[Sources]:
+        """Everything that the stage reads."""
+        return [each for each in (self.data, list(self.mix or ()) or None, self.validation) if each is not None]
+
+    @property
+    def source_names(self) -> list[Any]:
+        """Those that it trains on."""
         listed = self.data if isinstance(self.data, list | tuple | dict) else [self.data]
-        weights = listed if isinstance(listed, dict) else dict.fromkeys(map(str, listed), 1)
-        if not weights or not all(isinstance(weight, int | float) and weight > 0 for weight in weights.values()):
-            return self.data  # for `looplm.data` to refuse
-        left = (1 - sum(self.mix.values())) / sum(weights.values())
-        return {source: weight * left for source, weight in weights.items()} | self.mix
+        return [*listed, *(self.mix or ())]
+
+    @property
+    def extra_data(self) -> dict[str, Any]:
+        """`mix` and `validation`, as JSON can hold them."""
+        return {"mix": self.mix, "validation": to_jsonable_python(self.validation, fallback=str)}
 
 
 class RunSettings(Frozen):
     seed: Annotated[int, Field(ge=0, lt=1 << 63)] = 0
     optimizer: Literal["muon", "adamw"] | None = None
-    lora: Annotated[int, Field(gt=0, le=4096)] | None = None  # the rank
+    lora: Annotated[Rank | None, AfterValidator(lambda rank: rank or None)] = None  # 0 turns it off
     tokenizer: str | None = None  # a MODEL to take it from
 
     device: Annotated[str, BeforeValidator(str)] = "auto"
@@ -78,5 +84,9 @@ class RunSettings(Frozen):
     eval_every: Steps | None = None
 
     @property
+    def optimizer_name(self) -> str:
+        return self.optimizer or ("adamw" if self.lora else "muon")
+
+    @property
     def uses_muon(self) -> bool:
-        return self.optimizer == "muon" if self.optimizer else not self.lora
+        return self.optimizer_name == "muon"

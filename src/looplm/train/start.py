@@ -8,7 +8,8 @@ from looplm.plan import block_applications
 
 _BRANCHES = 0.5  # the size of all that the blocks add to the state, against the embedding's
 _HEAD = 0.1
-_TABLE_RATE, _TIED_TABLE_RATE = 20.0, 2.0  # times the rate; a table that is also the head must stay small
+_TABLE_RATE = 20.0  # times the rate
+_TIED_TABLE_RATE = 2.0  # a table that is also the head must stay small
 
 
 @torch.no_grad()
@@ -18,10 +19,8 @@ def ease_start(network: Network) -> float:
     share = _BRANCHES * (2 * block_applications(spec)) ** -0.5
     for block in network.modules():
         if isinstance(block, Block) and block.modulation is None and block.scale is None:  # those scale themselves
-            ends = list(block.norms_after) if block.norms_branch else [block.get_submodule("mixer.out"), block.mlp]
-            for name, parameter in (each for end in ends for each in end.named_parameters()):
-                if name in ("weight", "down", "down.weight"):
-                    parameter.mul_(share)
+            for parameter in block.branch_ends():
+                parameter.mul_(share)
     if spec.tied_head:
         return _TIED_TABLE_RATE
     network.head.weight.mul_(_HEAD)

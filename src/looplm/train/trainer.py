@@ -1,4 +1,9 @@
-"""A run of next-token prediction, from start to end: its steps, validation and summary."""
+"""A run of next-token prediction, from start to end.
+
+`prepare` settles the model, and each stage's schedule and rows. `Session` runs the steps, with their logs and saves.
+A step draws its depth, reads its rows and has the `Learner` update the model. All three follow from the step's
+number alone, so a run resumes from nothing but that number, the weights and the optimiser's state.
+"""
 
 import gc
 import math
@@ -6,33 +11,37 @@ import os
 import time
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
-import torch
-
 from looplm.checkpoint.model import Model
-from looplm.data import NO_LOSS, Batch, Corpus, Split
+from looplm.data import Split
 from looplm.ops import reference
 from looplm.ops.devices import describe, explaining_memory
-from looplm.train.compiling import compile_blocks
-from looplm.train.fitting import compute_dtype, micro_rows, should_compile, thriftier
+from looplm.spec.axes import DeltaNet
+from looplm.train.batches import micro_batches
+from looplm.train.compiling import CompileError, compile_blocks, explaining_failure, uncompile_blocks
+from looplm.train.fitting import compute_dtype, memory_advice, micro_rows, should_compile, validation_micro_rows
 from looplm.train.folder import RunFolder
 from looplm.train.learner import Learner, Metrics
 from looplm.train.logs import Entry, Logs
 from looplm.train.objective import NextToken, Numbered, Validation
-from looplm.train.prepare import prepare
+from looplm.train.prepare import Stage, prepare
 from looplm.train.progress import Display
 from looplm.train.ranks import Ranks, joined
 from looplm.train.recipe import Recipe, read_recipe
+from looplm.train.sample import sample_text
 from looplm.train.schedule import Schedule
-from looplm.train.session import Sitting
+from looplm.train.session import Session
 from looplm.train.start import ease_start
 from looplm.train.unroll import Unrolling
 from looplm.util.errors import LooplmError, LooplmWarning
-lazy from looplm.llm import LLM
 
 VALIDATION_TOKENS = 8192
+_FEWEST_VALIDATION_ROWS = 4
+_STEPS_BETWEEN_VALIDATIONS = 50
 
 
 @dataclass
@@ -40,7 +49,7 @@ class Summary:
     steps: int
     parameters: int
     tokens: int
-    seconds: float  # in steps, over every sitting
+    seconds: float  # in steps, over every session
     tokens_per_second: float
     loss: float | None  # of the last step
     validation_loss: float | None
@@ -62,137 +71,178 @@ def train(
     """
     recipe = read_recipe(start, settings)
     with joined(recipe.run.device) as ranks, warnings.catch_warnings(action="ignore" if ranks.index else None):
+        folder = RunFolder(out, ranks)
         with explaining_memory("try --lora 16, or --shard on several cards"):
-            trainer = Trainer(recipe, RunFolder(out, ranks), ranks, Display(quiet or ranks.index > 0))
-        summary, corpus, context = trainer.finish(), trainer.corpora[-1], trainer.schedules[-1].context
-    del trainer
+            trainer = Trainer(recipe, folder, ranks, Display(quiet or ranks.index > 0))
+        summary = trainer.finish()
     if summary and sample:
+        corpus = trainer.stages[-1].corpus
+        seed = trainer.run.seed
+        del trainer
         gc.collect()  # so that the sample has the memory that training had
-        summary.sample = _sample(out, corpus, context, recipe.run.seed)
+        summary.sample = sample_text(folder.path, corpus, seed)
     return summary
 
 
-class Trainer(Sitting):
+class Trainer(Session):
     def __init__(self, recipe: Recipe, folder: RunFolder, ranks: Ranks, display: Display) -> None:
-        self.run, self.folder, self.ranks, self.display = recipe.run, folder, ranks, display
-        ready = prepare(recipe, folder, ranks)
-        self.model, self.schedules, self.corpora = ready.model, ready.schedules, ready.corpora
-        self.record, self.logs = ready.record, Logs(folder.path)
-        self.steps = sum(schedule.steps for schedule in self.schedules)
+        prepared = prepare(recipe, folder, ranks)
+        self.folder = folder
+        self.ranks = ranks
+        self.display = display
+        self.logs = Logs(folder.path)
+        self.run = prepared.recipe.run
+        self.model = prepared.model
+        self.record = prepared.record
+        self.stages = prepared.stages
+        schedules = [stage.schedule for stage in self.stages]
+        self.steps = sum(schedule.steps for schedule in schedules)
         self.parameters = sum(parameter.numel() for parameter in Model(self.model.spec).parameters())
-        self.compiled = should_compile(self.run, self.model.spec, self.schedules, ranks)
+        self.compiled = should_compile(self.run, self.model.spec, schedules, ranks)
         if self.compiled:
-            compile_blocks(self.model, max(schedule.deepest for schedule in self.schedules))
-        dtype, boost = compute_dtype(self.run, ranks), 1 if recipe.model else ease_start(self.model)
+            compile_blocks(self.model, max(schedule.deepest for schedule in schedules))
+        table_boost = 1 if recipe.model else ease_start(self.model)
         self.learner = Learner(
-            self.model, ranks, muon=self.run.uses_muon, dtype=dtype, shard=self.run.shard, table_boost=boost
+            self.model,
+            ranks,
+            muon=self.run.uses_muon,
+            dtype=compute_dtype(self.run, ranks),
+            shard=self.run.shard,
+            table_boost=table_boost,
+            carry_boost=self.record["carry_boost"],
         )
-        spec, trained = self.model.spec, sum(parameter.numel() for parameter in self.learner.parameters.values())
-        size = f"{self.parameters:,} parameters" + f" ({trained:,} in LoRA)" * bool(self.run.lora)
-        place = f"{ranks.count} x " * (ranks.count > 1) + describe(ranks.device)
-        how = f"{str(dtype).removeprefix('torch.')} on {place}" + ", compiled at the first step" * self.compiled
-        if ranks.device.type == "cuda" and any(mixer.kind == "deltanet" for mixer in spec.mixers):
-            has_fla = reference.uses_fla(ranks.device, dtype)
-            how += ", with flash-linear-attention" if has_fla else "; `pip install 'looplm[fla]'` speeds DeltaNet up"
-        display.note(f"{size}, width {spec.width}, {spec.blocks} blocks, vocabulary {spec.vocab_size}; {how}")
+        for note in (f"{self._describe_model()}; {self._describe_machine()}", *prepared.notes):
+            display.note(note)
 
     def finish(self) -> Summary | None:
-        self._sit()
+        self._run()
         return None if self.ranks.index else self._summary()
 
-    def _remaining(self, done: int) -> Iterator[tuple[int, int, int, int]]:
-        """(step from 1, stage, step in the stage from 0, first row). Stages on the same data go on through it."""
-        before, rows = 0, dict[str, int]()
-        for index, (schedule, corpus) in enumerate(zip(self.schedules, self.corpora, strict=True)):
-            first, start = rows.get(corpus.fingerprint, 0), max(0, done - before)
-            if start < schedule.steps:
-                self._introduce(index)
-            for own in range(start, schedule.steps):
-                yield before + own + 1, index, own, first + own * schedule.batch
-            before, rows[corpus.fingerprint] = before + schedule.steps, first + schedule.steps * schedule.batch
+    def _remaining(self, done: int) -> Iterator[tuple[int, int, int]]:
+        before = 0
+        for index, stage in enumerate(self.stages):
+            steps = range(max(0, done - before), stage.schedule.steps)
+            if steps:
+                self._introduce(index, stage)
+            for stage_step in steps:
+                yield before + stage_step + 1, index, stage_step
+            before += stage.schedule.steps
 
-    def _introduce(self, index: int) -> None:
-        schedule, corpus = self.schedules[index], self.corpora[index]
-        title = f"Stage {index + 1}{f' ({schedule.name})' if schedule.name else ''}: " * (len(self.schedules) > 1)
-        depth = f"{schedule.loops} loops" if schedule.depth == "fixed" else f"random depth around {schedule.loops}"
-        size = f"{schedule.steps} steps of {schedule.batch} x {schedule.context} tokens"
-        passes = f" ({schedule.steps * schedule.batch / corpus.train.size:.1f} epochs)" if corpus.train.size else ""
-        self.display.note(f"{title}{size}{passes}, {depth}, objective {dict(schedule.objective)['kind']}")
-        self.display.note(corpus.summary)
-        if schedule.batch < self.ranks.count:
-            warnings.warn(
-                f"--batch {schedule.batch} leaves some of the {self.ranks.count} ranks idle", LooplmWarning, 2
-            )
+    def _step(self, step: int, index: int, stage_step: int, /) -> Entry:
+        began = time.perf_counter()
+        stage = self.stages[index]
+        schedule = stage.schedule
+        # Stages are counted on from those of earlier runs, so that an extension draws new depths.
+        loops = schedule.draw_depth(stage_step, self.run.seed, len(self.record["rows"]) + index)
+        lr = schedule.rate(stage_step)
+        first_row = stage.rows["first"] + stage_step * schedule.batch
+        rows_at_once = micro_rows(schedule, self.ranks)
+        batches = list(micro_batches(stage.corpus.train, first_row, schedule.batch, rows_at_once, self.ranks))
+        metrics = self._update(schedule, batches, loops, lr)
+        seconds = time.perf_counter() - began
 
-    def _step(self, step: int, index: int, own: int, first_row: int) -> Entry:
-        schedule, corpus, began = self.schedules[index], self.corpora[index], time.perf_counter()
-        loops, lr = schedule.draw_depth(own, self.run.seed, index), schedule.rate(own)
-        how = Unrolling(loops, schedule.backprop_loops, schedule.recompute, self.compiled)
-        batches = list(self._batches(corpus.train, first_row, schedule.batch, micro_rows(schedule, self.ranks)))
-        objective = NextToken(schedule.objective, how, self.run.seed)
-        if self.learner.shards:
-            self.learner.shards.regather = schedule.regather
-        metrics = self.learner.step(objective, batches, lr, schedule.weight_decay, schedule.clip)
-        seconds, tokens = time.perf_counter() - began, schedule.batch * schedule.context
+        tokens = schedule.batch * schedule.context
         entry = {"step": step, "stage": index + 1, "loops": loops, "lr": lr, "targets": round(metrics.pop("weight"))}
         entry |= metrics | {"seconds": seconds, "tokens_per_second": tokens / seconds, "time": time.time()}
-        due = step % (self.run.eval_every or max(50, self.steps // 20)) == 0 or own == schedule.steps - 1
-        if due and corpus.validation and corpus.validation.size:
-            wanted = min(max(VALIDATION_TOKENS // schedule.context, schedule.batch), 4 * schedule.batch)
-            rows = min(corpus.validation.size, wanted)
-            entry["validation"] = self._measure(schedule, corpus.validation, rows)
+        held_out = stage.corpus.validation
+        if held_out and held_out.size:
+            # The same rows whatever the batch and the ranks, so that runs can be compared.
+            rows = min(held_out.size, max(_FEWEST_VALIDATION_ROWS, VALIDATION_TOKENS // schedule.context))
+            if step % self._validation_interval(schedule, rows) == 0 or stage_step == schedule.steps - 1:
+                entry["validation"] = self._validate(schedule, held_out, rows)
         return entry
 
-    def _measure(self, schedule: Schedule, split: Split, rows: int) -> Metrics:
-        micro = min(micro_rows(schedule, self.ranks), math.ceil(rows / self.ranks.count))
-        metrics = self.learner.measure(Validation(schedule.loops), self._batches(split, 0, rows, micro))
-        metrics["bits_per_byte"] = metrics["loss"] / math.log(2) / split.bytes_per_token
+    def _update(self, schedule: Schedule, batches: list[Numbered], loops: int, lr: float) -> Metrics:
+        unrolling = Unrolling(loops, schedule.backprop_loops, schedule.recompute, self.compiled)
+        objective = NextToken(schedule.objective, unrolling, self.run.seed)
+        if self.learner.shards:
+            self.learner.shards.regather = schedule.regather
+        try:
+            with explaining_failure() if self.compiled else nullcontext():
+                return self.learner.step(objective, batches, lr, schedule.weight_decay, schedule.clip)
+        except CompileError as error:
+            if self.run.compile or self.ranks.count > 1:  # the other ranks may be part way through the step
+                raise LooplmError(f"{error}; pass --no-compile{self.folder.what_is_left()}") from error
+            self.display.note(f"{error}. The run goes on without it.")
+        self.compiled = False
+        uncompile_blocks(self.model)
+        return self._update(schedule, batches, loops, lr)
+
+    def _validation_interval(self, schedule: Schedule, rows: int) -> int:
+        """A run with small batches validates less often, so that it spends no larger a share of its time on it."""
+        usual = _STEPS_BETWEEN_VALIDATIONS * math.ceil(rows / (4 * schedule.batch))
+        return self.run.eval_every or max(usual, self.steps // 20)
+
+    def _validate(self, schedule: Schedule, held_out: Split, rows: int) -> Metrics:
+        metrics = self._measure(schedule, held_out, rows)
+        bits = metrics["loss"] * metrics["weight"] / math.log(2)
+        metrics["bits_per_byte"] = bits / max(1, held_out.count_bytes(0, rows))
         return {key: value for key, value in metrics.items() if key not in ("weight", "objective")}
 
-    def _batches(self, split: Split, first: int, count: int, micro: int) -> Iterator[Numbered]:
-        """This rank's share of `count` rows. Where they run out it has rows with no targets, to keep in step."""
-        end = first + count
-        for start in range(first, end, micro * self.ranks.count):
-            own = start + micro * self.ranks.index
-            batch = split.rows(own, micro) if own + micro <= end else _padded(split, own, end, micro)
-            yield own, Batch._make(None if part is None else part.to(self.ranks.device) for part in batch)
+    def _measure(self, schedule: Schedule, split: Split, rows: int) -> Metrics:
+        rows_at_once = min(validation_micro_rows(schedule, self.ranks), math.ceil(rows / self.ranks.count))
+        return self.learner.measure(Validation(schedule.loops), micro_batches(split, 0, rows, rows_at_once, self.ranks))
 
     def _check(self, index: int) -> None:
-        self._measure(self.schedules[index], self.corpora[index].train, 1)
+        stage = self.stages[index]
+        self._measure(stage.schedule, stage.corpus.train, 1)
 
-    def _thriftier(self, index: int) -> str:
-        return thriftier(self.schedules[index], self.ranks)
+    def _memory_advice(self, index: int) -> str:
+        return memory_advice(self.stages[index].schedule, self.ranks)
+
+    # What the user is told
+
+    def _describe_model(self) -> str:
+        spec = self.model.spec
+        size = f"{self.parameters:,} parameters"
+        if self.run.lora:
+            size += f" ({sum(parameter.numel() for parameter in self.learner.parameters.values()):,} in LoRA)"
+        return f"{size}, width {spec.width}, {spec.blocks} blocks, vocabulary {spec.vocab_size}"
+
+    def _describe_machine(self) -> str:
+        device = self.ranks.device
+        place = f"{self.ranks.count} x {describe(device)}" if self.ranks.count > 1 else describe(device)
+        text = f"{str(self.learner.dtype).removeprefix('torch.')} on {place}"
+        if self.compiled:
+            text += ", compiled at the first step"
+        mixers = (block.mixer for stage in self.model.spec.stages for block in stage.blocks)
+        if device.type == "cuda" and any(isinstance(mixer, DeltaNet) for mixer in mixers):
+            if reference.uses_fla(device, self.learner.dtype):
+                text += ", with flash-linear-attention"
+            elif find_spec("fla") is None:
+                text += "; `pip install 'looplm[fla]'` speeds DeltaNet up"
+        return text
+
+    def _introduce(self, index: int, stage: Stage) -> None:
+        schedule = stage.schedule
+        text = f"{schedule.steps} steps of {schedule.batch} x {schedule.context} tokens"
+        if len(self.stages) > 1:
+            name = f" ({schedule.name})" if schedule.name else ""
+            text = f"Stage {index + 1}{name}: {text}"
+        if stage.corpus.train.size:
+            text += f" ({schedule.steps * schedule.batch / stage.corpus.train.size:.1f} epochs)"
+        depth = f"{schedule.loops} loops" if schedule.depth == "fixed" else f"random depth around {schedule.loops}"
+        self.display.note(f"{text}, {depth}, objective {dict(schedule.objective)['kind']}")
+        self.display.note(stage.corpus.summary)
+        if schedule.batch < self.ranks.count:
+            message = f"--batch {schedule.batch} leaves some of the {self.ranks.count} ranks idle"
+            warnings.warn(message, LooplmWarning, 2)
 
     def _summary(self) -> Summary:
         seconds = 0.0
         last: Entry = {}
         for last in self.logs.entries():
             seconds += last["seconds"]
-        tokens = sum(each.steps * each.batch * each.context for each in self.schedules)
-        checked = last.get("validation", {})
-        figures = last.get("loss"), checked.get("loss"), checked.get("bits_per_byte")
-        return Summary(self.steps, self.parameters, tokens, seconds, tokens / seconds if seconds else 0, *figures)
-
-
-def _padded(split: Split, first: int, end: int, count: int) -> Batch:
-    real = max(0, end - first)
-    batch = split.rows(min(first, end - 1), max(1, real))
-    order = torch.arange(count).clamp(max=len(batch.ids) - 1)
-    batch = Batch._make(None if part is None else part[order] for part in batch)
-    batch.targets[real:] = NO_LOSS
-    return batch
-
-
-def _sample(out: str | os.PathLike[str], corpus: Corpus, context: int, seed: int) -> str | None:
-    """The saved model's continuation of the start of a text, or its answer to a prompt."""
-
-    batch = (corpus.validation or corpus.train).rows(0, 1)
-    prompt = batch.ids[0, : int((batch.targets[0] != NO_LOSS).int().argmax()) + 1 if batch.targets[0, 0] < 0 else 8]
-    try:
-        llm = LLM(os.path.abspath(out), device="cpu")  # 64 tokens do not repay compiling for a card
-        ids = prompt.tolist()[: context - 1]
-        (result,) = llm.generate([ids], max_tokens=min(64, context - len(ids)), seed=seed)
-    except LooplmError as error:
-        warnings.warn(f"the model is saved, but there is no sample: {error}", LooplmWarning, 2)
-        return None
-    return llm.tokenizer.decode(ids + result.token_ids) if llm.tokenizer else None
+        schedules = [stage.schedule for stage in self.stages]
+        tokens = sum(schedule.steps * schedule.batch * schedule.context for schedule in schedules)
+        validation = last.get("validation", {})
+        return Summary(
+            steps=self.steps,
+            parameters=self.parameters,
+            tokens=tokens,
+            seconds=seconds,
+            tokens_per_second=tokens / seconds if seconds else 0,
+            loss=last.get("loss"),
+            validation_loss=validation.get("loss"),
+            validation_bits_per_byte=validation.get("bits_per_byte"),
+        )

@@ -1,0 +1,69 @@
+"""The tokenizer of a run, and the generation config that goes with it: together, the model's `companions`."""
+
+import json
+import warnings
+from pathlib import Path
+
+from looplm.checkpoint.generation import GENERATION_CONFIG, generation_settings
+from looplm.checkpoint.opening import open_source
+from looplm.checkpoint.source import ModelSource
+from looplm.data import MIN_VOCAB, train_tokenizer
+from looplm.spec.recipe_file import TRAINING_VOCAB, Table
+from looplm.train.recipe import Recipe
+from looplm.util.errors import LooplmError, LooplmWarning
+
+TRAINED_CONTEXT = "trained_context"  # in the generation config
+_TOKENIZER = "tokenizer.json"
+
+
+def run_companions(recipe: Recipe, source: ModelSource | None, resumed: Path | None) -> dict[str, bytes]:
+    """Those asked for, the checkpoint's, those that this run made before it was stopped, or new ones."""
+    if source and _TOKENIZER in source.companions:
+        if recipe.run.tokenizer:
+            raise LooplmError(f"{recipe.model} has a tokenizer of its own, so --tokenizer cannot be given")
+        return dict(source.companions)
+    if recipe.run.tokenizer:
+        files = open_source(recipe.run.tokenizer).companions
+        if _TOKENIZER not in files:
+            raise LooplmError(f"--tokenizer {recipe.run.tokenizer} has no {_TOKENIZER}")
+        return dict(files) if source else _without_context(files)
+    size = _new_vocabulary_size(recipe, source)
+    if resumed:
+        saved = open_source(resumed)
+        if saved.spec.vocab_size <= size:  # or else it is another run, which is refused by name later
+            return _without_context(saved.companions)
+    distinct = {repr(name): name for stage in recipe.stages for name in stage.source_names}
+    return train_tokenizer(list(distinct.values()), size)
+
+
+def _new_vocabulary_size(recipe: Recipe, source: ModelSource | None) -> int:
+    if source is None:
+        return max(recipe.spec().vocab_size, MIN_VOCAB if "vocab_size" in recipe.design else TRAINING_VOCAB)
+    size = source.spec.vocab_size
+    if size < MIN_VOCAB:
+        why = f"its {size} ids are too few to train one (it takes {MIN_VOCAB})"
+        raise LooplmError(f"{recipe.model} has no tokenizer, and {why}")
+    warnings.warn(f"{recipe.model} has no tokenizer, so one is trained on the data", LooplmWarning, 2)
+    return size
+
+
+def trained_context(companions: dict[str, bytes]) -> int | None:
+    """The longest rows that the model has seen. Only a model that looplm trained from its start says so."""
+    context: int | None = generation_settings(companions).get(TRAINED_CONTEXT)
+    return context
+
+
+def with_trained_context(companions: dict[str, bytes], context: int) -> dict[str, bytes]:
+    """After training on rows of `context` tokens."""
+    longest = max(trained_context(companions) or 0, context)
+    return _with_generation(companions, generation_settings(companions) | {TRAINED_CONTEXT: longest})
+
+
+def _without_context(companions: dict[str, bytes]) -> dict[str, bytes]:
+    settings = generation_settings(companions)
+    settings.pop(TRAINED_CONTEXT, None)
+    return _with_generation(companions, settings)
+
+
+def _with_generation(companions: dict[str, bytes], settings: Table) -> dict[str, bytes]:
+    return companions | {GENERATION_CONFIG: json.dumps(settings, indent=2).encode()}
