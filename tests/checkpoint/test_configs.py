@@ -130,6 +130,10 @@ def test_scaling_that_a_user_adds_lengthens_the_context(tmp_path, rope):
     assert_as_transformers(tmp_path, random_ids(1, 128, vocab=64))
 
 
+def test_a_retrofit_keeps_its_context_despite_the_block_size_that_it_inherits(tmp_path):
+    assert looplm.load(edited(tmp_path, "retrofit-llama", block_size=1024)).spec.context == 2048
+
+
 def test_floats_for_whole_numbers_and_nulls_for_defaults(tmp_path):
     saved(tmp_path, "llama")
     want = looplm.load(tmp_path).spec

@@ -53,6 +53,12 @@ def test_a_chat_takes_the_familys_sampling_even_after_a_save(tmp_path, name, pub
     assert default_options(settings | {"do_sample": False}, chat=True) == {"temperature": 0}
 
 
+def test_a_setting_that_is_not_applied_is_named():
+    with pytest.warns(looplm.LooplmWarning, match="suppress_tokens") as heard:
+        default_options({"suppress_tokens": [5], "bad_words_ids": [], "num_beams": 1})
+    assert len(heard) == 1
+
+
 def test_an_llm_samples_a_chat_by_the_familys_settings_unless_the_checkpoint_has_its_own(tmp_path):
     options = {"seed": 0, "max_tokens": 12, "ignore_eos": True}
     bare = looplm.LLM(with_settings(tmp_path, "trained-ouro", {"eos_token_id": 2}))

@@ -126,6 +126,20 @@ def test_a_full_disk_leaves_the_earlier_save(tmp_path, monkeypatch, failing):
     assert contents(tmp_path) == before
 
 
+def test_a_file_that_a_reader_holds_for_a_moment_is_waited_for(tmp_path, monkeypatch):
+    replace = os.replace
+    refusals = [PermissionError(13, "in use")]
+
+    def as_on_windows(*paths):
+        if refusals:
+            raise refusals.pop()
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    lively("ouro").save(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors"]
+
+
 def test_saves_at_the_same_time_take_turns(tmp_path):
     models = [with_files(lively("ouro", seed), tokenizer=b"%d" % seed) for seed in range(3)]
     with ThreadPoolExecutor(3) as pool:

@@ -15,7 +15,12 @@ CHAT_SAMPLING = "chat_sampling"  # our own key: the family's published settings,
 _FILTERS = ("top_k", "top_p", "min_p")
 _SAMPLING_KEYS = {"do_sample", "temperature", *_FILTERS}
 _GENERATION_KEYS = _SAMPLING_KEYS | {"eos_token_id", "repetition_penalty"}
-_NOT_APPLIED = {"no_repeat_ngram_size": 0, "num_beams": 1, "typical_p": 1}
+_NOT_APPLIED = {  # with the value that does nothing
+    "num_beams": 1,
+    "typical_p": 1,
+    **dict.fromkeys(["no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"], 0),
+    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings"]),
+}
 _MARKER = re.compile(r"<.+>|\[.+\]|\s*\n\s*")  # such as <|end|>, [EOS] or a line's end
 
 
@@ -44,7 +49,7 @@ def generation_settings(companions: Mapping[str, bytes]) -> dict[str, Any]:
 def default_options(settings: dict[str, Any], chat: bool = False) -> dict[str, Any]:
     """A generation config, in the names that `LLM.generate` takes."""
     for key, neutral in _NOT_APPLIED.items():
-        if settings.get(key, neutral) != neutral:
+        if settings.get(key) and settings[key] != neutral:
             warnings.warn(f"{GENERATION_CONFIG} sets {key}, which looplm does not apply", LooplmWarning, stacklevel=1)
     published = settings.get(CHAT_SAMPLING)
     if chat and isinstance(published, dict) and not settings.keys() & _SAMPLING_KEYS:

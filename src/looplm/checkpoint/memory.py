@@ -62,6 +62,11 @@ def _alterations(model: Model) -> Iterator[str]:
     for name in parameters:
         yield f"parameter {name} has been added, or untied"
 
+    buffers = dict(model.named_buffers())
+    for name, made in blank.named_buffers():
+        if name not in buffers or not buffers[name].equal(made.to(buffers[name])):
+            yield f"buffer {name} has been changed"
+
 
 def _module_alterations(what: str, module: nn.Module, expected: nn.Module) -> Iterator[str]:
     if module._forward_hooks or module._forward_pre_hooks:

@@ -11,6 +11,7 @@ Everything is first written under another name, put on disk, and then takes effe
 
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,6 +28,7 @@ _STAGING = ".save-staging"
 _COMMITTED = ".save-committed"
 _LOCK = ".save-lock"
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", _STAGING, _LOCK}  # a folder with no more than these is empty
+_PAUSES = (0.01, 0.1, 0.5, 2)  # seconds before each further try
 _REMOVED = ".removed"  # an empty file NAME.removed stands for the removal of NAME
 
 
@@ -37,7 +39,7 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield partial
         _sync_file(partial)
-        partial.replace(path)
+        _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -126,7 +128,7 @@ def _move_into_place(folder: Path) -> None:
             (folder / name.removesuffix(_REMOVED)).unlink(missing_ok=True)
         else:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            file.replace(folder / name)
+            _replace(file, folder / name)
     sync_folder(folder)
     shutil.rmtree(committed)
 
@@ -214,6 +216,16 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _replace(new: Path, old: Path) -> None:
+    """Windows refuses for as long as a reader or a virus scanner has the old file open."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            new.replace(old)
+            return
+        time.sleep(pause)
+    new.replace(old)
 
 
 def _sync_file(path: Path) -> None:

@@ -54,7 +54,8 @@ def huginn(config: Config, tensors: Collection[str]) -> Translation:
         positions = Positions({"kind": "rope", "theta": base, "adjacent": True}, context)
         norms = "around-sum"
     else:
-        positions = rope(config, context, head_dim)
+        # A retrofit inherits Huginn's block_size, and keeps the RoPE and the context of the model that it came from.
+        positions = rope(config, max(context, config.size("max_position_embeddings", context)), head_dim)
         norms = "after-branch" if olmo else "before"
     attention = {
         "kind": "attention",
