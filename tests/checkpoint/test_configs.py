@@ -141,10 +141,17 @@ def test_floats_for_whole_numbers_and_nulls_for_defaults(tmp_path):
     assert looplm.load(tmp_path).spec == want
 
 
-def test_a_head_that_was_trained_apart_is_kept_although_the_config_ties_it(tmp_path):
+def test_a_head_that_was_trained_apart_is_kept_although_the_config_ties_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("looplm.checkpoint.tensors._COMPARED_AT_ONCE", 100)
     saved(tmp_path, "llama")
     rewrite(tmp_path, tie_word_embeddings=True)
     assert_as_transformers(tmp_path)
+    weights = {name: value.clone() for name, value in load_file(tmp_path / "model.safetensors").items()}
+    for change in (0, 1):
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+        weights["lm_head.weight"][-1, -1] += change
+        save_file(weights, tmp_path / "model.safetensors")
+        assert looplm.load(tmp_path).spec.tied_head == (not change)
 
 
 def test_a_tied_model_that_was_saved_without_its_head(tmp_path):

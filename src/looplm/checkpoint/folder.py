@@ -40,7 +40,7 @@ def folder_source(model: str | os.PathLike[str]) -> ModelSource:
     name_unknown_keys(translation, files.folder)
 
     def read(name: str) -> Tensor:
-        parts = [tensors[piece.name].read().view(-1) for piece in sources[name]]
+        parts = [tensors[piece.name].read() for piece in sources[name]]
         joined = torch.cat(parts) if len(parts) > 1 else parts[0]
         return joined[: shapes[name].numel()].view(shapes[name])
 

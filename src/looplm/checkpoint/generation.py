@@ -76,8 +76,8 @@ def stop_ids(tokenizer: Tokenizer | None, settings: dict[str, Any]) -> frozenset
 
 def _listed_stops(settings: dict[str, Any]) -> list[int]:
     given = settings.get("eos_token_id")
-    tokens = given if isinstance(given, list) else [given]
-    tokens = [token for token in tokens if token is not None]
+    listed = given if isinstance(given, list) else [given]
+    tokens: list[Any] = [token for token in listed if token is not None]
     if not all(type(token) in (int, float) and token % 1 == 0 for token in tokens):
         raise LooplmError(f"eos_token_id must be a token id or a list of them, not {given!r:.60}")
     return [int(token) for token in tokens if 0 <= token < 1 << 32]  # some configs write -1 for none

@@ -5,24 +5,24 @@ the file shrank. No file stays open either, since Windows could not then replace
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from looplm.ops.cpu.memory import allocate
 from looplm.util.atomic import Snapshot
 from looplm.util.errors import LooplmError
 from looplm.util.files import is_file_name, read_json, reading
+from looplm.util.jsons import parse_json
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_COMPARED_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Stored:
     name: str
     shape: tuple[int, ...]
     number_type: str  # as safetensors spells it
+    offset: int  # in the file
 
     @property
     def dtype(self) -> torch.dtype:
@@ -45,23 +46,26 @@ class Stored:
     def numbers(self) -> int:
         return math.prod(self.shape)
 
-    def read(self) -> Tensor:
-        with self.files.unchanged(self.file), open_tensors(self.files.path(self.file)) as file:
-            return file.get_tensor(self.name)
+    def read(self, first: int = 0, count: int | None = None) -> Tensor:
+        """The numbers in one row: all of them, or `count` from the `first` on."""
+        dtype = self.dtype
+        # safetensors' own unmapped read takes several times as long, since its memory is not on huge pages.
+        data = allocate((self.numbers if count is None else count) * dtype.itemsize)
+        path = self.files.path(self.file)
+        with self.files.unchanged(self.file), reading(path), path.open("rb") as file:
+            file.seek(self.offset + first * dtype.itemsize)
+            if file.readinto(data.data) != len(data):
+                raise ValueError("it is truncated")
+        return torch.from_numpy(data).view(dtype)
 
     def equals(self, other: Stored) -> bool:
-        return self.shape == other.shape and self.read().equal(other.read())
-
-
-@contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
-    with reading(path):
-        try:
-            file = safe_open(path, "pt", backend="pread")
-        except SafetensorError as error:
-            raise ValueError(f"it is truncated or is not a safetensors file ({error})") from error
-        with file:
-            yield file
+        if self.shape != other.shape:
+            return False
+        for first in range(0, self.numbers, _COMPARED_AT_ONCE):
+            count = min(_COMPARED_AT_ONCE, self.numbers - first)
+            if not self.read(first, count).equal(other.read(first, count)):
+                return False
+        return True
 
 
 def list_tensors(files: Snapshot, single: str = WEIGHTS) -> dict[str, Stored]:
@@ -88,9 +92,20 @@ def read_index(files: Snapshot) -> dict[str, str]:
 
 
 def _stored_in(files: Snapshot, name: str) -> list[Stored]:
-    with open_tensors(files.path(name)) as file:
-        slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-        return [Stored(files, name, key, tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()]
+    """A file is the length of its header in 8 bytes, the header as JSON, and the tensors' bytes."""
+    path = files.path(name)
+    with reading(path), path.open("rb") as file:
+        try:
+            safe_open(path, "pt", backend="pread")  # which checks the header, but does not tell the offsets
+        except SafetensorError as error:
+            raise ValueError(f"it is truncated or is not a safetensors file ({error})") from error
+        header = parse_json(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        start = file.tell()
+        return [
+            Stored(files, name, key, tuple(entry["shape"]), entry["dtype"], start + entry["data_offsets"][0])
+            for key, entry in header.items()
+        ]
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:

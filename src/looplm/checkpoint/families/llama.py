@@ -71,7 +71,7 @@ def layer_count(config: Config) -> int:
     return layers
 
 
-def attention_biases(config: Config) -> dict[str, bool]:
+def attention_biases(config: Config) -> dict[str, Any]:
     return dict.fromkeys(("qkv_bias", "out_bias"), config.get("attention_bias", bool, False))
 
 
