@@ -47,7 +47,7 @@ class Readout:
     @functools.cached_property
     def stream(self) -> Tensor:
         """The looped stage's output."""
-        return self.run.stages[self.stage].finish(self.state, self.run.rows[0])
+        return self.run.stages[self.stage].finish(self.state, self.run.rows)
 
     @functools.cached_property
     def hidden(self) -> Tensor:
@@ -68,6 +68,8 @@ class Visit(NamedTuple):
 
 
 class Run:
+    """One call. Training and replaying override how a pass is computed, and when a token leaves."""
+
     def __init__(
         self,
         network: Network,
@@ -75,7 +77,6 @@ class Run:
         mask: Tensor | None,
         loops: int,
         threshold: float | None,
-        keep_states: bool = False,
         positions: Tensor | None = None,
         ops: Ops = reference,
     ) -> None:
@@ -95,8 +96,7 @@ class Run:
         self.attend: Attend = reference.attend
         outside = cast(Memory, None)  # nothing crosses positions except in a visit
         first_loop = ids.new_zeros((), dtype=torch.long)
-        shared = Rows(ops, outside, self.layout.position, first_loop, loops, self.cutoff, real=self.real)
-        self.rows = [shared] * len(self.stages)
+        self.rows = Rows(ops, outside, self.layout.position, first_loop, loops, self.cutoff, real=self.real)
         self.entries: dict[int, Entries] = {}  # by stage
         self.depths = torch.zeros_like(ids, dtype=torch.long)  # the loops that each token has run
         self.balance_losses: list[Tensor] = []
@@ -104,7 +104,7 @@ class Run:
         self._memo: Tensor | None = None  # of the logit rule
 
     def embed(self) -> Tensor:
-        return self.network.embed(self.ids.long(), self.rows[0])
+        return self.network.embed(self.ids.long(), self.rows)
 
     def readouts(self, x: Tensor, noise: Tensor) -> Iterator[Readout]:
         """From the embedding: one after each loop of the last looped stage, until every token has left."""
@@ -120,7 +120,7 @@ class Run:
         return _last(self.each_loop(index, x, noise)).stream
 
     def each_loop(self, index: int, x: Tensor, noise: Tensor) -> Iterator[Readout]:
-        state = self.stages[index].begin(x, noise, self.rows[0])
+        state = self.stages[index].begin(x, noise, self.rows)
         active = self.real
         hidden = None
         self.depths = torch.zeros_like(self.depths)
@@ -154,10 +154,10 @@ class Run:
         """What the head sees, from the input of the stages that follow the loop."""
         for index in range(first, len(self.stages)):
             x = self.once(index, x, loop, active)
-        return self.network.normed(x, self.rows[0])
+        return self.network.normed(x, self.rows)
 
     def head(self, hidden: Tensor) -> Tensor:
-        return self.network.head(hidden, self.rows[0])
+        return self.network.head(hidden, self.rows)
 
     def once(self, index: int, x: Tensor, loop: int = 0, active: Tensor | None = None) -> Tensor:
         """A stage that does not loop by itself."""
@@ -175,8 +175,7 @@ class Run:
         stage = self.stages[index]
         memory = self.memory(stage, loop, active, earlier)
         losses: list[Tensor] = []
-        rows = self.rows[0]
-        fresh = stage(state, replace(rows, memory=memory, loop=rows.loop + loop, balance_losses=losses))
+        fresh = stage(state, replace(self.rows, memory=memory, loop=self.rows.loop + loop, balance_losses=losses))
         return Visit(fresh, memory.entries, losses)
 
     def memory(self, stage: Stage, loop: int, active: Tensor | None, earlier: Entries) -> PackedMemory:
@@ -189,14 +188,6 @@ class Run:
         masses = torch.cat(self.masses + self.masses[-1:] * (self.loops - len(self.masses)), -1)
         last = torch.arange(1, self.loops + 1, device=masses.device) >= self.depths.unsqueeze(-1)
         return masses.masked_fill(last, 1).diff(dim=-1, prepend=torch.zeros_like(masses[..., :1]))
-
-    def through_loops(self, x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | None]:
-        for readout in self.readouts(x, noise):
-            if hasattr(self, "observe"):
-                self.observe(readout.stage, readout.state, readout.depth - 1)
-        if not self.rule:
-            return readout.stream, None
-        return readout.stream, readout.hidden if hasattr(self, "read") else readout.logits()
 
 
 def _layout(ids: Tensor, real: Tensor | None, positions: Tensor | None) -> Layout:

@@ -13,6 +13,8 @@ def state_noise(key: int, width: int) -> np.ndarray:
     """Standard normal values, cut at three standard deviations."""
     generator = np.random.Generator(np.random.Philox(key=key))
     values = generator.standard_normal(width, np.float32)
-    while (outside := np.abs(values) > 3).any():
+    outside = np.abs(values) > 3
+    while outside.any():
         values[outside] = generator.standard_normal(int(outside.sum()), np.float32)
+        outside = np.abs(values) > 3
     return values

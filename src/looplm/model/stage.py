@@ -41,7 +41,8 @@ class Stage(nn.Module):
     def begin(self, x: Tensor, noise: Tensor, rows: Rows) -> State:
         carried = self.carry.begin(x, noise, rows)
         halting = self.halting.begin(x, rows)
-        if both := carried.keys() & halting.keys():
+        both = carried.keys() & halting.keys()
+        if both:
             raise LooplmError(f"the carry and the halting rule both call an entry of the state '{min(both)}'")
         if self.spec.halting.can_exit and not self.spec.halting.reads_logits and "stop" not in halting:
             raise LooplmError(f"halting '{self.spec.halting.kind}' must begin the state with an entry 'stop'")
@@ -84,6 +85,7 @@ class Stage(nn.Module):
 
 
 def _updated(state: State, changes: State) -> State:
-    if unknown := changes.keys() - state.keys():
+    unknown = changes.keys() - state.keys()
+    if unknown:
         raise LooplmError(f"a loop updates the entry '{min(unknown)}' of the state, which `begin` did not make")
     return state | changes

@@ -97,7 +97,7 @@ class GateOnly(_ExitWeighted):
         gate = run.stages[run.coda - 1].halting
         if not isinstance(gate, Gate):
             raise LooplmError(f"objective 'gate' needs the scores of a Gate, which {type(gate).__name__} is not")
-        scores = torch.cat([gate.score(state["hidden"], run.rows[-1]) for state in run.states], -1)[..., 1:]
+        scores = torch.cat([gate.score(state["hidden"], run.rows) for state in run.states], -1)[..., 1:]
         go_on = torch.sigmoid(self.sharpness * ((-losses.diff(dim=-1)).clamp(min=0) - self.margin))
         return F.binary_cross_entropy_with_logits(scores, 1 - go_on, reduction="none").sum(-1) / len(run.states)
 
@@ -141,7 +141,7 @@ class TokenChoice(Objective):
 
     def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
         scores = run.states[-1]["scores"]
-        uneven = balance_loss(scores, 1, run.rows[-1].real).unsqueeze(-1)
+        uneven = balance_loss(scores, 1, run.rows.real).unsqueeze(-1)
         return self.depth_balance * uneven + self.z_loss * scores.logsumexp(-1).square()
 
 

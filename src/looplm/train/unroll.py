@@ -59,7 +59,7 @@ class Unrolled(Run):
         self.rule = None
         self.lockstep = True
         # Padding is a document, so it needs no mask.
-        self.rows = [replace(self.rows[0], real=real)] * len(self.stages)
+        self.rows = replace(self.rows, real=real)
         self.untracked = max(0, how.loops - (how.backprop_loops or how.loops))
         self.layer_loops = network.spec.shape.order == "sequence"
         self.states: list[State] = []
@@ -69,7 +69,7 @@ class Unrolled(Run):
     def exit_as_in_inference(self, threshold: float | None) -> None:
         self.cutoff = self.network.spec.cutoff(threshold)
         self.rule = self.network.logit_rule
-        self.rows = [replace(self.rows[0], cutoff=self.cutoff)] * len(self.stages)
+        self.rows = replace(self.rows, cutoff=self.cutoff)
 
     def embed(self) -> Tensor:
         return super().embed().float()  # the residual stream stays float32

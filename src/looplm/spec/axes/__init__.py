@@ -44,6 +44,5 @@ __all__ = [
 ]
 
 LEARNED_RULES = {"fixed": 1.0, "gate": 1.0, "ponder": 0.5, "act": 0.99, "expert-choice": 0.5, "token-choice": 0.5}
-FREE_RULES = {"latent": 0.03, "entropy": 1e-3, "kl": 1e-3, "minp-kl": 1e-5, "argmax": 5.0}
 SHARING_KV = ("shared", "shared-window")
 OVERWRITING_KV = ("last-loop", "modulo")
