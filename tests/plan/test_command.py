@@ -150,7 +150,6 @@ def test_measuring_times_the_trainers_own_step(run, monkeypatch):
 
     monkeypatch.setattr(Learner, "step", ticking)
     monkeypatch.setattr("looplm.train.step_timer.perf_counter", lambda: clock[0])
-    monkeypatch.setattr("looplm.train.step_timer.keep_freed_memory", lambda: None)  # it would outlast this test
     found = run(
         "vanilla", "--size", 2, "--vocab-size", 300, "--match", "--measure", "--context", 8, "--batch", 1, "--json"
     )

@@ -11,7 +11,8 @@ from looplm.ops.devices import pick_device
 from looplm.plan import training_bytes
 from looplm.plan.report import Job
 from looplm.spec import ModelSpec
-from looplm.train.compiling import compile_blocks, keep_freed_memory
+from looplm.train.allocator import keeping_freed_memory
+from looplm.train.compiling import compile_blocks
 from looplm.train.fitting import compute_dtype
 from looplm.train.learner import Learner
 from looplm.train.methods import own_method
@@ -57,12 +58,12 @@ def step_seconds(spec: ModelSpec, micro_batch: int, job: Job, batch: int) -> flo
     if needed > free:
         shortage = f"needs {in_words(needed)} of memory, and {in_words(free)} is free"
         raise LooplmError(f"timing width {spec.width} with {spec.blocks} blocks {shortage}; leave out --measure")
-    keep_freed_memory()
-    step = random_step(spec, job, batch, micro_batch)
     seconds = []
-    for _ in range(1 + _TIMED_STEPS):
-        began = perf_counter()
-        step()
-        torch.get_device_module(_ranks().device).synchronize()
-        seconds.append(perf_counter() - began)
+    with keeping_freed_memory():
+        step = random_step(spec, job, batch, micro_batch)
+        for _ in range(1 + _TIMED_STEPS):
+            began = perf_counter()
+            step()
+            torch.get_device_module(_ranks().device).synchronize()
+            seconds.append(perf_counter() - began)
     return min(seconds[1:])
