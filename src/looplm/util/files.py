@@ -46,14 +46,6 @@ def is_file_name(name: object) -> bool:
     return isinstance(name, str) and name not in ("", ".", "..") and not re.search(r"[/\\:\0]", name)
 
 
-def check_new(path: Path) -> None:
-    """Before the work whose result goes there."""
-    if os.path.lexists(path):
-        raise LooplmError(f"{path} exists already; choose another name, or remove it")
-    if not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
-        raise LooplmError(f"cannot write {path}: {path.parent} is not a folder that can be written to")
-
-
 def cache_root() -> Path:
     """Where things that can be made again are kept."""
     return Path(os.path.expanduser(os.environ.get("LOOPLM_CACHE") or platformdirs.user_cache_dir("looplm")))
