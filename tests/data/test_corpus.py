@@ -70,7 +70,8 @@ def test_text_is_tokenised_as_a_whole_and_each_token_is_trained_on_or_held_out(w
     assert seen >= all_of_it and (seen - all_of_it).total() < 100
     assert sorted(validation.targets[validation.real].tolist()) == sorted(tokens[-held + 1 :])
     assert not corpus.train.rows(corpus.train.size, 4).ids.equal(train.ids[:4])
-    assert corpus.train.bytes_per_token == pytest.approx(len(text.encode()) / len(tokens), rel=0.01)
+    held_text = Tokenizer.from_files(companions).decode(tokens[-held + 1 :])
+    assert corpus.validation.count_bytes(0, corpus.validation.size) == len(held_text.encode())
 
 
 def test_short_texts_are_documents_of_their_own(write, companions):

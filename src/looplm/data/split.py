@@ -1,7 +1,6 @@
 """Batches of rows, each a function of its index alone: resuming, on any number of ranks, needs only a counter."""
 
 from bisect import bisect_right
-from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -71,10 +70,3 @@ class Split:
     def count_bytes(self, first: int, count: int) -> int:
         """Of the text that the targets of these rows stand for."""
         return self._encoder.count_bytes(self.rows(first, count).targets.numpy())
-
-    @cached_property
-    def bytes_per_token(self) -> float:
-        """Over the targets of the first rows, so it is exact for a small split and an estimate for a large one."""
-        rows = max(1, (1 << 16) // self.context)
-        targets = self.rows(0, min(rows, self.size or 8)).targets.numpy()
-        return max(1, self._encoder.count_bytes(targets)) / int((targets != NO_LOSS).sum())
