@@ -6,6 +6,11 @@ from support import lively
 
 from looplm.data import train_tokenizer, vocabulary_size
 from looplm.rl import reinforce
+from looplm.rl.problems import open_problems
+from looplm.rl.recipe import RlStage
+from looplm.rl.rewards import open_reward
+from looplm.rl.sandbox import Sandbox
+from looplm.util.errors import LooplmError
 
 
 @pytest.fixture(scope="session")
@@ -34,3 +39,23 @@ def run(start, tmp_path, monkeypatch):
         return [json.loads(line) for line in (tmp_path / out / "log.jsonl").read_text().splitlines()]
 
     return run
+
+
+@pytest.fixture
+def rewards(tmp_path):
+    def rewards(row, *responses, **settings):
+        (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+        problems = open_problems(tmp_path / "rows.jsonl")
+        reward = open_reward(RlStage(**settings), problems)
+        reward.check(problems.known)
+        return reward([(problems.known[0], response) for response in responses])
+
+    return rewards
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    try:
+        return Sandbox(20, 128)
+    except LooplmError as error:
+        pytest.skip(str(error))

@@ -1,34 +1,14 @@
-import json
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from looplm.rl.problems import open_problems
 from looplm.rl.recipe import RlStage
 from looplm.rl.rewards import open_reward
-from looplm.rl.sandbox import Sandbox
+from looplm.rl.unit_tests import prepare_tests
 from looplm.util.errors import LooplmError, LooplmWarning
-
-
-@pytest.fixture
-def rewards(tmp_path):
-    def rewards(row, *responses, **settings):
-        (tmp_path / "rows.jsonl").write_text(json.dumps(row))
-        problems = open_problems(tmp_path / "rows.jsonl")
-        reward = open_reward(RlStage(**settings), problems)
-        reward.check(problems.known[0])
-        return reward([(problems.known[0], response) for response in responses])
-
-    return rewards
-
-
-@pytest.fixture(scope="module")
-def sandbox():
-    try:
-        return Sandbox(20, 128)
-    except LooplmError as error:
-        pytest.skip(str(error))
 
 
 def test_a_task_is_checked_by_its_own_verifier():
@@ -46,6 +26,15 @@ def test_a_task_is_checked_by_its_own_verifier():
         ("2\\sqrt{2}", "\\boxed{\\sqrt{8}}", "\\boxed{2}"),
         (1e-5, "It is 0.00001", "It is 0.0001"),
         ("$18", "The answer is 18 dollars.", ""),
+        (18, "The answer is 18. I checked it 20 times.", "The answer is 20 dollars, not 18"),
+        (18, "9 + 9\n#### 18", "<think>The answer is 18"),
+        ("18", "**Answer**: 18 eggs, from 2 hens", r"\boxed{18} or \boxed{20}"),
+        (r"Twice 9 is 18, and so the answer is $\boxed{18}$.", "18", "9"),
+        ("She has 9 and gets 9 more, so she has 18.", "18", "9"),
+        ([r"(1, \frac{1}{2})"], r"\boxed{\left(1, 0.5\right)}", r"\boxed{(0.5, 1)}"),
+        ("x^2 + 2x + 1", "The answer is $(x + 1)^2$.", "The answer is $x^2 + 1$."),
+        ("0.25", "The answer is 25%.", "The answer is 2.5%."),
+        ("listen", "Answer: Listen.", "Answer: silent"),
     ],
 )
 def test_maths(rewards, answer, right, wrong):
@@ -61,47 +50,45 @@ def test_answers_that_a_spreadsheet_has_changed(rewards):
         rewards({"question": "?", "answer": "1.250,5"})
 
 
-RIGHT, WRONG = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a\n"
-CASE = "import unittest\nclass Sums(unittest.TestCase):\n    def test_it(self): self.assertEqual(add(1, 2), 3)"
+ASK = [{"role": "user", "content": "What is 9 + 9?"}]
 
 
 @pytest.mark.parametrize(
-    "tests",
+    "row",
     [
-        "assert add(1, 2) == 3",
-        ["assert add(1, 0) == 1", "assert add(1, 2) == 3"],
-        '["assert add(1, 2) == 3"]',
-        "def test_it():\n    assert add(1, 2) == 3",
-        "class TestIt:\n    def test_it(self): assert add(1, 2) == 3",
-        CASE,
+        {"prompt": ASK, "reward_model": {"style": "rule", "ground_truth": "18"}},
+        {"prompt": ASK, "reward_model": '{"ground_truth": "18"}'},
+        {"messages": [*ASK, {"role": "assistant", "content": "9 and 9 make it 18."}]},
+        {"prompt": ASK, "completion": [{"role": "assistant", "content": "18"}]},
+        {"problem": "What is 9 + 9?", "answer": "", "solution": "It is \\boxed{18}."},
     ],
 )
-def test_code(sandbox, rewards, tests):
-    fenced = f"Not\n```python\n{WRONG}```\nbut\n```py\n{RIGHT}```\nDone."
-    assert rewards({"prompt": "Write add.", "tests": tests}, fenced, WRONG, "import os\nos._exit(0)") == [1, 0, 0]
+def test_where_data_sets_keep_the_answer(rewards, row):
+    assert rewards(row, "18", "9") == [1, 0]
 
 
-def test_a_prompt_that_begins_the_function(sandbox, rewards):
-    row = {
-        "prompt": 'def add(a, b):\n    """Sum."""\n',
-        "entry_point": "add",
-        "test": "def check(f): assert f(1, 2) == 3",
-    }
-    assert rewards(row, "    return a + b", f"```\n{RIGHT}```", "    return a") == [1, 1, 0]
+def test_maths_off_the_main_thread(rewards):
+    with ThreadPoolExecutor(1) as pool:
+        scored = pool.submit(rewards, {"question": "?", "answer": "3\\sqrt{3}"}, "\\boxed{\\sqrt{27}}", "3")
+        assert scored.result() == [1, 0]
+
+
+def runs(sandbox, program, tests="assert True"):
+    return sandbox.passes([program], prepare_tests(tests))
 
 
 def test_the_sandbox_has_none_of_our_files_variables_or_servers(sandbox, tmp_path, monkeypatch):
     (secret := tmp_path / "secret").write_text("kept")
     monkeypatch.setenv("LOOPLM_TEST_SECRET", "kept")
-    assert sandbox.passes("open('own', 'w').write('x')\nprint('x' * 10**6)", "import socket\nassert open('own').read()")
-    assert not sandbox.passes("open('own')", "")
-    assert not sandbox.passes(f"open({str(secret)!r})", "")
-    assert not sandbox.passes("import os\nos.environ['LOOPLM_TEST_SECRET']", "")
-    sandbox.passes(f"import os\nos.makedirs({str(tmp_path)!r})\nopen({str(secret)!r}, 'w').write('lost')", "")
+    assert runs(sandbox, "open('own', 'w').write('x')\nprint('x' * 10**6)", "import socket\nassert open('own').read()")
+    assert not runs(sandbox, "open('own')")
+    assert not runs(sandbox, f"open({str(secret)!r})")
+    assert not runs(sandbox, "import os\nos.environ['LOOPLM_TEST_SECRET']")
+    runs(sandbox, f"import os\nos.makedirs({str(tmp_path)!r})\nopen({str(secret)!r}, 'w').write('lost')")
     assert secret.read_text() == "kept"
     with socket.create_server(("127.0.0.1", 0)) as server:
         program = f"import socket\nsocket.create_connection({server.getsockname()}, 1).close()"
-        assert not sandbox.passes(program, "")
+        assert not runs(sandbox, program)
         exec(program, {})  # outside, the same program does connect
 
 
@@ -114,13 +101,13 @@ def test_the_sandbox_has_none_of_our_files_variables_or_servers(sandbox, tmp_pat
     ],
 )
 def test_the_sandbox_caps_memory_scratch_and_processes(sandbox, within, over):
-    assert sandbox.passes(within, "") and not sandbox.passes(over, "")
+    assert runs(sandbox, within) and not runs(sandbox, over)
 
 
 def test_the_sandbox_caps_time(sandbox, monkeypatch):
     monkeypatch.setattr(sandbox, "_seconds", 0.3)
     began = time.monotonic()
-    assert not sandbox.passes("import time\ntime.sleep(600)", "") and time.monotonic() < began + 300
+    assert not runs(sandbox, "import time\ntime.sleep(600)") and time.monotonic() < began + 300
 
 
 def test_without_a_sandbox_code_is_refused(rewards, tmp_path, monkeypatch):
@@ -134,11 +121,18 @@ def test_without_a_sandbox_code_is_refused(rewards, tmp_path, monkeypatch):
         rewards(row)
 
 
+def test_other_systems_are_told_that_the_sandbox_needs_linux(rewards, monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    with pytest.raises(LooplmError, match="needs Linux"):
+        rewards({"prompt": "?", "tests": "assert f()"})
+
+
 @pytest.mark.parametrize(
     ("row", "words"),
     [
         ({"answer": "1"}, "line 1: a problem needs one of prompt"),
-        ({"question": " ", "answer": "1"}, "'question' must be some text"),
+        ({"question": " ", "answer": "1"}, "'question' is empty"),
+        ({"text": "Q: 9 + 9?\nA: 18", "answer": "18"}, "the prompt ends in the answer"),
         ({"question": "?"}, "no 'answer' and no 'tests'"),
         ([1], "an object with named fields"),
     ],

@@ -24,7 +24,8 @@ class Gspo:
 
     def __call__(self, model: Network, batch: Batch) -> Score:
         hidden = Replay(model, batch, self.how, self.exit_threshold).hidden()
-        tempered, ratios = hidden / self.temperature, torch.ones_like(batch.advantages)
+        tempered = hidden / self.temperature
+        ratios = torch.ones_like(batch.advantages)  # of the first update, whose policy is still the old one
         if batch.old is not None:
             ratios = (log_probabilities(model, batch, tempered) - batch.old).exp()
         free = ratios * batch.advantages

@@ -3,15 +3,15 @@
 lazy from matplotlib.figure import Figure
 
 from looplm.train.folder import REWARD_PLOT
-from looplm.train.logs import Logs
-from looplm.util.files import replacing
+from looplm.train.logs import Entry, Logs
 
 _PANELS = {"reward": "reward", "response_tokens": "tokens in a response", "useful": "share of groups that disagree"}
 
 
 class RewardLogs(Logs):
-    def plot(self) -> None:
-        entries = list(self.entries())
+    plot_name = REWARD_PLOT
+
+    def figure(self, entries: list[Entry]) -> Figure:
         figure = Figure((4 * len(_PANELS), 3.2), layout="constrained")
         for axes, (key, title) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
             axes.plot([each["step"] for each in entries], [each[key] for each in entries], lw=0.8, label="sampled")
@@ -21,5 +21,4 @@ class RewardLogs(Logs):
         if checks:
             figure.axes[0].plot(*zip(*checks, strict=True), "o-", label="validation, greedy")
             figure.axes[0].legend()
-        with replacing(self.folder / REWARD_PLOT) as file:
-            figure.savefig(file, format="png")
+        return figure

@@ -1,13 +1,13 @@
 """What a run may be told, in a recipe, on the command line and in Python alike. docs/rl.md says what each does."""
 
 import os
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, PositiveInt
 
-from looplm.train.recipe import MAX_STAGES, checked, read_toml, sharing, suggesting
+from looplm.spec.recipe_file import RecipeFile, read_recipe_file
 from looplm.train.settings import Optimising, RunSettings, Steps
+from looplm.train.stages import SettingsReader
 from looplm.util.errors import LooplmError
 
 _Clip = Annotated[float, Field(gt=0, lt=1)]
@@ -44,43 +44,20 @@ class Recipe(NamedTuple):
     stages: list[RlStage]
 
 
-def read_recipe(path: str | os.PathLike[str] | None, given: dict[str, Any]) -> Recipe:
-    """`given` replaces the file's `[rl]` table, but not what a stage sets. Its `steps` are the whole run's."""
-    given = {key: value for key, value in given.items() if value is not None}
-    with suggesting(""):
-        _split(given)
-    fields = {} if path is None else read_toml(Path(path).expanduser())
-    table, own = fields.pop("rl", {}), fields.pop("stages", [{}])
-    with suggesting("" if path is None else f"{path}: "):
-        listed = isinstance(own, list) and all(isinstance(each, dict) for each in own)
-        if fields or not isinstance(table, dict) or not listed:
-            found = f", and this has '{next(iter(fields))}'" if fields else ""
-            raise LooplmError(f"settings go under [rl], and each stage under [[stages]]{found}")
-        if not 1 <= len(own) <= MAX_STAGES:
-            raise LooplmError(f"a recipe has 1 to {MAX_STAGES} stages")
-        total = given.pop("steps", None)
-        if idle := [key for key in given if all(key in stage for stage in own)]:
-            raise LooplmError(f"--{idle[0].replace('_', '-')} would do nothing: every stage sets its own")
-        run, shared = _split(table | given)
-        stages = [_stage(shared, stage, f"stage {index}: " * (len(own) > 1)) for index, stage in enumerate(own, 1)]
-    return Recipe(run, sharing(stages, total) if total else stages)
-
-
-def _split(settings: dict[str, Any]) -> tuple[RlRun, dict[str, Any]]:
-    """The whole run's settings, and the rest, which every stage starts from."""
-    if unused := [key for key in settings if key in _NOT_HERE]:
-        raise LooplmError(f"'{unused[0]}' is a setting of train, and not of rl")
-    shared = {key: value for key, value in settings.items() if key not in RlRun.model_fields}
-    checked(RlStage, shared)
-    return checked(RlRun, {key: value for key, value in settings.items() if key not in shared}), shared
-
-
-def _stage(shared: dict[str, Any], own: dict[str, Any], where: str) -> RlStage:
-    if whole_run := [key for key in own if key in RlRun.model_fields]:
-        raise LooplmError(f"{where}'{whole_run[0]}' holds for the whole run, so it belongs under [rl]")
-    stage = checked(RlStage, shared | own, where)
-    if stage.task is None:
-        raise LooplmError(f"{where}there is no task; give --task")
-    if (stage.max_groups or stage.batch) < stage.batch:
-        raise LooplmError(f"{where}max_groups {stage.max_groups} is less than the batch, {stage.batch}")
-    return stage
+def read_recipe(path: str | os.PathLike[str] | None, options: dict[str, Any]) -> Recipe:
+    """`options` replace the file's `[rl]` table, but not what a stage sets."""
+    file = RecipeFile() if path is None else read_recipe_file(path, "rl")
+    if file.top:
+        found = next(iter(file.top))
+        raise LooplmError(f"{path}: settings go under [rl], and each stage under [[stages]], and this has '{found}'")
+    for key in _NOT_HERE:
+        if options.get(key) is not None or key in file.settings:
+            raise LooplmError(f"'{key}' is a setting of train, and not of rl")
+    run, stages = SettingsReader("rl", RlRun, RlStage).read(file, options, None if path is None else str(path))
+    for number, stage in enumerate(stages, 1):
+        where = f"stage {number}: " if len(stages) > 1 else ""
+        if stage.task is None:
+            raise LooplmError(f"{where}there is no task; give --task")
+        if stage.max_groups and stage.max_groups < stage.batch:
+            raise LooplmError(f"{where}max_groups {stage.max_groups} is less than the batch, {stage.batch}")
+    return Recipe(run, stages)

@@ -41,24 +41,29 @@ class Sampler:
     def collect(self, stage: Stage, first: int, loops: int) -> list[Scored]:
         """Dynamic sampling, from problem `first` on. Every rank gets all groups, the same for any number of ranks."""
         groups: list[Scored] = []
-        wanted, most = stage.settings.batch, stage.max_groups
-        while (found := sum(bool(each.rollouts) for each in groups)) < wanted and len(groups) < most:
-            count = min(most - len(groups), math.ceil((wanted - found) * (len(groups) + 1) / (found + 1)))
+        wanted = stage.settings.batch
+        found = 0  # groups that disagree
+        while found < wanted and len(groups) < stage.max_groups:
+            # As many as should give the rest, at the share that has disagreed so far.
+            count = math.ceil((wanted - found) * (len(groups) + 1) / (found + 1))
+            count = min(count, stage.max_groups - len(groups))
             start = first + len(groups)
             groups += self._shared(lambda own: self._sample(stage, own, loops), range(start, start + count))
+            found = sum(bool(group.rollouts) for group in groups)
         if not found:
             raise LooplmError(_nothing_to_learn(groups, stage))
         return groups
 
     def _sample(self, stage: Stage, indices: Sequence[int], loops: int) -> list[Scored]:
-        examples = [stage.problems.example(index, self.seed) for index in indices]
+        examples = [stage.problems.example(index, stage.order) for index in indices]
         options = UNFILTERED | {"temperature": stage.settings.temperature, "logprobs": 0} | stage.options(loops)
         samples = range(stage.settings.group)
-        groups = [
-            Group(self.llm, stage.prompt(example), samples, seed=position_key(self.seed, index, -1), **options)
-            for index, example in zip(indices, examples, strict=True)
-        ]
+        groups = []
+        for index, example in zip(indices, examples, strict=True):
+            prompt, own = stage.request(example)
+            groups.append(Group(self.llm, prompt, samples, seed=position_key(self.seed, index, -1), **options | own))
         complete(self.llm, groups)
+        # Equal responses to a prompt are scored once.
         texts = list(dict.fromkeys((n, each.result.text) for n, group in enumerate(groups) for each in group.samples))
         rewards = dict(zip(texts, stage.reward([(examples[n], text) for n, text in texts]), strict=True))
         return [
@@ -67,21 +72,26 @@ class Sampler:
         ]
 
     def _scored(self, group: Group, rewards: list[float]) -> Scored:
-        rollouts, distinct = [Rollout.of(each) for each in group.samples], dict[Any, Rollout]()
+        rollouts = [Rollout.of(each) for each in group.samples]
+        distinct: dict[int | bytes, Rollout] = {}
         if max(rewards) > min(rewards):
-            mean, spread = fmean(rewards), pstdev(rewards)
+            mean = fmean(rewards)
+            spread = pstdev(rewards)
             for rollout, reward in zip(rollouts, rewards, strict=True):
                 rollout.advantage = (reward - mean) / spread
                 key = rollout.sample if self.llm.spec.state_std else rollout.tokens.tobytes()  # equal ones run once
-                distinct.setdefault(key, rollout).count += distinct[key] is not rollout
+                if key in distinct:
+                    distinct[key].count += 1
+                else:
+                    distinct[key] = rollout
         results = [each.result for each in group.samples]
         return Scored(
-            rewards,
-            list(distinct.values()),
-            sum(len(result.token_ids) for result in results),
-            sum(sum(result.loops) for result in results),
-            sum(result.finish_reason == "length" for result in results),
-            -sum(each.sampled * each.response_tokens for each in rollouts),
+            rewards=rewards,
+            rollouts=list(distinct.values()),
+            tokens=sum(len(result.token_ids) for result in results),
+            loops=sum(sum(result.loops) for result in results),
+            truncated=sum(result.finish_reason == "length" for result in results),
+            surprise=-sum(each.sampled * each.response_tokens for each in rollouts),
         )
 
     def validate(self, stage: Stage) -> float:
@@ -89,25 +99,27 @@ class Sampler:
 
         def answer(examples: Sequence[Example]) -> list[float]:
             options = UNFILTERED | {"temperature": 0, "seed": 0} | stage.options(stage.schedule.loops)
-            results = self.llm.complete([self.llm.prepare(stage.prompt(each), **options) for each in examples])
+            requests = map(stage.request, examples)
+            results = self.llm.complete([self.llm.prepare(prompt, **options | own) for prompt, own in requests])
             return stage.reward([(each, result.text) for each, result in zip(examples, results, strict=True)])
 
         return fmean(self._shared(answer, stage.validation[:_VALIDATION_PROBLEMS]))
 
     def _shared[T](self, work: Callable[[Sequence[Any]], list[T]], items: Sequence[Any]) -> list[T]:
         """Each rank does a part. All get the whole, in order, or else the first complaint."""
-        index, count = self.ranks.index, self.ranks.count
+        count = self.ranks.count
         if count == 1:
             return work(items)
         own: list[T] | LooplmError
         try:
-            own = work(items[index::count])
+            own = work(items[self.ranks.index :: count])
         except LooplmError as error:
             own = error
         parts: list[Any] = [None] * count
         dist.all_gather_object(parts, own)
-        if errors := [part for part in parts if isinstance(part, LooplmError)]:
-            raise errors[0]
+        for part in parts:
+            if isinstance(part, LooplmError):
+                raise part
         return [parts[place % count][place // count] for place in range(len(items))]
 
 
@@ -115,10 +127,13 @@ def _nothing_to_learn(groups: list[Scored], stage: Stage) -> str:
     rewards = {group.rewards[0] for group in groups}
     cut = sum(group.truncated for group in groups) / sum(len(group.rewards) for group in groups)
     if rewards == {0}:
-        longer = f"a larger --max-tokens ({cut:.0%} of the responses were cut off), " * (cut > 0.1)
-        what, advice = "all wrong", f"{longer}easier problems, a larger --group, or supervised training first"
+        what = "all wrong"
+        advice = "easier problems, a larger --group, or supervised training first"
+        if cut > 0.1:
+            advice = f"a larger --max-tokens ({cut:.0%} of the responses were cut off), {advice}"
     elif rewards == {1}:
-        what, advice = "all right", "harder problems"
+        what = "all right"
+        advice = "harder problems"
     else:
         what = "all right or all wrong" if rewards == {0, 1} else "rewarded alike throughout"
         advice = "a higher --temperature or a larger --group"

@@ -1,11 +1,10 @@
-"""A stage with every default filled in, and its problems checked. Whatever can be refused is refused here."""
+"""A stage of a run: its settings with every default filled in, its problems, its reward and its schedule."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 from looplm.rl.problems import Example, Generated, Problems, open_problems
 from looplm.rl.recipe import RlRun, RlStage
-from looplm.rl.rewards import Reward, open_reward
+from looplm.rl.rewards import open_reward
 from looplm.solve.solver import SPARE_TOKENS
 from looplm.spec import ModelSpec
 from looplm.text import Tokenizer
@@ -20,38 +19,46 @@ _NOT_THE_RESULT = {"name", "micro_batch", "recompute", "regather", "task", "vali
 
 
 def defaults(given: RlStage, spec: ModelSpec, problems: Problems, first: bool, last: bool) -> dict[str, Any]:
-    warmup = min(0.03 * first, 1 - (given.decay or 0))
-    return {
+    """The first stage warms up, and the last decays."""
+    warmup = min(0.03 if first else 0, 1 - (given.decay or 0))
+    settings = {
         "loops": spec.loops,
         "depth": "fixed",
         "lr": min(1e-3, 8 / spec.width**2),  # 2e-6, as is usual, at a width of 2048
         "warmup": warmup,
-        "decay": min(0.3 * last, 1 - (warmup if given.warmup is None else given.warmup)),
+        "decay": min(0.3 if last else 0, 1 - (warmup if given.warmup is None else given.warmup)),
         "weight_decay": 0,
         "max_groups": max(64, 8 * given.batch),
         "max_tokens": problems.task.answer_length + SPARE_TOKENS if isinstance(problems, Generated) else _MAX_TOKENS,
-    } | ({} if spec.state_std is None else {"backprop_loops": 8})
+    }
+    if spec.state_std is not None:
+        settings["backprop_loops"] = 8
+    return settings
 
 
-@dataclass
 class Stage:
-    settings: RlStage
-    problems: Problems
-    tokenizer: Tokenizer
-    reward: Reward = field(init=False)
-    validation: list[Example] = field(init=False)
-    schedule: Schedule = field(init=False)
+    schedule: Schedule  # once `plan` has made it
 
-    def __post_init__(self) -> None:
-        self.reward, held = open_reward(self.settings, self.problems), self.settings.validation
-        held = self.problems.task if held is None and isinstance(self.problems, Generated) else held
-        self.validation = [] if held is None else open_problems(held, "validation").known
+    def __init__(self, settings: RlStage, problems: Problems, tokenizer: Tokenizer, order: int, first: int) -> None:
+        """`order` is the seed that shuffles the problems, and `first` the place in that order to begin at."""
+        self.settings = settings
+        self.problems = problems
+        self.tokenizer = tokenizer
+        self.order = order
+        self.first = first
+        self.reward = open_reward(settings, problems)
+        held_out = settings.validation
+        if held_out is None and isinstance(problems, Generated):
+            held_out = problems.task
+        self.validation = [] if held_out is None else open_problems(held_out, "validation").known
 
     def plan(self, spec: ModelSpec, run: RlRun, ranks: Ranks, trainable: int | None) -> None:
-        """Make the schedule, whose `context` holds the longest prompt and its response."""
+        """Check every problem, and make the schedule, whose `context` holds the longest prompt and its response."""
         settings = self.settings
         spec.cutoff(settings.exit_threshold)
-        longest = max(self._length(each, spec.context) for each in [*self.problems.known, *self.validation])
+        examples = [*self.problems.known, *self.validation]
+        longest = max(self._length(each, spec.context) for each in examples)
+        self.reward.check(examples)
         own = {key: value for key, value in settings if key in Optimising.model_fields and value is not None}
         own |= {"context": min(spec.context, longest + (settings.max_tokens or 0)), "objective": "final"}
         stage = filled(StageSettings(**own, batch=min(settings.batch * settings.group, 1 << 20)), spec, {})
@@ -62,28 +69,36 @@ class Stage:
         self.schedule = scheduled(stage.model_copy(update=fit), spec)
 
     def _length(self, example: Example, context: int) -> int:
-        self.reward.check(example)
+        prompt, options = self.request(example)
         try:
-            prompt = self.prompt(example)
-            length = len(
-                self.tokenizer.encode(prompt) if isinstance(prompt, str) else self.tokenizer.encode_chat(prompt)
-            )
+            if isinstance(prompt, str):
+                ids = self.tokenizer.encode(prompt)
+            else:
+                variables = {"tools": options["tools"]} if "tools" in options else {}
+                ids = self.tokenizer.encode_chat(prompt, **options.get("template_options", {}) | variables)
         except LooplmError as error:
             raise LooplmError(f"{example.place}: {error}") from None
-        if length >= context:
-            raise LooplmError(f"{example.place}: {length} prompt tokens leave no room in the context of {context}")
-        return length
+        if len(ids) >= context:
+            raise LooplmError(f"{example.place}: {len(ids)} prompt tokens leave no room in the context of {context}")
+        return len(ids)
 
-    def prompt(self, example: Example) -> Any:
-        """As in training, a task's prompt and one with a `completion` are raw text, and any other is a chat's."""
-        chat, fields = self.settings.chat, example.fields
-        if chat is None:
-            raw = isinstance(self.problems, Generated) or "completion" in fields
-            chat = not raw and bool(self.tokenizer.files.templates)
-        if not chat or not isinstance(example.prompt, str):
-            return example.prompt
-        system = [{"role": "system", "content": fields["system"]}] if fields.get("system") else []
-        return [*system, {"role": "user", "content": example.prompt}]
+    def request(self, example: Example) -> tuple[Any, dict[str, Any]]:
+        """The prompt and the options that go with it, for `LLM.prepare`."""
+        prompt = example.prompt
+        if not self._is_chat(example):
+            if isinstance(prompt, str):
+                return prompt, {}
+            if "system" in example.fields and len(prompt) == 2 and not example.chat_options:
+                return "\n\n".join(message["content"] for message in prompt), {}
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return messages, dict(example.chat_options)
+
+    def _is_chat(self, example: Example) -> bool:
+        """As in training, a task's prompt and one with a `completion` are raw text. Messages are always a chat."""
+        if self.settings.chat is not None:
+            return self.settings.chat
+        is_raw = isinstance(self.problems, Generated) or isinstance(example.fields.get("completion"), str | int | float)
+        return not is_raw and self.tokenizer.has_chat_template
 
     def options(self, loops: int) -> dict[str, Any]:
         """For `generate`."""

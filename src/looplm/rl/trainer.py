@@ -1,6 +1,9 @@
-"""A run of GSPO from start to end. Resuming, saving and stopping are the trainer's."""
+"""A run of GSPO from start to end. `prepare.py` sets it up, and resuming, saving and stopping are the `Session`'s.
 
-import json
+A step samples groups of responses on the engine, replays them through the trainer's model for the updates, and copies
+the new weights into the engine.
+"""
+
 import math
 import os
 import time
@@ -14,34 +17,25 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from looplm.checkpoint.generation import GENERATION_CONFIG
-from looplm.checkpoint.model import load
-from looplm.checkpoint.reader import Checkpoint
+from looplm.checkpoint.opening import open_source
 from looplm.llm import LLM
-from looplm.model.network import Network
 from looplm.rl.gspo import Gspo
 from looplm.rl.logs import RewardLogs
-from looplm.rl.problems import open_problems
-from looplm.rl.recipe import Recipe, RlStage, read_recipe
+from looplm.rl.prepare import Prepared, prepare
+from looplm.rl.recipe import read_recipe
 from looplm.rl.replay import Batch, Rollout
 from looplm.rl.sampler import Sampler, Scored
-from looplm.rl.stage import Stage, defaults
-from looplm.spec.axes import OVERWRITING_KV
-from looplm.text import Tokenizer
-from looplm.train import lora
+from looplm.rl.stage import Stage
+from looplm.train import inheriting, lora
 from looplm.train.fitting import compute_dtype
 from looplm.train.folder import RunFolder
 from looplm.train.learner import Diverged, Learner
 from looplm.train.logs import Entry
-from looplm.train.prepare import TRAINED_CONTEXT, flat, refuse_another, weights_digest
 from looplm.train.progress import Display
 from looplm.train.ranks import Ranks, joined
-from looplm.train.schedule import trained_spec
-from looplm.train.session import Sitting
+from looplm.train.session import Session
 from looplm.train.unroll import Unrolling
 from looplm.util.errors import LooplmError
-
-_LORA_RATE = 10  # times the default, as in fine-tuning
 
 
 @dataclass
@@ -49,7 +43,7 @@ class Summary:
     steps: int
     responses: int
     tokens: int  # in those
-    seconds: float  # in steps, over every sitting
+    seconds: float  # in steps, over every session
     first_reward: float  # the mean over the first tenth of the steps
     last_reward: float  # and over the last
     start_validation_reward: float | None
@@ -73,75 +67,57 @@ def reinforce(
     read = read_recipe(recipe, settings)
     with joined(read.run.device) as ranks, warnings.catch_warnings(action="ignore" if ranks.index else None):
         display = Display(quiet or ranks.index > 0, "reward")
-        return Trainer(Checkpoint(model), read, RunFolder(out, ranks), ranks, display).finish()
+        folder = RunFolder(out, ranks)
+        return Trainer(prepare(open_source(model), read, folder, ranks), folder, ranks, display).finish()
 
 
-class Trainer(Sitting):
-    def __init__(self, source: Checkpoint, recipe: Recipe, folder: RunFolder, ranks: Ranks, display: Display) -> None:
-        run, spec, saved = recipe.run, source.spec, ranks.on_first(folder.record)
-        self.run, self.folder, self.ranks, self.display = run, folder, ranks, display
-        self.logs, dtype = RewardLogs(folder.path), compute_dtype(run, ranks)
-        if spec.kv.kind in OVERWRITING_KV:
-            raise LooplmError(f"kv '{spec.kv.kind}' overwrites token by token, which the trainer cannot replay")
-        identity: dict[str, Any] = {"seed": run.seed, "lora": run.lora, "stages": len(recipe.stages)}
-        identity["optimizer"] = f"gspo with {'muon' if run.uses_muon else 'adamw'}"
-        if saved:
-            refuse_another(saved["identity"], identity, folder, True)
-        self.record = {"identity": identity, "defaults": []}
-        self.stages = list(self._open_stages(source, recipe.stages, saved))
-        self.model = load(source.folder, None if run.lora and dtype == source.dtype else torch.float32, device="cpu")
-        for index, stage in enumerate(self.stages, 1):
-            stage.plan(spec, run, ranks, lora.factor_count(Network(spec), run.lora) if run.lora else None)
-            identity |= flat(f"stage {index}", stage.identity)
-        identity |= flat("model", spec.model_dump(mode="json")) | {"starting weights": weights_digest(self.model)}
-        if saved:
-            refuse_another(saved["identity"], identity, folder, len(self.stages) == 1)
+class Trainer(Session):
+    def __init__(self, prepared: Prepared, folder: RunFolder, ranks: Ranks, display: Display) -> None:
+        self.run = run = prepared.run
+        self.model = prepared.model
+        self.stages = prepared.stages
+        self.record = prepared.record
+        self.folder = folder
+        self.ranks = ranks
+        self.display = display
+        self.logs = RewardLogs(folder.path)
+        self.steps = sum(stage.settings.steps for stage in self.stages)
+        self.drawn = torch.zeros((), dtype=torch.long)  # problems; a tensor, so that it is saved with the state
 
-        self._note_training()
+        dtype = compute_dtype(run, ranks)
         device = run.device if ranks.count == 1 else ranks.device  # "auto" may find the CPU better for the engine
         llm = LLM(self.model, dtype, device=device, cache_bytes=run.cache_bytes or ranks.free_memory() // 4)
         llm.engine.prefixes.limit = llm.engine.budget  # so that even the longest prompt stays for its whole group
-        self.sampler, parameters = Sampler(llm, ranks, run.seed), sum(map(Tensor.numel, self.model.parameters()))
+        self.sampler = Sampler(llm, ranks, run.seed)
+        parameters = sum(map(Tensor.numel, self.model.parameters()))
         if run.lora:
             lora.add_factors(self.model, run.lora, run.seed)
         self.learner = Learner(self.model, ranks, muon=run.uses_muon, dtype=dtype, shard=run.shard)
-        self.steps, self.drawn = sum(stage.settings.steps for stage in self.stages), torch.zeros((), dtype=torch.long)
-        precision = str(dtype).removeprefix("torch.") + f" on each of {ranks.count} ranks" * (ranks.count > 1)
+
+        precision = str(dtype).removeprefix("torch.")
+        if ranks.count > 1:
+            precision += f" on each of {ranks.count} ranks"
         display.note(f"{parameters:,} parameters; {precision}. Running on {llm.running_on}.")
-
-    def _open_stages(self, source: Checkpoint, stages: list[RlStage], saved: dict[str, Any] | None) -> Iterator[Stage]:
-        if not (tokenizer := Tokenizer.from_folder(source.folder)):
-            raise LooplmError(f"rl needs a tokenizer, and {source.folder} has no tokenizer.json")
-        for index, given in enumerate(stages):
-            problems, own = open_problems(given.task), {key: getattr(given, key) for key in given.model_fields_set}
-            usual = defaults(given, source.spec, problems, index == 0, index == len(stages) - 1)
-            usual["lr"] *= _LORA_RATE if self.run.lora else 1
-            # Defaults may change between releases. A run keeps those that it began with.
-            settings = RlStage(**usual | (saved["defaults"][index] if saved else {}) | own)
-            self.record["defaults"].append(settings.model_dump(mode="json", exclude=set(own)))
-            yield Stage(settings, problems, tokenizer)
-
-    def _note_training(self) -> None:
-        """The model is saved with the depths and the lengths that it has been trained at."""
-        schedules = [stage.schedule for stage in self.stages]
-        self.model.spec = trained_spec(self.model.spec, schedules, fresh=False)
-        generation = json.loads(self.model.companions.get(GENERATION_CONFIG, "{}"))
-        if TRAINED_CONTEXT in generation:  # which bounds an answer's length by default
-            generation[TRAINED_CONTEXT] = max(generation[TRAINED_CONTEXT], *(each.context for each in schedules))
-            self.model.companions[GENERATION_CONFIG] = json.dumps(generation, indent=2).encode()
+        kept = inheriting.describe(self.record["inherited"])
+        if kept:
+            display.note(f"From the run that made MODEL: {kept}.")
 
     def finish(self) -> Summary | None:
-        self._sit()
+        self._run()
         if self.ranks.index:
             return None
         entries = list(self.logs.entries())
-        responses, tokens, seconds = (
-            sum(entry[key] for entry in entries) for key in ("responses", "tokens", "seconds")
-        )
         tenth = math.ceil(len(entries) / 10)
-        first, last = (fmean(entry["reward"] for entry in part) for part in (entries[:tenth], entries[-tenth:]))
-        checks = entries[0].get("start_validation_reward"), entries[-1].get("validation_reward")
-        return Summary(self.steps, responses, tokens, seconds, first, last, *checks)
+        return Summary(
+            steps=self.steps,
+            responses=sum(entry["responses"] for entry in entries),
+            tokens=sum(entry["tokens"] for entry in entries),
+            seconds=sum(entry["seconds"] for entry in entries),
+            first_reward=fmean(entry["reward"] for entry in entries[:tenth]),
+            last_reward=fmean(entry["reward"] for entry in entries[-tenth:]),
+            start_validation_reward=entries[0].get("start_validation_reward"),
+            validation_reward=entries[-1].get("validation_reward"),
+        )
 
     def _state(self) -> dict[str, Tensor]:
         return super()._state() | {"problems drawn": self.drawn}
@@ -152,14 +128,16 @@ class Trainer(Sitting):
             self._update_sampler()
         before = 0
         for index, stage in enumerate(self.stages):
-            if steps := range(max(0, done - before), stage.settings.steps):
+            steps = range(max(0, done - before), stage.settings.steps)
+            if steps:
                 self._introduce(index, stage)
             yield from ((before + own + 1, index, own) for own in steps)
             before += stage.settings.steps
 
     def _introduce(self, index: int, stage: Stage) -> None:
         settings = stage.settings
-        title = f"Stage {index + 1}{f' ({settings.name})' if settings.name else ''}: " * (len(self.stages) > 1)
+        name = f" ({settings.name})" if settings.name else ""
+        title = f"Stage {index + 1}{name}: " if len(self.stages) > 1 else ""
         size = f"{settings.batch} groups of {settings.group} responses, each of up to {settings.max_tokens} tokens"
         self.display.note(f"{title}{settings.steps} steps of {size}; {stage.problems.name}; reward {stage.reward.name}")
 
@@ -168,14 +146,15 @@ class Trainer(Sitting):
 
     def _step(self, step: int, index: int, own: int) -> Entry:
         stage = self.stages[index]
-        loops, lr = stage.schedule.draw_depth(own, self.run.seed, index), stage.schedule.rate(own)
+        loops = stage.schedule.draw_depth(own, self.run.seed, index)
+        lr = stage.schedule.rate(own)
         entry: Entry = {"step": step, "stage": index + 1, "loops": loops, "lr": lr}
         if step == 1 and stage.validation:
             entry["start_validation_reward"] = self.sampler.validate(stage)
             self.display.note(f"before the first step: validation reward {entry['start_validation_reward']:.3f}")
         began = time.perf_counter()
         try:
-            groups = self.sampler.collect(stage, int(self.drawn), loops)
+            groups = self.sampler.collect(stage, stage.first + int(self.drawn), loops)
         except LooplmError as error:
             self._give_up(f"step {step}", error, step - 1, index)
         self.drawn += len(groups)
@@ -201,13 +180,16 @@ class Trainer(Sitting):
         raise LooplmError(f"{where}: {error}{self.folder.what_is_left()}") from error.__cause__
 
     def _learn(self, stage: Stage, groups: list[list[Rollout]], loops: int, lr: float) -> Entry:
-        settings, schedule, count = stage.settings, stage.schedule, min(stage.settings.updates, len(groups))
+        settings = stage.settings
+        schedule = stage.schedule
+        count = min(settings.updates, len(groups))
         how = Unrolling(loops, schedule.backprop_loops, schedule.recompute)
         objective = Gspo(how, settings.exit_threshold, settings.temperature, settings.clip_low, settings.clip_high)
         parts = [self._batches(stage, [each for group in groups[n::count] for each in group]) for n in range(count)]
         if self.learner.shards:
             self.learner.shards.regather = schedule.regather
-        if later := [batch for part in parts[1:] for batch in part]:
+        later = [batch for part in parts[1:] for batch in part]
+        if later:
             self.learner.measure(objective.remember, later)
         updates = [self.learner.step(objective, part, lr, schedule.weight_decay, schedule.clip) for part in parts]
         means = {key: fmean(each[key] for each in updates) for key in ("objective", "clipped", "gradient_norm")}
@@ -215,7 +197,8 @@ class Trainer(Sitting):
 
     def _batches(self, stage: Stage, rollouts: list[Rollout]) -> list[Batch]:
         """This rank's share. Neighbours have a prompt in common. A rank with none has one that counts for nothing."""
-        ranks, room = self.ranks, stage.schedule.micro_batch * stage.schedule.context  # the tokens that fit
+        ranks = self.ranks
+        room = stage.schedule.micro_batch * stage.schedule.context  # the tokens that fit
         rows = stage.settings.micro_batch or max(1, room // max(len(each.tokens) for each in rollouts))
         count = ranks.count * math.ceil(len(rollouts) / rows / ranks.count)
         parts = [rollouts[n * len(rollouts) // count : (n + 1) * len(rollouts) // count] for n in range(count)]
@@ -224,7 +207,7 @@ class Trainer(Sitting):
             for part in parts[ranks.index :: ranks.count]
         ]
 
-    def _thriftier(self, index: int) -> str:
+    def _memory_advice(self, index: int) -> str:
         return "try a smaller --micro-batch or --cache-bytes, or --recompute; the run resumes with them"
 
     def _check(self, index: int) -> None:
@@ -236,7 +219,8 @@ class Trainer(Sitting):
 
 def _figures(groups: list[Scored]) -> Entry:
     """Over all that were sampled, the groups that were dropped too."""
-    rewards, tokens = [each for group in groups for each in group.rewards], sum(group.tokens for group in groups)
+    rewards = [each for group in groups for each in group.rewards]
+    tokens = sum(group.tokens for group in groups)
     return {
         "reward": fmean(rewards),
         "responses": len(rewards),
