@@ -1,1 +1,25 @@
-"""Generation: sequences, the paged cache, the policies that fill each pass, and the runner that executes it."""
+"""The engine generates tokens for many requests at once. `engine.py` says how.
+
+Other packages use the names here, and nothing behind them.
+"""
+
+lazy from looplm.engine.engine import Engine, Statistics
+lazy from looplm.engine.logprobs import log_total
+lazy from looplm.engine.sequence import Constraint, Request, Sequence, Stats, Steering, Token
+lazy from looplm.engine.speculation.fitting import Fitter, helpful_maps
+lazy from looplm.engine.taps import Tap
+
+__all__ = [
+    "Constraint",
+    "Engine",
+    "Fitter",
+    "Request",
+    "Sequence",
+    "Statistics",
+    "Stats",
+    "Steering",
+    "Tap",
+    "Token",
+    "helpful_maps",
+    "log_total",
+]

@@ -3,46 +3,72 @@
 Each depends only on the tokens up to that row, guesses included, so speculation still changes nothing.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from looplm.engine.sequence import Node, Steering
+from looplm.engine.node import Node
+from looplm.engine.sequence import Constraint, Steering
 
 FORBIDDEN = -1e30  # finite, since the sampler takes any other logit for a fault of the model
 
 
+class Mask(NamedTuple):
+    constraint: Constraint  # after a node's token
+    allowed: np.ndarray | None  # what it says may come next
+
+
 def steer(node: Node, steering: Steering, logits: np.ndarray) -> None:
+    """Change the `logits` of a node that predicts a new token, in place."""
     if (steering.repetition, steering.frequency, steering.presence) != (1, 0, 0):
-        sequence, known = node.sequence, len(node.sequence.tokens)
-        text = np.array(sequence.tokens + [each.token for each in node.uncommitted_line() if each.position >= known])
-        seen = logits[text]
-        logits[text] = np.where(seen > 0, seen / steering.repetition, seen * steering.repetition)
-        generated, counts = np.unique(text[len(sequence.request.prompt) :], return_counts=True)
-        logits[generated] -= steering.frequency * counts + steering.presence
+        _penalize(node, steering, logits)
     if steering.bias:
         logits[list(steering.bias)] += list(steering.bias.values())
-    if steering.constraint:
-        _constrain(node, steering, len(logits))
-        if node.allowed is not None:
-            allowed = node.allowed[: len(logits)]
+    if steering.constraint is not None:
+        _give_mask(node, steering.constraint, len(logits))
+        if node.mask and node.mask.allowed is not None:
+            allowed = node.mask.allowed
             np.putmask(logits[: len(allowed)], ~allowed, FORBIDDEN)
             logits[len(allowed) :] = FORBIDDEN
 
 
-def _constrain(node: Node, steering: Steering, vocab: int) -> None:
-    """Give a node its constraint's state and mask. A failure matters only if the node turns out to be no guess."""
-    if node.constraint or node.error:
+def _penalize(node: Node, steering: Steering, logits: np.ndarray) -> None:
+    sequence = node.sequence
+    text = np.array(sequence.tokens + [guess.token for guess in node.guessed_line()])
+    seen = logits[text]
+    logits[text] = np.where(seen > 0, seen / steering.repetition, seen * steering.repetition)
+    generated, counts = np.unique(text[len(sequence.request.prompt) :], return_counts=True)
+    logits[generated] -= steering.frequency * counts + steering.presence
+
+
+def _give_mask(node: Node, initial: Constraint, vocab: int) -> None:
+    """Set `node.mask`, or else `node.error`, which matters only if the node turns out to be no guess."""
+    if node.mask or node.error:
         return
-    parent = None if node.in_prompt else node.parent
-    if parent:
-        _constrain(parent, steering, vocab)
-        if parent.error or (parent.allowed is not None and not parent.allowed[node.token : node.token + 1].any()):
+    before = node.sequence.constraint
+    if node.is_guess and node.parent:
+        _give_mask(node.parent, initial, vocab)
+        if not node.parent.mask or not _allows(node.parent.mask, node.token):
             node.error = "the constraint forbids an earlier token"
             return
+        before = node.parent.mask.constraint
     try:
-        state = parent.constraint.after(node.token) if parent and parent.constraint else steering.constraint
-        assert state
-        node.constraint, node.allowed = state, state.allowed()
-        if node.allowed is not None and not node.allowed[:vocab].any():
-            node.error = "the constraint allows no token"
+        constraint = initial if before is None else before.after(node.token)
+        node.mask = Mask(constraint, _checked(constraint.allowed(), vocab))
     except Exception as error:  # it is the caller's code, and must not take other sequences with it
         node.error = " ".join(str(error).split()) or repr(error)
+
+
+def _allows(mask: Mask, token: int) -> bool:
+    return mask.allowed is None or bool(mask.allowed[token : token + 1].any())
+
+
+def _checked(given: object, vocab: int) -> np.ndarray | None:
+    if given is None:
+        return None
+    allowed = np.asarray(given)
+    if allowed.ndim != 1 or allowed.dtype != np.bool_:
+        raise ValueError(f"a constraint's allowed() must give one boolean for each token id, not {given!r:.60}")
+    if not allowed[:vocab].any():
+        raise ValueError("the constraint allows no token")
+    return allowed[:vocab]

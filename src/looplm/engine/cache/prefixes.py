@@ -1,0 +1,247 @@
+"""The prefix cache: what earlier sequences computed, for later ones that begin with the same tokens.
+
+Keys and values of full attention never change, so their pages are shared, and any shorter prefix is there too.
+Windows and recurrent states are overwritten as a sequence goes on, so they are copied, and serve one length only.
+
+A client can tell how much of its prompt was reused, by a count or by the time. If that could be any number of tokens,
+it could spell out another's prompt one token at a time. So with a `block` above 1, nothing that a client can observe
+depends on another's prefix but through whole blocks of it, or all of it.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from looplm.engine.cache.pages import Cache, Pages
+from looplm.engine.cache.tracks import KvTrack
+from looplm.engine.node import Node, Progress
+from looplm.engine.sequence import Request, Sequence
+from looplm.ops.backend import Array
+
+SHORTEST = 16  # tokens; fewer are not worth the pages that they would hold
+_MAX_PREFIXES = 128
+_WORTH_WAITING = 32  # tokens
+
+
+@dataclass(eq=False)
+class Prefix:
+    key: Hashable  # the settings and the first tokens, so that most prompts differ from it at a glance
+    client: int
+    tokens: np.ndarray
+    states: dict[int, Array]  # of the last token, where the next position continues from them
+    depths: list[int]
+    slots: dict[Pages, dict[int, np.ndarray]] = field(default_factory=dict)  # each track's table, or its one state
+    pages: dict[Pages, np.ndarray] = field(default_factory=dict)  # sorted
+
+
+class Prefixes:
+    def __init__(self, cache: Cache, is_on: bool) -> None:
+        """When it is off, it still keeps what a leader has read for its samples."""
+        self.limit = 128 << 20  # bytes. The newest prefix may pass it until another sequence starts.
+        self.block = 1  # tokens
+        self.bytes = 0
+        self._cache = cache
+        self._spec = spec = cache.spec
+        self._is_on = is_on
+        # From this position on, a generated token does not leave what it would as part of a prompt.
+        self.alike_until = 0 if spec.kv.merges_generated else cache.backend.prompts_differ_from
+        overwrites = any(_is_overwritten(pages) for pages in cache.all_pages)
+        self._serves_any_length = not overwrites and not spec.carry.from_previous_position
+        self._kept: dict[Prefix, None] = {}  # least recently used first
+        self._by_key: dict[Hashable, list[Prefix]] = {}
+        self._uses = Counter[int]()  # page -> how many prefixes hold it
+
+    def find(self, sequence: Sequence) -> tuple[Prefix | None, int]:
+        """The prefix that spares a sequence the most tokens, and how many."""
+        if leader := sequence.leader:
+            return (leader.prefix, len(leader.tokens)) if leader.prefix in self._kept else (None, 0)
+        candidates = self._by_key.get(self._key(sequence.request, sequence.tokens), [])
+        if not candidates:
+            return None, 0
+        tokens = np.array(sequence.tokens[: min(sequence.read_from, sequence.prompt_end)])
+        lengths = {prefix: self._match(prefix, tokens, sequence.client) for prefix in reversed(candidates)}
+        best = max(lengths, key=lambda prefix: lengths[prefix])
+        return (best, lengths[best]) if lengths[best] >= SHORTEST else (None, 0)
+
+    def is_coming(self, sequence: Sequence, cached: int, running: Iterable[Sequence]) -> bool:
+        """Whether a prompt that is being read will soon spare a sequence much more than `cached` tokens."""
+        request = sequence.request
+        end = -(-(cached + _WORTH_WAITING) // self.block) * self.block
+        if not self._is_on or not self._serves_any_length or sequence.leader or end > request.first_read:
+            return False
+        settings = self._settings(request)
+        start = request.prompt[:end]
+        others = (other.request for other in running if not other.output and not other.leader)
+        return any(other.prompt[:end] == start and self._settings(other) == settings for other in others)
+
+    def keep(self, sequence: Sequence, room: int) -> None:
+        """Keep a sequence's committed tokens. Call it between steps, or when the last prompt token is committed."""
+        last = sequence.last_committed
+        if not last or not self._can_keep(sequence, last.position + 1):
+            return
+        length = last.position + 1
+        key = self._key(sequence.request, sequence.tokens[:length])
+        states = last.states if self._spec.carry.from_previous_position else {}
+        prefix = Prefix(key, sequence.client, np.array(sequence.tokens[:length]), states, sequence.depths[:length])
+        matches = {other: self._match(other, prefix.tokens, prefix.client) for other in self._by_key.get(key, [])}
+        covering = next((other for other, matched in matches.items() if matched == length), None)
+        if sequence.leads:
+            sequence.prefix = covering or prefix
+        if covering:
+            return
+        self._add(prefix, sequence)
+        for other, matched in matches.items():
+            if self._serves_any_length and matched == len(other.tokens):
+                self._drop(other)
+        while len(self._kept) > _MAX_PREFIXES or (len(self._kept) > 1 and self.bytes > self.limit):
+            self._drop(next(iter(self._kept)))
+        self.trim(room)
+
+    def borrowed_pages(self, prefix: Prefix, length: int) -> dict[Pages, list[int]]:
+        """What a sequence shares if it starts after `length` tokens. Recurrent states it copies."""
+        borrowed = {}
+        for pages, held in prefix.pages.items():
+            if pages.store.kv:
+                tables = [table[:length] for table in prefix.slots[pages].values()]
+                borrowed[pages] = _pages_of(tables, held).tolist()
+        return borrowed
+
+    def restore(self, prefix: Prefix, length: int, borrowed: dict[Pages, list[int]], sequence: Sequence) -> None:
+        """Start a sequence, whose cache is empty, after the first `length` tokens of a prefix."""
+        self._kept[prefix] = self._kept.pop(prefix)
+        for pages, kv_tracks in sequence.cache.kv.items():
+            sequence.cache.borrow(pages, borrowed[pages])
+            for index, kv_track in kv_tracks.items():
+                kv_track.table[:length] = prefix.slots[pages][index][:length]
+        for pages, state_tracks in sequence.cache.states.items():
+            for index, state_track in state_tracks.items():
+                if source := int(prefix.slots[pages][index][0]):
+                    state_track.latest = state_track.new_slot()
+                    pages.copy(state_track.latest, source)
+        last = Node(sequence, sequence.tokens[length - 1], length - 1, None)
+        last.progress = Progress.COMMITTED
+        last.loop = sequence.request.loops
+        last.states = prefix.states
+        sequence.last_committed = last
+        sequence.depths = prefix.depths[:length]
+
+    def trim(self, room: int) -> None:
+        while self._kept and self.bytes > room:
+            self._drop(next(iter(self._kept)))
+
+    def clear(self) -> None:
+        for prefix in list(self._kept):
+            self._drop(prefix)
+
+    def forget(self) -> None:
+        """As `clear`, for when the cache is about to lose all its pages anyway."""
+        self._kept.clear()
+        self._by_key.clear()
+        self._uses.clear()
+        self.bytes = 0
+
+    def compact(self) -> None:
+        """Gather the prefixes into few slabs, so that the others can be given back. No sequence may be running."""
+        for pages in self._cache.all_pages:
+            moves = pages.compact()
+            for prefix in self._kept:
+                before = prefix.pages[pages]
+                after = np.array([moves.get(page, page) for page in before.tolist()], np.int64)
+                _repoint(prefix.slots[pages].values(), before, after)
+                prefix.pages[pages] = np.sort(after)
+            self._uses = Counter({moves.get(page, page): count for page, count in self._uses.items()})
+        self._cache.backend.release_memory()
+
+    def _settings(self, request: Request) -> Hashable:
+        """All that changes the cache, besides the tokens. New weights clear it."""
+        noise = (request.seed, request.sample) if self._spec.state_std else None
+        return request.cache_salt, request.loops, request.cutoff, noise
+
+    def _key(self, request: Request, tokens: list[int]) -> Hashable:
+        return self._settings(request), *tokens[:SHORTEST]
+
+    def _match(self, prefix: Prefix, tokens: np.ndarray, client: int) -> int:
+        """How many of a client's `tokens` the prefix serves."""
+        length = min(len(prefix.tokens), len(tokens))
+        length = int(np.append(prefix.tokens[:length] != tokens[:length], True).argmax())
+        if length == len(prefix.tokens):
+            return length
+        if not self._serves_any_length:
+            return 0
+        return length if client == prefix.client else length - length % self.block
+
+    def _can_keep(self, sequence: Sequence, length: int) -> bool:
+        if sequence.leader or length > max(len(sequence.request.prompt), self.alike_until):
+            return False
+        if length < sequence.prompt_end and not self._serves_any_length:
+            return False  # tokens in flight have overwritten some of it
+        return sequence.leads or (self._is_on and length >= SHORTEST)
+
+    def _add(self, prefix: Prefix, sequence: Sequence) -> None:
+        cache = sequence.cache
+        for pages, kv_tracks in cache.kv.items():
+            prefix.slots[pages] = {index: _visible(track, len(prefix.tokens)) for index, track in kv_tracks.items()}
+        for pages, state_tracks in cache.states.items():
+            prefix.slots[pages] = {index: np.array([track.latest], np.int64) for index, track in state_tracks.items()}
+        for pages, slots in prefix.slots.items():
+            held = _pages_of(slots.values(), np.array(sorted(cache.held(pages)), np.int64))
+            if _is_overwritten(pages):
+                held = _copied(pages, held, slots.values())
+            else:
+                pages.share(held.tolist())
+            prefix.pages[pages] = held
+            self.bytes += pages.page_bytes * sum(page not in self._uses for page in held.tolist())
+            self._uses.update(held.tolist())
+        self._kept[prefix] = None
+        self._by_key.setdefault(prefix.key, []).append(prefix)
+
+    def _drop(self, prefix: Prefix) -> None:
+        del self._kept[prefix]
+        self._by_key[prefix.key].remove(prefix)
+        if not self._by_key[prefix.key]:
+            del self._by_key[prefix.key]
+        for pages, held in prefix.pages.items():
+            pages.give_back(held.tolist())
+            for page in held.tolist():
+                self._uses[page] -= 1
+                if not self._uses[page]:
+                    self._uses.pop(page)
+                    self.bytes -= pages.page_bytes
+
+
+def _is_overwritten(pages: Pages) -> bool:
+    return pages.store.window is not None or pages.store.kv is None
+
+
+def _visible(track: KvTrack, length: int) -> np.ndarray:
+    """What a token at position `length` reads of a track; 0 stands for nothing."""
+    slots = track.table[:length].copy()
+    if track.window:
+        slots[: max(0, length + 1 - track.window)] = 0
+    return slots
+
+
+def _pages_of(tables: Iterable[np.ndarray], held: np.ndarray) -> np.ndarray:
+    """Those of the sorted pages `held` in which the slots lie. After an early exit, a track points into another's."""
+    used = np.concatenate([np.zeros(0, np.int64), *tables])
+    is_used = np.zeros(len(held), bool)
+    is_used[held.searchsorted(used[used != 0], "right") - 1] = True
+    return held[is_used]
+
+
+def _copied(pages: Pages, held: np.ndarray, tables: Iterable[np.ndarray]) -> np.ndarray:
+    """Copies of the pages, to which `tables` then point."""
+    copies = np.array(sorted(pages.take() for _ in held), np.int64)
+    for source, target in zip(held.tolist(), copies.tolist(), strict=True):
+        pages.copy(target, source)
+    _repoint(tables, held, copies)
+    return copies
+
+
+def _repoint(tables: Iterable[np.ndarray], before: np.ndarray, after: np.ndarray) -> None:
+    """Make slots that lie in the sorted pages `before` point into the pages `after`."""
+    for table in tables:
+        used = table != 0
+        table[used] += (after - before)[before.searchsorted(table[used], "right") - 1]

@@ -1,0 +1,159 @@
+"""One sequence's part of the cache, and what each row of a pass reads and writes there."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from looplm.engine.cache.pages import Cache, Pages
+from looplm.engine.cache.tracks import KvTrack, StateTrack
+from looplm.engine.node import Node
+from looplm.ops.paging import TABLE_SLACK
+from looplm.spec.cache import Store, stage_loops
+
+type View = tuple[int, int, int, int, int]  # a row of `ops.paging.Views`
+
+
+class SequenceCache:
+    def __init__(self, cache: Cache, positions: int, loops: int) -> None:
+        self.kv: dict[Pages, dict[int, KvTrack]] = {}  # by store, then by `Store.track`
+        self.states: dict[Pages, dict[int, StateTrack]] = {}
+        self.visits: dict[Pages, list[tuple[KvTrack, bool]]] = {}  # by loop: the track that it reads, and if it writes
+        self._borrowed: dict[Pages, list[int]] = {}  # a prefix's pages, which are only read
+        for stage, count in zip(cache.stages, stage_loops(cache.spec, loops), strict=True):
+            for pages in stage:
+                layout = _layout(pages.store, count)
+                if pages.store.kv:
+                    self._add_kv_tracks(pages, layout, positions)
+                else:
+                    self.states[pages] = {index: StateTrack(pages) for index in layout.tracks}
+        self._windows = [track for tracks in self.kv.values() for track in tracks.values() if track.window]
+
+    def _add_kv_tracks(self, pages: Pages, layout: _Layout, positions: int) -> None:
+        indices = list(dict.fromkeys(layout.reads))  # None stands for a loop that reads nothing, and gets an empty track
+        tables = np.zeros((len(indices), positions + TABLE_SLACK), np.int64)
+        address = tables.ctypes.data
+        tracks = {
+            index: KvTrack(pages, tables[row], address + row * tables.strides[0]) for row, index in enumerate(indices)
+        }
+        self.kv[pages] = {index: tracks[index] for index in layout.tracks}
+        self.visits[pages] = [(tracks[index], writes) for index, writes in zip(layout.reads, layout.writes, strict=True)]
+
+    def borrow(self, pages: Pages, shared: list[int]) -> None:
+        pages.share(shared)
+        self._borrowed[pages] = shared
+
+    def held(self, pages: Pages) -> list[int]:
+        tracks = self.kv[pages] if pages.store.kv else self.states[pages]
+        return self._borrowed.get(pages, []) + [page for track in tracks.values() for page in track.held]
+
+    def fill_holes(self, stage: list[Pages], node: Node) -> None:
+        """Point the loops that a token skipped at its deepest entry, where the spec says so."""
+        for pages in stage:
+            if not pages.store.fills_holes or len(self.visits[pages]) <= node.loop:
+                continue
+            deepest, _ = self.visits[pages][node.loop - 1]
+            for track in self.kv[pages].values():
+                if node.is_guess:
+                    node.slots.setdefault(track, node.slots[deepest])
+                elif not track.entries[node.position]:
+                    track.entries[node.position] = deepest.entries[node.position]
+
+    def accept(self, guess: Node) -> None:
+        """Enter in the tables what a guess has written so far, now that it is certain."""
+        for track, slot in guess.slots.items():
+            if isinstance(track, KvTrack):
+                track.entries[guess.position] = slot
+        for track, slot in guess.owned:
+            if isinstance(track, KvTrack) and track.window:
+                track.enter(guess.position, slot)
+
+    def roll_back(self, guess: Node) -> None:
+        for track, slot in guess.owned:
+            track.free.append(slot)
+
+    def commit(self, node: Node) -> None:
+        """Keep a finished token. Tokens are committed in order."""
+        if self.states:
+            for track, slot in node.owned:
+                if isinstance(track, StateTrack):
+                    track.advance_to(slot)
+        for window in self._windows:
+            window.slide(node.position)
+            if node.position + 1 == node.sequence.prompt_end:  # it no longer needs room for a whole chunk
+                window.shrink()
+
+    def release(self) -> None:
+        for pages in (*self.kv, *self.states):
+            pages.give_back(self.held(pages))
+
+
+def kv_views(pages: Pages, nodes: list[Node], loops: list[int]) -> tuple[list[View], list[int]]:
+    """What each row of a pass reads and writes, and the tails that those views index. Parents come first.
+
+    A tail lists the slots that a row reads after its table: those of the guesses before it, and its own.
+    """
+    views: list[View] = []
+    tails: list[int] = []
+    merges_generated = pages.store.merges_generated
+    for node, loop in zip(nodes, loops, strict=True):
+        track, writes = node.sequence.cache.visits[pages][loop]
+        position = node.position
+        if node.is_guess:
+            if writes and track not in node.slots:
+                _give_slot(node, track)
+            line = node.guessed_line()
+            slot = node.slots[track] if writes else 0
+            views.append((track.address, position + 1 - len(line), len(tails), position, slot))
+            tails += [guess.slots.get(track, 0) for guess in line]
+            continue
+        slot = track.entries[position]
+        if writes and not slot:
+            slot = track.new_slot()
+            track.enter(position, slot)
+            if merges_generated and not node.in_prompt:
+                for other in node.sequence.cache.kv[pages].values():
+                    other.entries[position] = slot
+        if node.in_prompt:
+            views.append((track.address, position + 1, 0, position, slot if writes else 0))
+        else:  # a backend knows a generated token by its tail
+            views.append((track.address, position, len(tails), position, slot if writes else 0))
+            tails.append(slot)
+    return views, tails
+
+
+def state_links(pages: Pages, nodes: list[Node], loops: list[int]) -> list[tuple[int, int]]:
+    """For each row of a pass, the recurrent state that it starts from, and where it leaves its own."""
+    links = []
+    for node, loop in zip(nodes, loops, strict=True):
+        track = node.sequence.cache.states[pages][loop]
+        source = track.latest
+        if node.in_prompt:
+            track.latest = source or track.new_slot()
+            links.append((source, track.latest))
+            continue
+        ancestor = node.parent
+        while ancestor and track not in ancestor.slots:  # an early exit leaves no snapshot
+            ancestor = ancestor.parent
+        if track not in node.slots:
+            _give_slot(node, track)
+        links.append((ancestor.slots[track] if ancestor else source, node.slots[track]))
+    return links
+
+
+def _give_slot(node: Node, track: KvTrack | StateTrack) -> None:
+    slot = track.new_slot()
+    node.slots[track] = slot
+    node.owned.append((track, slot))
+
+
+class _Layout(NamedTuple):
+    tracks: list[int]
+    reads: list[int | None]  # by loop
+    writes: list[bool]
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(store: Store, loops: int) -> _Layout:
+    reads = [store.track(loop) for loop in range(loops)]
+    return _Layout(store.tracks(loops), reads, [store.writes(loop) for loop in range(loops)])

@@ -1,0 +1,98 @@
+"""Speculation as the rest of the engine sees it: the tree, its drafters, and the clock that prices them."""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+from looplm.engine.batch import Batch
+from looplm.engine.node import Node
+from looplm.engine.speculation.costs import Costs
+from looplm.engine.speculation.early_loop import EarlyLoopDrafter
+from looplm.engine.speculation.fitting import Fitter
+from looplm.engine.speculation.head import DraftHead
+from looplm.engine.speculation.ngrams import NgramDrafter
+from looplm.engine.speculation.odds import Rates
+from looplm.engine.speculation.tree import MAX_ROWS, Tree
+from looplm.ops.backend import Backend
+
+_SHORTEST_PASS = 1.5e-4  # seconds; choosing guesses takes a fifth of that, which a shorter pass cannot win back
+
+
+class _Timed(NamedTuple):
+    batch_rows: int
+    weight_reads: float  # the bytes that the batch read, in units of the looped weights'
+    head_rows: int
+    is_final: bool
+    speculated: bool
+    marks: tuple[Any, Any, Any]  # before the batch, between it and the head, and after
+
+
+class Speculator:
+    def __init__(self, backend: Backend, cache_share: float, head: DraftHead) -> None:
+        """`cache_share` is the bytes that one loop keeps of a token, over the bytes of the looped weights."""
+        self.costs = Costs()
+        self.tree = Tree(self.costs, cache_share)
+        self.early_loop = EarlyLoopDrafter(self.tree)
+        self.ngrams = NgramDrafter(self.tree)
+        self.head = head
+        self.fitter: Fitter | None = None  # while maps are still being fitted to what the engine computes
+        self._backend = backend
+        self._timed: deque[_Timed] = deque()
+
+    def can_pay(self, certain_rows: int) -> bool:
+        return certain_rows < MAX_ROWS and not 0 < self.costs.loop.fixed < _SHORTEST_PASS
+
+    def pick(self, certain: list[Node], prompt_rows: int) -> list[Node]:
+        """The rows of a pass, besides its prompts. Neighbours at one loop share their reading of the cache."""
+        # A tap on logits would be told of guesses too.
+        tapped = [node for node in certain if node.sequence.tap and node.sequence.tap.logit_loops]
+        free = [node for node in certain if node not in tapped] if tapped else certain
+        nodes = self.tree.pick(free, MAX_ROWS - len(certain) - prompt_rows, self.ngrams.draft)
+        nodes.sort(key=lambda node: (id(node.sequence), node.loop))
+        return nodes + tapped
+
+    def worth_reading(self, nodes: list[Node], head_is_read: bool) -> list[Node]:
+        return self.early_loop.worth_reading([node for node in nodes if node.odds and node.only_drafts], head_is_read)
+
+    def draft(self, node: Node, tokens: list[int], scores: list[float], is_mapped: bool) -> None:
+        self.early_loop.draft(node, tokens, scores, is_mapped)
+
+    def learn(self, node: Node, token: int) -> None:
+        self.tree.learn(node, token)
+        self.head.saw(token)
+
+    def forget_drafts(self) -> None:
+        """Call it when the maps have changed."""
+        self.tree.rates = Rates()
+
+    def observe(self, batch: Batch, head_rows: int, is_final: bool, marks: tuple[Any, Any, Any]) -> None:
+        """Learn from a step's times. A GPU runs behind the host, so they may be known only some steps later."""
+        if batch.has_prompts or (len(batch.nodes) >= MAX_ROWS and not batch.speculates):
+            return
+        contexts = {(node.sequence, loop): node.position for node, loop in zip(batch.nodes, batch.loops, strict=True)}
+        weight_reads = batch.passes * (1 + self.tree.cache_share * sum(contexts.values()))
+        self._timed.append(_Timed(len(batch.nodes), weight_reads, head_rows, is_final, batch.speculates, marks))
+        while self._timed and self._learn_costs(self._timed[0]):
+            self._timed.popleft()
+
+    def _learn_costs(self, step: _Timed) -> bool:
+        """False if the device has not finished that step."""
+        began, ran, ended = step.marks
+        read_seconds = self._backend.seconds(ran, ended)
+        if read_seconds is None:
+            return False
+        loop_seconds = self._backend.seconds(began, ran) or 0
+        self.costs.loop.observe(step.batch_rows, loop_seconds / step.weight_reads)
+        if step.head_rows:
+            cost = self.costs.read if step.is_final else self.costs.draft
+            cost.observe(step.head_rows, read_seconds)
+        if self.fitter and step.speculated:
+            self._refit(self.fitter, loop_seconds)
+        return True
+
+    def _refit(self, fitter: Fitter, seconds: float) -> None:
+        maps = fitter.refit_when_due(seconds)
+        if maps is not None:
+            self.head.use_maps(maps)
+            self.forget_drafts()
+        if fitter.is_done:
+            self.fitter = None

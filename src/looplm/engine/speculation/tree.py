@@ -1,0 +1,141 @@
+"""The tree of guesses below each sequence's newest certain token, and which of them run.
+
+A right guess saves the fixed part of a pass, and a wrong one wastes a row. So a guess runs when the chance that it and
+all its ancestors are right is above a bar, which the measured costs set.
+
+At a long context, reading one loop's cache costs about as much as the weights, and the rows of a sequence that are at
+that loop share the read. So tokens wait for one another after their first loop, and go through the others together.
+"""
+
+import heapq
+from collections.abc import Callable, Hashable
+
+from looplm.engine.node import Node, Progress
+from looplm.engine.runner import Runner
+from looplm.engine.sequence import Sequence
+from looplm.engine.speculation.costs import Costs
+from looplm.engine.speculation.odds import Odds, Offer, Rates, odds_of
+from looplm.model.layers import Part
+
+MAX_ROWS = 48  # a pass with this many has no room for guesses
+_LONG = 0.05  # a context at which one loop's cache is this share of the weights, or more
+_MOST_WAITING = 6  # tokens
+
+
+def guess_limit(loops: int) -> int:
+    """How many of a sequence's guesses may hold cache slots at once."""
+    return min(MAX_ROWS, 12 + 2 * loops)
+
+
+def cache_share(runner: Runner) -> float:
+    """What one loop keeps of a token for itself and for good, over the looped weights, in bytes."""
+    if not runner.core or not runner.core_module or runner.spec.kv.shared:
+        return 0.0
+    growing = [pages for pages in runner.core.stores if pages.store.kv and not pages.store.window]
+    parts = [part for part in runner.core_module.modules() if isinstance(part, Part)]
+    weights = sum(getattr(part, name).size for part in parts for name in part.matrices)
+    return sum(pages.page_bytes / pages.slots for pages in growing) / max(1, weights)
+
+
+class Tree:
+    def __init__(self, costs: Costs, cache_share: float) -> None:
+        self.costs = costs
+        self.cache_share = cache_share
+        self.rates = Rates()
+        self.saving = 0.0  # seconds that one sequence gains from a pass less
+        self._price = 0.0  # seconds that a guess's row costs
+        self._bar = 0.5  # the least chance at which a guess pays
+
+    def offer(self, node: Node, token: int, kind: Hashable, prior: float) -> float:
+        """A drafter guesses a node's next token. `prior` stands until the kind's rate is known. Returns the chance."""
+        chance = self.rates.estimate(kind, prior)
+        odds_of(node).offers.append(Offer(kind, token))
+        sequence = node.sequence
+        if child := node.children.get(token):
+            odds = odds_of(child)
+            odds.chance = max(odds.chance, chance)
+        elif chance > self._bar / 2 and node.position < sequence.last_position:  # noqa: SIM102
+            if token not in sequence.request.stop_ids:
+                child = node.children[token] = Node(sequence, token, node.position + 1, node)
+                child.is_guess = True
+                child.odds = Odds(chance)
+        return chance
+
+    def learn(self, node: Node, token: int) -> None:
+        """Score the offers for a committed node against the token that it gave."""
+        for kind, guessed, unless in odds_of(node).offers:
+            if token != unless:
+                self.rates.observe(kind, guessed == token)
+
+    def pick(self, certain: list[Node], room: int, on_start: Callable[[Node], None]) -> list[Node]:
+        """What to run in this pass, parents first: `certain` and up to `room` guesses, without those that should wait.
+
+        `on_start` may offer guesses for each node that is about to enter the model.
+        """
+        self.saving = self.costs.loop.fixed / max(1, len(certain))
+        self._price = self.costs.loop.per_row + self.costs.read.per_row
+        self._bar = self._price / (self._price + self.saving) if self._price else 0.5
+        nodes = certain + self._likeliest_guesses(certain, room, on_start)
+        lines: dict[Sequence, list[Node]] = {}
+        for node in nodes:
+            if node.loop < 2 and self.cache_share * node.position * len(certain) > _LONG:
+                lines.setdefault(node.sequence, []).append(node)
+        waiting = {node for line in lines.values() if self._should_wait(line) for node in line if node.loop}
+        return [node for node in nodes if node not in waiting] if waiting else nodes
+
+    def _likeliest_guesses(self, certain: list[Node], room: int, on_start: Callable[[Node], None]) -> list[Node]:
+        picked: list[Node] = []
+        frontier: list[tuple[float, int, Node]] = []
+
+        def open_children(node: Node, reach: float) -> None:
+            if node.progress is Progress.NEW:
+                on_start(node)
+            for child in node.children.values():
+                odds = odds_of(child)
+                odds.reach = reach * odds.chance
+                if odds.reach > self._bar:
+                    heapq.heappush(frontier, (-odds.reach, id(child), child))
+
+        being_read = {(node.sequence, node.loop) for node in certain}  # caches that the pass reads anyway
+        for node in certain:
+            odds_of(node).reach = 1.0
+            open_children(node, 1.0)
+        while frontier and len(picked) < room:
+            negated_reach, _, node = heapq.heappop(frontier)
+            reach = -negated_reach
+            has_loops_left = node.progress < Progress.EXITED
+            if has_loops_left and (node.sequence, node.loop) not in being_read:
+                price = self._price + self._cache_seconds(node)
+                if reach * (price + self.saving) < price:
+                    continue
+            if node.progress is Progress.NEW:
+                if not node.sequence.guess_room:
+                    continue
+                node.sequence.guess_room -= 1
+            if has_loops_left:
+                picked.append(node)
+                being_read.add((node.sequence, node.loop))
+            open_children(node, reach)
+        return picked
+
+    def _should_wait(self, line: list[Node]) -> bool:
+        """For a sequence's nodes before their first and second loops, the likeliest first.
+
+        With n tokens together, each pays 1/n of the later loops' reads, and a wrong one is found n/2 passes later.
+        """
+        starting = next((node for node in line if node.loop == 0), None)
+        waiting = next((node for node in line if node.loop == 1), None)
+        if not starting or not waiting:
+            return False
+        count = starting.position - waiting.position
+        if not 0 < count < _MOST_WAITING:
+            return False
+        loops = waiting.sequence.request.loops
+        read = self._cache_seconds(waiting)
+        first_loop = self.saving + read + loops * self.costs.loop.per_row
+        wrong = 1 - odds_of(starting).reach / odds_of(waiting).reach
+        return (count + 1) * wrong / 2 * first_loop < (loops - 1) * read
+
+    def _cache_seconds(self, node: Node) -> float:
+        """To read one loop's cache at its position."""
+        return self.costs.loop.fixed * self.cache_share * node.position
