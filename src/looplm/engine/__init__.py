@@ -3,13 +3,14 @@
 Other packages use the names here, and nothing behind them.
 """
 
-lazy from looplm.engine.engine import Engine, Statistics
+lazy from looplm.engine.engine import MAX_CHUNK, Engine, Statistics
 lazy from looplm.engine.logprobs import log_total
 lazy from looplm.engine.sequence import Constraint, Request, Sequence, Stats, Steering, Token
 lazy from looplm.engine.speculation.fitting import Fitter, helpful_maps
 lazy from looplm.engine.taps import Tap
 
 __all__ = [
+    "MAX_CHUNK",
     "Constraint",
     "Engine",
     "Fitter",

@@ -90,6 +90,11 @@ class Admission:
         if not self.running and self._cache.excess_bytes:
             self._prefixes.compact()
 
+    def first_queued(self) -> list[Sequence]:
+        """The one that has waited longest, if any waits."""
+        firsts = [next(iter(queue)) for queue in self._queues.values()]
+        return sorted(firsts, key=self._arrivals.__getitem__)[:1]
+
     def keep_prefix(self, sequence: Sequence) -> None:
         self._prefixes.keep(sequence, self._budget.unreserved())
         self._may_admit = True
@@ -114,7 +119,11 @@ class Admission:
                 failed.append(sequence)
         if self._queues and (self._may_admit or not self.running):
             self._may_admit = False
+            queued = self.queued
             failed += self._admit()
+            self._prefixes.trim(self._budget.unreserved())
+            if self.queued < queued:  # only now, since several may have started from the newest prefix
+                self._prefixes.trim(self._prefixes.limit)
         for sequence in failed:
             sequence.error = f"only {in_words(self._room_alone())} of memory is left for the cache, which is too little"
         return failed
@@ -229,7 +238,6 @@ class Admission:
             sequence.stats.cached_tokens = promise.cached
         if prefix and promise.cached:
             self._prefixes.restore(prefix, cached, borrowed, sequence)
-        self._prefixes.trim(min(self._prefixes.limit, room - promise.size))
         return True
 
     def _price(self, request: Request, promise: Promise) -> None:

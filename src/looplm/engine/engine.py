@@ -141,6 +141,10 @@ class Engine:
         return Statistics(*counts, *sizes, self.predictor.tap_seconds)
 
     @property
+    def is_idle(self) -> bool:
+        return not self.admission.running and not self.admission.queued
+
+    @property
     def reads_early_loops(self) -> bool:
         """Whether a tap can have a token's logits after each loop, and not only when it leaves."""
         return self.predictor.reads_early_loops
@@ -188,8 +192,8 @@ class Engine:
         """A failed step is tried again with fewer sequences, until one that runs alone is to blame."""
         suspects = self._restart()
         unfinished = [sequence for sequence in suspects if not sequence.finish_reason]
-        if not suspects:
-            raise error
+        if not suspects:  # then it was the one that was about to start
+            unfinished = suspects = self.admission.first_queued()
         self.admission.places = max(1, len(unfinished) // 2)
         if len(unfinished) == 1:
             (culprit,) = unfinished

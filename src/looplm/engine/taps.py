@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from looplm.ops.backend import Array
+lazy from looplm.ops.backend import Array
 
 
 class Tap:

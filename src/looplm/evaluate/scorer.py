@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from looplm.engine.verdict import log_total
-from looplm.util.errors import LooplmError
-lazy from looplm.engine import sequence
+from looplm.engine import Tap
+lazy from looplm.engine import log_total
 lazy from looplm.llm import LLM
+lazy from looplm.llm.results import Result
 
 type Prompt = tuple[list[int], int]  # tokens, and the first of them to score
-type _Early = dict[tuple["sequence.Sequence", int, int], tuple[float, bool, int]]  # by (sequence, position, depth)
 
 
 class Scores(NamedTuple):
@@ -28,13 +27,9 @@ class Scores(NamedTuple):
 class Scorer:
     def __init__(self, llm: LLM, depths: Sequence[int], **options: Any) -> None:
         """The same prompts will be asked for at each of `depths`. `options` are for `generate`."""
-        self._llm, self._options = llm, options | {"max_tokens": 0, "prompt_logprobs": 1}
-        spec, runner = llm.spec, llm.engine.runner
-        # A coda and a modulo cache hold one depth's entries, and the other designs never rest between loops.
-        own = (
-            spec.shape.coda or spec.kv.kind == "modulo" or not runner.core or runner.loops_at_once or runner.logit_rule
-        )
-        self._shared = [] if own else sorted(set(depths))
+        self._llm = llm
+        self._options = options | {"max_tokens": 0, "prompt_logprobs": 1}
+        self._shared = sorted(set(depths)) if llm.engine.reads_early_loops else []
         self._ready: dict[tuple[bytes, int], list[Scores]] = {}
         self.seconds: dict[int, float] = defaultdict(float)  # that each depth would take alone
 
@@ -46,15 +41,19 @@ class Scorer:
         return self._ready.pop((key, depth))
 
     def _score(self, prompts: list[Prompt], depths: list[int]) -> dict[int, list[Scores]]:
-        start, llm, (*shallower, deepest) = perf_counter(), self._llm, depths
+        llm = self._llm
+        *shallower, deepest = depths
+        start = perf_counter()
+        read_before = llm.engine.statistics().tap_seconds
         transcripts = [llm.prepare(ids, score_from=first, loops=deepest, **self._options) for ids, first in prompts]
-        sequences = [transcript.sequence for transcript in transcripts]
-        early: _Early = {}
-        if not shallower:
-            llm.complete(transcripts)
-        reading = self._run(sequences, shallower, early) if shallower else 0.0
-        scores = {depth: [_scores(each, depth, early) for each in sequences] for depth in depths}
+        taps = [_EarlyScores(ids, shallower) for ids, _ in prompts]
+        for transcript, tap in zip(transcripts, taps, strict=True):
+            transcript.sequence.tap = tap
+        results = llm.complete(transcripts)
+        scores = {depth: [tap.scores(result, depth) for tap, result in zip(taps, results, strict=True)] for depth in depths}
+
         # Rows of all depths share the engine's passes, so a depth gets the share of their time that its loops are.
+        reading = llm.engine.statistics().tap_seconds - read_before
         head = reading / max(1, len(shallower))
         looping = max(0.0, perf_counter() - start - reading - head)
         loops = {depth: sum(int(each.loops.sum()) for each in scores[depth]) for depth in depths}
@@ -62,36 +61,26 @@ class Scorer:
             self.seconds[depth] += head + looping * loops[depth] / loops[deepest]
         return scores
 
-    def _run(self, sequences: list[sequence.Sequence], depths: list[int], early: _Early) -> float:
-        """Fills `early` between the engine's steps, and returns the seconds that this took."""
-        engine, seconds = self._llm.engine, 0.0
-        for each in sequences:
-            engine.add(each)
-        while engine.waiting or engine.running:
-            engine.step()
-            start = perf_counter()
-            resting = [
-                node
-                for each in engine.running
-                for node in each.certain
-                if not node.done and node.loop in depths and (each, node.position, node.loop) not in early
-            ]
-            for nodes, logits in engine.runner.read_logits(resting):
-                logits -= logits.max(1, keepdims=True)
-                own = logits[range(len(nodes)), [node.sequence.request.prompt[node.position + 1] for node in nodes]]
-                logprobs = own - np.array([log_total(row) for row in logits])
-                for node, logprob, likeliest in zip(nodes, logprobs.tolist(), (own == 0).tolist(), strict=True):
-                    early[node.sequence, node.position, node.loop] = logprob, likeliest, node.loop
-            seconds += perf_counter() - start
-        if errors := [each.error for each in sequences if each.error]:
-            raise LooplmError(errors[0])
-        return seconds
 
+class _EarlyScores(Tap):
+    def __init__(self, tokens: list[int], depths: list[int]) -> None:
+        self.logit_loops = depths
+        self._tokens = tokens
+        self._found: dict[tuple[int, int], tuple[float, bool, int]] = {}  # by (position, depth)
 
-def _scores(scored: sequence.Sequence, depth: int, early: _Early) -> Scores:
-    rows = []
-    for position, token in enumerate(scored.scored, scored.request.first_read):
-        logprobs = list((token.logprobs or {}).values())  # its own, then the likeliest token's
-        final = logprobs[0], logprobs[0] == max(logprobs), token.loops
-        rows.append(final if token.loops <= depth else early[scored, position, depth])
-    return Scores(*map(np.array, zip(*rows, strict=True)))
+    def on_logits(self, position: int, loop: int, logits: np.ndarray) -> None:
+        if loop in self.logit_loops:
+            shifted = logits - logits.max()
+            own = shifted[self._tokens[position + 1]]
+            self._found[position, loop] = float(own - log_total(shifted)), bool(own == 0), loop
+
+    def scores(self, result: Result, depth: int) -> Scores:
+        """A token that had left the loop by `depth` has its final score."""
+        assert result.prompt_logprobs is not None and result.prompt_loops is not None
+        first = len(self._tokens) - 1 - len(result.prompt_loops)
+        rows = []
+        for position, (scored, loops) in enumerate(zip(result.prompt_logprobs, result.prompt_loops, strict=True), first):
+            logprobs = list(scored.values())  # its own, then the likeliest token's
+            final = logprobs[0], logprobs[0] == max(logprobs), loops
+            rows.append(final if loops <= depth else self._found[position, depth])
+        return Scores(*(np.array(column) for column in zip(*rows, strict=True)))

@@ -24,6 +24,8 @@ from looplm.serve.settings import Settings
 from looplm.serve.translator import Translator, prompts_of, unknown_model
 from looplm.serve.worker import Worker
 
+PREFIX_BLOCK = 32  # tokens; a client would have to guess this many at once to learn of another's prompt
+
 _ANSWERS: dict[int | str, dict[str, Any]] = {
     200: {"description": "OpenAI's answer, with `loops` in each choice.", "content": {"text/event-stream": {}}},
 }
@@ -32,9 +34,11 @@ _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "OpenAI's err
 
 def create_app(llm: LLM, settings: Settings) -> FastAPI:
     """While the app runs, its own thread steps `llm`'s engine, and nothing else may."""
-    translator, metrics, started = Translator(llm, settings), Metrics(llm.engine), int(time.time())
-    worker = Worker(llm.engine, metrics, settings.max_queue)
+    translator = Translator(llm, settings)
+    metrics = Metrics(llm.engine)
+    worker = Worker(llm, metrics, settings.max_queue)
     llm.engine.prefixes.limit = llm.engine.budget // 2  # a server has many conversations to come back to
+    llm.engine.prefixes.block = PREFIX_BLOCK
     page = resources.files("looplm.serve").joinpath("page.html").read_text(encoding="utf-8")
 
     @asynccontextmanager
@@ -69,7 +73,7 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
     card = {
         "id": settings.name,
         "object": "model",
-        "created": started,
+        "created": int(time.time()),
         "owned_by": "looplm",
         "max_model_len": llm.spec.context,
         "loops": translator.loops,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from looplm.engine.engine import Engine
+from looplm.engine import Engine
 from looplm.llm.results import Result
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
@@ -35,13 +35,16 @@ class Metrics:
         self._first = seconds("time_to_first_token", "From a request's arrival, the queue included.")
         self._between = seconds("time_between_tokens", "0 for a token that came in the same pass as the one before.")
         self._whole = seconds("answer", "From a request's arrival to a choice's end.")
-        self._depth, self._passes_per_token = _Ratio(), _Ratio()
+        self._depth = _Ratio()
+        self._passes_per_token = _Ratio()
         gauge("mean_depth", "Loops per generated token, since the start.", self._depth.value)
         gauge("passes_per_token", "Below the depth when speculation pays.", self._passes_per_token.value)
-        gauge("running", "Choices in the batch.", lambda: len(engine.running))
-        gauge("queued", "Choices that wait for memory or a place in the batch.", lambda: len(engine.waiting))
-        gauge("cache_bytes", "Cache pages in use, the prefix cache included.", lambda: engine.cache.bytes_in_use)
-        gauge("prefix_cache_bytes", "Pages that are kept for later requests.", lambda: engine.prefixes.bytes)
+        now = engine.statistics
+        gauge("running", "Choices in the batch.", lambda: now().running)
+        gauge("queued", "Choices that wait for memory or a place in the batch.", lambda: now().queued)
+        gauge("preemptions", "Times that a choice gave up its cache, since the start.", lambda: now().preemptions)
+        gauge("cache_bytes", "Cache pages in use, the prefix cache included.", lambda: now().cache_bytes)
+        gauge("prefix_cache_bytes", "Pages that are kept for later requests.", lambda: now().prefix_bytes)
         gauge("cache_budget_bytes", "The most that the cache may use.", lambda: engine.budget)
 
     def count_tokens(self, loops: list[int], waited: float, are_first: bool) -> None:
@@ -63,10 +66,12 @@ class Metrics:
 
 class _Ratio:
     def __init__(self) -> None:
-        self._total = self._count = 0
+        self._total = 0
+        self._count = 0
 
     def add(self, total: int, count: int) -> None:
-        self._total, self._count = self._total + total, self._count + count
+        self._total += total
+        self._count += count
 
     def value(self) -> float:
         return self._total / max(1, self._count)
@@ -74,7 +79,8 @@ class _Ratio:
 
 class CountResponses:
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._responses = app, metrics.responses
+        self._app = app
+        self._responses = metrics.responses
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counted(message: Message) -> None:

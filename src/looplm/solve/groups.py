@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from looplm.engine.sequence import Sequence
+from looplm.engine import Sequence
 from looplm.llm.results import Transcript
 lazy from looplm.llm import LLM, Messages, Prompt
 
@@ -21,7 +21,8 @@ class Group:
         request = self.samples[0].sequence.request
         if len(self.samples) > 1 and (shared := request.prompt[:-1]):
             reading = replace(request, prompt=shared, max_tokens=0, sample=0, steering=None, logprobs=None)
-            leader = Sequence(reading, list(shared), leads=True)
+            leader = Sequence(reading)
+            leader.leads = True
             self.leader = Transcript(leader, None)
             for sample in self.samples:
                 sample.sequence.leader = leader
@@ -29,12 +30,16 @@ class Group:
 
 def complete(llm: LLM, groups: Iterable[Group]) -> None:
     """All in one batch. Requests start in order, so several prompts go first, while the prefix cache holds them."""
-    order, samples, held = list[Transcript](), list[Transcript](), 0
+    order: list[Transcript] = []
+    samples: list[Transcript] = []
+    held = 0  # bytes
     for group in groups:
         size = llm.engine.bytes_needed(group.leader.sequence.request) if group.leader else 0
         if len(samples) >= _SAMPLES_AT_ONCE or held + size > llm.engine.prefixes.limit // 4:
             order += samples
-            samples, held = [], 0
+            samples = []
+            held = 0
         order += [group.leader] if group.leader else []
-        samples, held = samples + group.samples, held + size
+        samples += group.samples
+        held += size
     llm.complete(order + samples)

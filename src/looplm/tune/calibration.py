@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from looplm.checkpoint.reader import Checkpoint
+from looplm.engine import Tap
 from looplm.engine.calibration_file import calibration_file, write_calibration
-from looplm.engine.runner import Row, Runner
 from looplm.llm import LLM
 from looplm.ops.cpu.backend import CpuBackend
 from looplm.ops.cpu.packing import PackedMatrix
@@ -43,7 +43,8 @@ class Watcher(CpuBackend):
 
     def see(self, name: str, x: Tensor) -> None:
         if name not in self.moments:
-            self.moments[name], self.rows[name] = torch.zeros(moments_shape(x.shape[1])), 0
+            self.moments[name] = torch.zeros(moments_shape(x.shape[1]))
+            self.rows[name] = 0
         blocks = F.pad(x, (0, -x.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK)).transpose(0, 1)
         self.moments[name].baddbmm_(blocks.mT, blocks)
         self.rows[name] += len(x)
@@ -52,7 +53,8 @@ class Watcher(CpuBackend):
 class _WatchedRecorder(Recorder):
     def __init__(self, tape: Tape, watcher: Watcher) -> None:
         super().__init__(tape)
-        self._watcher, self._inputs = watcher, list[tuple[str, Tensor]]()
+        self._watcher = watcher
+        self._inputs: list[tuple[str, Tensor]] = []
 
     def _watch(self, x: Value, weight: PackedMatrix) -> None:
         self._inputs.append((weight.name, torch.from_numpy(self.pin(x))))
@@ -78,30 +80,23 @@ def calibrate(
     """On about `tokens` that the model writes after the prompts `rows`, or without `generate` on the rows."""
     loading["device"] = watcher = Watcher(threads)
     llm = LLM(checkpoint.folder, speculate=False, prefix_cache=False, store_quantized=False, **loading)
-    if llm.spec.halting.kind in ("gate", "ponder") and not llm.spec.shape.coda:
-        _read_every_loop(llm.engine.runner)
     if generate:
         each = UNFILTERED | {"temperature": 1, "max_tokens": -(-tokens // _BATCH), "cap_tokens": True, "seed": 0}
         prompts = enumerate(islice(cycle(rows), _BATCH))
-        results = llm.complete([llm.prepare(ids, sample=n, ignore_eos=True, **each) for n, ids in prompts])
+        transcripts = [llm.prepare(ids, sample=index, ignore_eos=True, **each) for index, ids in prompts]
     else:
-        results = llm.generate(_first(rows, tokens, llm.spec.context), max_tokens=0, prompt_logprobs=0, seed=0)
+        texts = _first(rows, tokens, llm.spec.context)
+        transcripts = [llm.prepare(ids, max_tokens=0, prompt_logprobs=0, seed=0) for ids in texts]
+    if llm.spec.halting.predicts_at_every_loop:  # then exits and drafts give the head each loop's state
+        every_loop = Tap()
+        every_loop.logit_loops = range(1, llm.spec.loops + 1)
+        for transcript in transcripts:
+            transcript.sequence.tap = every_loop
+    results = llm.complete(transcripts)
     path = calibration_file(checkpoint.folder, checkpoint.fingerprint())
     write_calibration(path, watcher.moments)
     seen = sum(result.prompt_tokens + len(result.token_ids) - 1 for result in results)
     return CalibrationReport(seen, watcher.rows, str(path))
-
-
-def _read_every_loop(runner: Runner) -> None:
-    """A gate trains every loop to predict, and then exits and drafts give the head each one's state."""
-    advance = runner.advance
-
-    def advance_and_read(rows: list[Row]) -> None:
-        advance(rows)
-        for _ in runner.read_logits([node for node, _ in rows if not node.done]):
-            pass
-
-    vars(runner)["advance"] = advance_and_read
 
 
 def _first(rows: Sequence[list[int]], tokens: int, longest: int) -> list[list[int]]:

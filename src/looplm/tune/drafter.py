@@ -6,14 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from looplm.engine import Fitter, helpful_maps
 from looplm.engine.drafter_file import Fitted, write_drafter
-from looplm.engine.fitting import Fitter, can_fit, helpful_maps
 from looplm.llm import LLM
+from looplm.llm.results import Transcript
 from looplm.util.errors import LooplmError
 
 TOP = (1, 3, 7)
 SHORTLIST_WORDS = 16_384
-_FEWEST_TOKENS, _SHORTLIST_STATES, _BATCH, _LONGEST_ANSWER = 64, 1024, 32, 256
+_FEWEST_TOKENS = 64
+_SHORTLIST_STATES = 1024
+_BATCH = 32
+_LONGEST_ANSWER = 256
 
 
 @dataclass(frozen=True)
@@ -38,21 +42,17 @@ class DrafterReport:
 def fit_drafter(llm: LLM, rows: Sequence[list[int]], *, generate: bool = True, tokens: int = 8192) -> DrafterReport:
     """Fit on about `tokens` that the model writes after the prompts `rows`, or without `generate` on the rows."""
     engine = llm.engine
-    if not engine.speculator or not can_fit(engine.runner):
+    if not engine.can_use_drafter:
         return DrafterReport(0, [], 0, None, "No drafter: this design has no early loop that one could improve.")
     engine.prefixes.clear()
-    online, fitter = engine.fitter, Fitter(engine.runner, 2 * tokens, only_collects=True)
-    engine.fitter = fitter
-    try:
-        split = len(rows) - max(1, len(rows) // 8)
-        _run(llm, rows[:split], generate, tokens, fitter)
-        seen = len(fitter)
-        _run(llm, rows[split:], generate, min(512, tokens // 4), fitter)
-    finally:
-        engine.fitter = online
-    if len(fitter) < _FEWEST_TOKENS:
-        raise LooplmError(f"a drafter needs {_FEWEST_TOKENS} tokens or more, and the text gave {len(fitter)}")
-    trials = fitter.trials(len(fitter) - seen if 0 < seen < len(fitter) else len(fitter) // 8, len(fitter))
+    fitter = engine.new_fitter(2 * tokens)
+    split = len(rows) - max(1, len(rows) // 8)
+    _run(llm, rows[:split], generate, tokens, fitter)
+    seen = fitter.tokens
+    _run(llm, rows[split:], generate, min(512, tokens // 4), fitter)
+    if fitter.tokens < _FEWEST_TOKENS:
+        raise LooplmError(f"a drafter needs {_FEWEST_TOKENS} tokens or more, and the text gave {fitter.tokens}")
+    trials = fitter.trials(fitter.tokens - seen if 0 < seen < fitter.tokens else fitter.tokens // 8, fitter.tokens)
     maps = helpful_maps(trials)
     loops = [
         LoopAgreement(loop, _shares(each.plain), None if each.mapped is None else _shares(each.mapped), loop in maps)
@@ -64,24 +64,30 @@ def fit_drafter(llm: LLM, rows: Sequence[list[int]], *, generate: bool = True, t
     llm.use_drafter(fitted)
     note = f"Fitted a drafter for loop {', '.join(map(str, maps))}." if maps else "No loop drafts better with a map."
     file = str(llm.drafter_file) if llm.drafter_file else None
-    return DrafterReport(len(fitter), loops, len(fitted.shortlist), file, note)
+    return DrafterReport(fitter.tokens, loops, len(fitted.shortlist), file, note)
 
 
 def _run(llm: LLM, rows: Sequence[list[int]], generate: bool, tokens: int, fitter: Fitter) -> None:
     """Add about `tokens` states to the fitter, or all that the user's rows have."""
-    wanted = len(fitter) + tokens
+    wanted = fitter.tokens + tokens
     if not generate:
         for row in rows:
-            if (room := wanted - len(fitter)) > 0:
-                llm.generate([row[: min(room + 1, llm.spec.context - 2)]], max_tokens=2, seed=0)
+            if (room := wanted - fitter.tokens) > 0:
+                _complete(llm, [llm.prepare(row[: min(room + 1, llm.spec.context - 2)], max_tokens=2, seed=0)], fitter)
         return
     for attempt in range(_BATCH if rows else 0):  # answers may end early
-        if (room := wanted - len(fitter)) < tokens // 8 + 1:
+        if (room := wanted - fitter.tokens) < tokens // 8 + 1:
             break
         count = min(_BATCH, max(2, room // _LONGEST_ANSWER))
         prompts = [rows[(attempt * count + index) % len(rows)] for index in range(count)]
         options = {"max_tokens": min(_LONGEST_ANSWER, max(8, room // count)), "cap_tokens": True, "temperature": 0.7}
-        llm.complete([llm.prepare(ids, seed=attempt, sample=n, **options) for n, ids in enumerate(prompts)])
+        _complete(llm, [llm.prepare(ids, seed=attempt, sample=n, **options) for n, ids in enumerate(prompts)], fitter)
+
+
+def _complete(llm: LLM, transcripts: list[Transcript], fitter: Fitter) -> None:
+    for transcript in transcripts:
+        transcript.sequence.tap = fitter
+    llm.complete(transcripts)
 
 
 def _shares(ranks: Tensor) -> tuple[float, ...]:
@@ -92,6 +98,6 @@ def shortlist(fitter: Fitter, loops: int, vocab_size: int) -> Tensor:
     """The words to which the model gives the most probability. A head that it would not halve stays whole."""
     if vocab_size < 2 * SHORTLIST_WORDS:
         return torch.zeros(0, dtype=torch.int64)
-    states = fitter.outputs(loops, len(fitter))[:: max(1, len(fitter) // _SHORTLIST_STATES)]
+    states = fitter.outputs(loops, fitter.tokens)[:: max(1, fitter.tokens // _SHORTLIST_STATES)]
     mass = torch.stack([logits.softmax(1).sum(0) for logits in fitter.logits(states)]).sum(0)
     return mass.topk(SHORTLIST_WORDS).indices.sort().values

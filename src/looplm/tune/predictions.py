@@ -1,16 +1,14 @@
 """A model's whole distribution at each token of a given text, and how far two such are apart."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from looplm.engine.sequence import Node
-from looplm.evaluate.scorer import Scorer
+from looplm.engine import Tap
 from looplm.llm import LLM
-from looplm.ops.backend import Array
 
 
 def log_probabilities(
@@ -22,31 +20,31 @@ def log_probabilities(
     exit_threshold: float | None = None,
 ) -> Tensor:
     """[depth, token, vocab], for the tokens of all `answers` in turn. `depths` go up."""
-    texts = [(prompt + answer, len(prompt)) for prompt, answer in zip(prompts, answers, strict=True)]
-    scored = [(tuple(ids), position) for ids, first in texts for position in range(first - 1, len(ids) - 1)]
-    places = defaultdict(list)
-    for place, key in enumerate(scored):
-        places[key].append(place)
-    runner, table = llm.engine.runner, torch.empty(len(depths), len(scored), llm.spec.vocab_size, dtype=dtype)
-    compute = runner.logits
-
-    def watched(nodes: list[Node], x: list[Array]) -> Array:
-        logits = compute(nodes, x)
-        for node, row in zip(nodes, torch.from_numpy(runner.backend.download(logits)), strict=True):
-            # It stands for the deeper loops too, unless the token goes on and is read again.
-            request = node.sequence.request
-            reached = slice(bisect_left(depths, node.loop), bisect_right(depths, request.loops))
-            for place in places[tuple(request.prompt), node.position]:
-                table[reached, place] = row.log_softmax(0)
-        return logits
-
-    scorer, vars(runner)["logits"] = Scorer(llm, depths, exit_threshold=exit_threshold, seed=0), watched
-    try:
-        for depth in reversed(depths):  # where each needs a run of its own, that has the last word
-            scorer.at(depth, texts)
-    finally:
-        del vars(runner)["logits"]
+    lengths = [len(answer) for answer in answers]
+    table = torch.empty(len(depths), sum(lengths), llm.spec.vocab_size, dtype=dtype)
+    options = {"max_tokens": 0, "prompt_logprobs": 0, "exit_threshold": exit_threshold, "seed": 0}
+    # Where each depth needs a run of its own, that has the last word.
+    for deepest in depths[-1:] if llm.engine.reads_early_loops else reversed(depths):
+        transcripts = []
+        for prompt, answer, part in zip(prompts, answers, table.split(lengths, 1), strict=True):
+            transcript = llm.prepare(prompt + answer, score_from=len(prompt), loops=deepest, **options)
+            transcript.sequence.tap = _Distributions(part, len(prompt) - 1, depths[: bisect_right(depths, deepest)])
+            transcripts.append(transcript)
+        llm.complete(transcripts)
     return table
+
+
+class _Distributions(Tap):
+    def __init__(self, table: Tensor, first: int, depths: Sequence[int]) -> None:
+        """`table` is [depth, token, vocab], from position `first` on."""
+        self.logit_loops = self._depths = depths
+        self._table = table
+        self._first = first
+
+    def on_logits(self, position: int, loop: int, logits: np.ndarray) -> None:
+        """It stands for the deeper loops too, unless the token goes on and is read again."""
+        reached = slice(bisect_left(self._depths, loop), len(self._depths))
+        self._table[reached, position - self._first] = torch.from_numpy(logits).log_softmax(0)
 
 
 def divergences(exact: Tensor, other: Tensor) -> Tensor:
