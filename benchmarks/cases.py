@@ -26,6 +26,7 @@ from looplm import LLM, Result
 from looplm.checkpoint.reader import Checkpoint
 from looplm.engine.drafter_file import read_drafter
 from looplm.engine.speculation import Speculator
+from looplm.engine.speculation.tree import cache_share
 from looplm.tune.drafter import fit_drafter
 from looplm.util.files import cache_root
 from looplm.util.machine import usable_cores
@@ -42,8 +43,10 @@ def engine(model, **settings) -> LLM:
 
 def cold(llm: LLM, speculate: bool = True) -> LLM:
     """As it was just after loading, with no drafter."""
-    llm.engine.speculator = Speculator(llm.engine.runner.cache_share) if speculate else None
-    llm.engine.reload(llm._loaded.network)
+    engine = llm.engine
+    fresh = Speculator(engine.backend, cache_share(engine.runner), engine.predictor.head)
+    engine.scheduler.speculator = fresh if speculate else None
+    engine.reload(llm._loaded.network)
     return llm
 
 

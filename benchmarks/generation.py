@@ -64,14 +64,14 @@ def looplm_turn(folder: Path, precision: str, threads: int, kind: str, seed: int
     (greedy,) = fresh().generate([prompt], **sampled | {"temperature": 0})
     figures |= {"greedy": greedy.tokens_per_second, "answers": [text.token_ids, greedy.token_ids]}
     figures |= {"agreement": [], "spoiled": {}}
-    if not fresh().engine.speculator:
+    if not fresh().engine.scheduler.speculator:
         return figures
     drafts = Drafts(fresh(), prompt, sampled)
     figures["agreement"] = drafts.agreements()
     for rate in [None, *(rate for rate in SPOILED_RATES if rate < min(drafts.agreements(), default=0))]:
         llm = fresh()
         if rate is None:
-            llm.engine.speculator.uses_ngrams = False
+            llm.engine.scheduler.speculator.ngrams.is_on = False
             figures["no n-grams"] = speed(llm)
         else:
             drafts.spoil(llm, strengths := drafts.strengths(rate))

@@ -77,10 +77,10 @@ def check(large: LLM, tolerance: float = LOGIT_TOLERANCE) -> None:
     start = spec.state_std * torch.stack(list(map(torch.from_numpy, states)))
     with torch.no_grad():
         wanted = small(torch.tensor([ids]), LOOPS, initial_state=start[None]).logits[0, :-1].log_softmax(1)
-    seen, logits_of = [], large.engine.runner.logits
-    large.engine.runner.logits = lambda *rows: seen.append(torch.tensor(logits := logits_of(*rows))) or logits
+    seen, logits_of = [], large.engine.predictor.head.logits
+    large.engine.predictor.head.logits = lambda *rows: seen.append(torch.tensor(logits := logits_of(*rows))) or logits
     large.generate([ids], max_tokens=0, prompt_logprobs=0, seed=0)
-    large.engine.runner.logits = logits_of
+    large.engine.predictor.head.logits = logits_of
     real, spare = torch.cat(seen).tensor_split([words], 1)
     error = (wanted.exp() * (wanted - real.log_softmax(1)).abs()).sum(1).max()
     agreement = (real.topk(2).indices == wanted.argmax(1, keepdim=True)).any(1).float().mean()

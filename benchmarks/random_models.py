@@ -43,6 +43,6 @@ def decoding_after(llm: LLM, context: int, new_tokens: int, **options) -> Stream
     stream = llm.stream(prompt, max_tokens=new_tokens + 1, temperature=1, seed=0, ignore_eos=True, **options)
     with patch("looplm.ops.cpu.pool.Pool.run"):
         next(stream)
-    for slab in (slab for stage in llm.engine.cache.stages for pages in stage for slab in pages.slabs):
+    for slab in (slab for stage in llm.engine.cache.stages for pages in stage for slab in pages.slabs.values()):
         slab.memory[:] = 0x3C  # about 0.01, in bfloat16 and in float32
     return stream

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 
 from looplm import LLM
-from looplm.engine.runner import Prediction
 
 Outcome = Callable[[int, int], tuple[int, list[float] | None]]  # (position, loop) -> the right token's rank, scores
 
 
 def script_text(llm: LLM, text: list[int]) -> None:
     """Make it write `text`, which starts with the prompt, and guess from n-grams alone."""
-    logits_of = llm.engine.runner.logits
+    logits_of = llm.engine.predictor.head.logits
 
     def forced(nodes, x):
         logits = logits_of(nodes, x)
@@ -18,21 +17,20 @@ def script_text(llm: LLM, text: list[int]) -> None:
             row[text[node.position + 1]] = 1e4
         return logits
 
-    llm.engine.runner.logits, llm.engine.fitter = forced, None
-    if llm.engine.speculator:
-        llm.engine.speculator.drafters = lambda *_: []
+    llm.engine.predictor.head.logits = forced
+    if speculator := llm.engine.scheduler.speculator:
+        speculator.fitter = None
+        speculator.worth_reading = lambda *_: []
 
 
 def script_drafts(llm: LLM, text: list[int], outcome: Outcome) -> None:
     """Put the right token at a given rank of each draft. `text` is what an earlier run wrote, after its prompt."""
-    draft = llm.engine.speculator.draft
+    draft = llm.engine.scheduler.speculator.draft
 
-    def replaced(prediction: Prediction, is_mapped: bool) -> None:
-        node, tokens, scores, logits = prediction
-        right, (rank, given) = text[node.position + 1], outcome(node.position, node.loop)
+    def replaced(node, tokens: list[int], scores: list[float], is_mapped: bool) -> None:
+        right = text[node.position + 1]
+        rank, given = outcome(node.position, node.loop)
         wrong = [token for token in tokens if token != right] + [(right + 1) % llm.spec.vocab_size]
-        draft(
-            Prediction(node, [*wrong[:rank], right, *wrong[rank:]][: len(tokens)], given or scores, logits), is_mapped
-        )
+        draft(node, [*wrong[:rank], right, *wrong[rank:]][: len(tokens)], given or scores, is_mapped)
 
-    llm.engine.speculator.draft = replaced
+    llm.engine.scheduler.speculator.draft = replaced

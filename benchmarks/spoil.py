@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from looplm import LLM
+from looplm.engine.node import Progress
 from looplm.ops.reference import gumbel
 
 # The share of the first loop's misses that later loops still miss. With 0.60 it gives 0.81 and 0.94, which is how a
@@ -16,22 +17,26 @@ class Drafts:
     """Every early loop's logits along one sampled text. Tokens do not depend on drafts, so a rerun writes the same."""
 
     def __init__(self, llm: LLM, prompt: list[int], options: dict) -> None:
-        runner, seen = llm.engine.runner, []
-        logits_of = runner.logits
+        head = llm.engine.predictor.head
+        speculator = llm.engine.scheduler.speculator
+        logits_of = head.logits
+        seen = []
 
         def recording(nodes, x):
             logits = logits_of(nodes, x)
-            seen.extend((node, node.loop, row.copy()) for node, row in zip(nodes, logits, strict=True) if not node.done)
+            rows = zip(nodes, logits, strict=True)
+            seen.extend((node, node.loop, row.copy()) for node, row in rows if node.only_drafts)
             return logits
 
-        runner.logits, llm.engine.speculator.drafters = recording, lambda nodes, _head_is_read: nodes
-        llm.engine.fitter = None  # these are the loops' own drafts
+        head.logits = recording
+        speculator.worth_reading = lambda nodes, _head_is_read: [node for node in nodes if node.only_drafts]
+        speculator.fitter = None  # these are the loops' own drafts
         llm.generate([prompt], **options)
         self._vocab, self._temperature = llm.spec.vocab_size, options["temperature"]
         self._noise = np.random.default_rng(0).standard_normal(2 * self._vocab, np.float32)
         self._by_loop = defaultdict(list)
         for node, loop, logits in seen:
-            if node.committed:
+            if node.progress is Progress.COMMITTED:
                 scores = logits + self._temperature * gumbel(node.sequence.key(node.position + 1), self._vocab).numpy()
                 self._by_loop[loop].append((node.position, scores, node.next.id))
 
@@ -58,13 +63,13 @@ class Drafts:
         return found
 
     def spoil(self, llm: LLM, strengths: dict[int, float]) -> None:
-        logits_of = llm.engine.runner.logits
+        logits_of = llm.engine.predictor.head.logits
 
         def noisy(nodes, x):
             logits = logits_of(nodes, x)
             for node, row in zip(nodes, logits, strict=True):
-                if not node.done:
+                if node.only_drafts:
                     row += strengths[node.loop] * self._noise_at(node.position, node.loop)
             return logits
 
-        llm.engine.runner.logits = noisy
+        llm.engine.predictor.head.logits = noisy

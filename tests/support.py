@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import looplm
-from looplm.engine.costs import Cost
+from looplm.engine.speculation.costs import Cost
 from looplm.ops.tensor.backend import TensorBackend
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -65,9 +65,10 @@ def with_costs(llm, row=0.002, read=0.0, cache=0.0):
 
     The default is reckless.
     """
-    if speculator := llm.engine.speculator:
-        speculator.pass_cost, speculator.cache_share = SetCost(1, row), cache
-        speculator.read_cost = speculator.draft_cost = SetCost(read, row / 20)
+    if speculator := llm.engine.scheduler.speculator:
+        speculator.costs.loop = SetCost(1, row)
+        speculator.costs.read = speculator.costs.draft = SetCost(read, row / 20)
+        speculator.tree.cache_share = cache
     return llm
 
 

@@ -119,7 +119,8 @@ def the_cache_stays_within_its_prediction(model):
         stream, peak, reserved = llm.stream(list(range(1, 8)) * 6, max_tokens=60, **SAMPLED), 0, 0
         for _ in stream:
             peak = max(peak, llm.engine.cache.bytes_in_use)
-            reserved = max([reserved, *(sequence.reserved for sequence in llm.engine.running)])
+            reserved = max(reserved, llm.engine.statistics().reserved_bytes)
+            assert llm.engine.cache.bytes_in_use <= llm.engine.statistics().reserved_bytes
         assert 0 < peak <= reserved
         windowed = any(pages.store.window for stage in llm.engine.cache.stages for pages in stage)
         if not speculate and not windowed and set(stream.result.loops) == {model.spec.loops}:

@@ -31,6 +31,6 @@ def test_a_scripted_text_is_written_and_only_its_repeats_are_guessed():
 def test_scripted_drafts_are_right_as_often_as_asked(rank, passes):
     llm = with_costs(looplm.LLM(folder("trained-nanbeige")))
     (text,) = llm.generate([[5]], **SAMPLED)
-    llm.engine.speculator.uses_ngrams = False
+    llm.engine.scheduler.speculator.ngrams.is_on = False
     script_drafts(llm, [5, *text.token_ids], lambda _position, _loop: (rank, None))
     assert llm.generate([[5]], **SAMPLED)[0].passes_per_token == pytest.approx(passes, abs=0.1)

@@ -19,7 +19,7 @@ OPENINGS = ["It was", "She said", "The old man", "When they", "A farmer has", "I
 
 def drafting(model, **settings):
     llm = with_costs(looplm.LLM(model, **settings), 0.03)
-    llm.engine.speculator.uses_ngrams = False
+    llm.engine.scheduler.speculator.ngrams.is_on = False
     return llm
 
 
@@ -52,12 +52,12 @@ def test_a_tuned_drafter_is_used_from_then_on_and_keeps_the_tokens():
 
 
 def test_the_engine_fits_its_own_drafter_and_writes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("looplm.engine.fitting._TIME_SHARE", 1e9)
+    monkeypatch.setattr("looplm.engine.speculation.fitting._TIME_SHARE", 1e9)
     llm, plain = drafting(folder("trained-nanbeige")), looplm.LLM(folder("trained-nanbeige"), speculate=False)
     results = [llm.generate(text, **SAMPLED)[0] for text in OPENINGS]
     assert results == plain.generate(OPENINGS, **SAMPLED)
     unfitted = drafting(folder("trained-nanbeige"))
-    unfitted.engine.fitter = None
+    unfitted.engine.scheduler.speculator.fitter = None
     assert results[-1].stats.passes < 0.95 * unfitted.generate(OPENINGS[-1], **SAMPLED)[0].stats.passes
     assert not list(tmp_path.rglob("*.drafter"))
 
@@ -65,7 +65,7 @@ def test_the_engine_fits_its_own_drafter_and_writes_nothing(tmp_path, monkeypatc
 def test_loops_that_predict_well_get_no_map():
     llm = drafting(folder("trained-ouro"))
     llm.generate("It was late", **SAMPLED)
-    assert llm.engine.fitter is None and not llm.engine.runner.drafter.maps(1)
+    assert llm.engine.scheduler.speculator.fitter is None and not llm.engine.predictor.head.has_map(1)
 
 
 @pytest.mark.parametrize("design", ["nanbeige", "ouro", "universal", "relaxed", "lt2-hybrid"])
@@ -93,7 +93,7 @@ def test_a_drafter_belongs_to_one_state_of_a_checkpoint_and_damage_costs_only_sp
     stored = looplm.LLM(model).drafter_file
     stored.write_bytes(stored.read_bytes()[:1000])
     with pytest.warns(looplm.LooplmWarning, match="run `looplm tune` again"):
-        assert not looplm.LLM(model).engine.runner.drafter.maps(1)
+        assert not looplm.LLM(model).engine.predictor.head.has_map(1)
     (model / "model.safetensors").touch()
     assert not looplm.LLM(model).drafter_file.exists()
     tuned(model)

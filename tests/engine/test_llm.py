@@ -149,7 +149,7 @@ def test_an_untrained_depth_runs_with_a_warning(llm):
 def test_bad_request(llm, prompt, options, cause):
     with pytest.raises(looplm.LooplmError, match=cause):
         llm.generate(["A good one", prompt], **options)
-    assert not llm.engine.waiting and not llm.engine.running
+    assert llm.engine.is_idle
 
 
 def test_the_memory_budget_is_kept_or_the_request_refused(llm):
@@ -160,7 +160,7 @@ def test_the_memory_budget_is_kept_or_the_request_refused(llm):
     transcripts = [small.prepare(prompt, **SEEDED) for prompt in prompts]
     for transcript in transcripts:
         small.engine.add(transcript.sequence)
-    while small.engine.waiting or small.engine.running:
+    while not small.engine.is_idle:
         small.engine.step()
         assert small.engine.cache.bytes_in_use <= 1 << 20
     assert [each.update().token_ids for each in transcripts] == [r.token_ids for r in llm.generate(prompts, **SEEDED)]
@@ -168,8 +168,8 @@ def test_the_memory_budget_is_kept_or_the_request_refused(llm):
 
 def test_prefill_reads_one_row_of_logits_and_its_scratch_memory_follows_the_chunk():
     llm, rows = looplm.LLM(lively("ouro", context=4096), prefill_chunk=16, prefix_cache=False), []
-    logits = llm.engine.runner.logits
-    llm.engine.runner.logits = lambda nodes, x: rows.append(len(nodes)) or logits(nodes, x)
+    logits = llm.engine.predictor.head.logits
+    llm.engine.predictor.head.logits = lambda nodes, x: rows.append(len(nodes)) or logits(nodes, x)
     llm.generate([[1] * 2000], max_tokens=1)  # the cache's pages stay for the next
     tracemalloc.start()
     llm.generate([[1] * 2000], max_tokens=1)
@@ -188,7 +188,7 @@ def test_damaged_weights_give_an_error_and_no_text(tmp_path):
 def test_an_interrupted_step_leaves_the_engine_usable(llm, monkeypatch):
     before = llm.generate("The", **SEEDED)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm.engine.runner, "logits", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(llm.engine.predictor.head, "logits", Mock(side_effect=KeyboardInterrupt))
         llm.generate("The", **SEEDED)
     assert llm.engine.cache.bytes_in_use == 0
     assert llm.generate("The", **SEEDED) == before

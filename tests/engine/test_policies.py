@@ -8,7 +8,7 @@ import torch
 from support import SetCost, edited, folder, lively, with_costs
 
 import looplm
-from looplm.engine.costs import Cost
+from looplm.engine.speculation.costs import Cost
 
 SAMPLED = {"max_tokens": 200, "seed": 0, "ignore_eos": True}
 
@@ -79,7 +79,7 @@ def test_a_trained_model_needs_about_one_pass_a_token_for_the_same_text(precisio
 def test_copied_text_starts_several_tokens_in_a_pass():
     llm = with_costs(looplm.LLM(folder("trained-nanbeige")), 0.03)
     (result,) = llm.generate("It was late", temperature=0, **SAMPLED)
-    llm.engine.speculator.uses_ngrams = False
+    llm.engine.scheduler.speculator.ngrams.is_on = False
     assert result.passes_per_token < 1 < llm.generate("It was late", temperature=0, **SAMPLED)[0].passes_per_token
 
 
@@ -87,7 +87,7 @@ def test_copied_text_starts_several_tokens_in_a_pass():
 def test_speculation_backs_off_where_drafts_are_wrong_or_rows_are_dear(name, row):
     def cost(speculate):
         llm = with_costs(looplm.LLM(folder(name), speculate=speculate), row, read=0.2)
-        head = llm.engine.runner.logits = Mock(wraps=llm.engine.runner.logits)
+        head = llm.engine.predictor.head.logits = Mock(wraps=llm.engine.predictor.head.logits)
         (result,) = llm.generate("It was late", **SAMPLED)
         return result.stats.passes + row * result.stats.rows + 0.2 * head.call_count
 
@@ -112,7 +112,9 @@ def test_exits_that_are_heard_late_give_the_same_text_with_one_wait_a_pass(name,
     options = {"max_tokens": 40, "seed": 0, "ignore_eos": True, "temperature": 2, "exit_threshold": threshold}
     model, prompts = lively(name), [[1, 2, 3], [4]]
     llm = with_costs(looplm.LLM(model, speculate=speculate, **settings))
-    llm.engine.runner.defers_stops, llm.engine.fitter = True, None
+    llm.engine.runner.defers_exits = True
+    if speculate:
+        llm.engine.scheduler.speculator.fitter = None
     waits = llm.engine.backend.download = Mock(wraps=llm.engine.backend.download)
     plain = looplm.LLM(model, speculate=False, **settings).generate(prompts, **options)
     assert llm.generate(prompts, **options) == plain
@@ -127,8 +129,8 @@ def test_exits_that_are_heard_late_give_the_same_text_with_one_wait_a_pass(name,
 def test_at_a_long_context_tokens_go_through_the_later_loops_together():
     def run(cache):
         llm, reads = with_costs(looplm.LLM(folder("trained-ouro")), 0.03, cache=cache), []
-        advance = llm.engine.runner.advance
-        llm.engine.runner.advance = lambda rows: reads.append(len({loop for _, loop in rows})) or advance(rows)
+        run_batch = llm.engine.runner.run
+        llm.engine.runner.run = lambda batch: reads.append(len(set(batch.loops))) or run_batch(batch)
         (result,) = llm.generate("It was late", temperature=0.7, **SAMPLED)
         return result, sum(1 + 0.6 * count for count in reads)
 
@@ -141,20 +143,20 @@ def test_at_a_long_context_tokens_go_through_the_later_loops_together():
 def test_waiting_for_one_another_changes_no_token(name):
     options, prompts = {"max_tokens": 40, "seed": 0, "temperature": 1, "logprobs": 1}, [[1, 2, 3], [4] * 20]
     llm = with_costs(looplm.LLM(lively(name)), cache=0.02)
-    should_wait, waited = llm.engine.speculator._should_wait, []
-    llm.engine.speculator._should_wait = lambda line: waited.append(should_wait(line)) or waited[-1]
+    should_wait, waited = llm.engine.scheduler.speculator.tree._should_wait, []
+    llm.engine.scheduler.speculator.tree._should_wait = lambda line: waited.append(should_wait(line)) or waited[-1]
     assert llm.generate(prompts, **options) == looplm.LLM(lively(name), speculate=False).generate(prompts, **options)
     assert any(waited)
 
 
 def test_a_pass_that_is_shorter_than_the_guessing_makes_no_guesses():
     llm = looplm.LLM(folder("trained-ouro"))
-    llm.engine.speculator.pass_cost = SetCost(5e-5, 1e-7)
+    llm.engine.scheduler.speculator.costs.loop = SetCost(5e-5, 1e-7)
     (result,) = llm.generate("It was late", **SAMPLED)
     assert result.stats.rows == result.stats.passes == 4 * 199
 
 
 def test_a_batch_decodes_before_any_pass_has_been_timed():
     llm, prompts = looplm.LLM(folder("trained-ouro")), [[5, 6] * 40] * 8 + [[7] * 2000]
-    llm.engine.speculator.pass_cost = SetCost(0, 0)
+    llm.engine.scheduler.speculator.costs.loop = SetCost(0, 0)
     assert {len(result.token_ids) for result in llm.generate(prompts, **SAMPLED | {"max_tokens": 8})} == {8}

@@ -50,3 +50,30 @@ def test_eviction_under_a_tight_budget_loses_nothing(pair, jobs):
     tight, cold = (llm.complete([llm.prepare(ids, logprobs=1, **options) for ids, options in jobs]) for llm in pair)
     assert tight == cold
     assert pair[0].engine.cache.bytes_in_use == pair[0].engine.prefixes.bytes <= 3 << 20
+
+
+def test_a_salt_keeps_prefixes_apart():
+    llm = looplm.LLM(folder("ouro"))
+    assert [cached(llm, cache_salt=salt) for salt in ("a", "b", "a")] == [0, 0, 49]
+
+
+@pytest.mark.parametrize("known", [20, 30, 32, 45])
+def test_in_blocks_nothing_tells_a_right_guess_at_the_next_token_from_a_wrong_one(known):
+    def observed(guess):
+        llm = looplm.LLM(folder("ouro"))
+        llm.engine.prefixes.block = 32
+        cached(llm)
+        count = cached(llm, [*PROMPT[:known], guess], max_tokens=1)
+        again = cached(llm, [*PROMPT[:known], guess, 0, 0], max_tokens=1)
+        return count, again, llm.engine.prefixes.bytes, llm.engine.cache.bytes_in_use
+
+    assert observed(PROMPT[known]) == observed(PROMPT[known] ^ 1)
+    assert observed(0)[0] == known // 32 * 32
+
+
+def test_in_blocks_a_next_turn_and_a_calls_own_samples_still_reuse_everything():
+    llm = looplm.LLM(folder("ouro"))
+    llm.engine.prefixes.block = 32
+    results = llm.complete([llm.prepare(PROMPT, seed=0, sample=index, max_tokens=4) for index in range(3)])
+    assert [result.stats.cached_tokens for result in results] == [0, 49, 49]
+    assert cached(llm, PROMPT + results[0].token_ids + [1]) == 53

@@ -23,8 +23,8 @@ def fails_once(monkeypatch, owner, name):
 def test_a_fault_ends_its_request_and_the_next_is_served(model, monkeypatch, place, stream):
     llm = looplm.LLM(model, threads=1, prefix_cache=False)
     places = {
-        "pass": (llm.engine.runner, "advance"),
-        "admission": (llm.engine, "_admit"),
+        "pass": (llm.engine.runner, "run"),
+        "admission": (llm.engine.admission, "_admit"),
         "text": (looplm.text.TextStream, "push"),
     }
     with TestClient(create_app(llm, Settings("tiny")), base_url="http://localhost") as client:

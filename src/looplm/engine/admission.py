@@ -61,7 +61,9 @@ class Admission:
         prompt = max(0, len(request.prompt) - promise.cached)
         generated = promise.positions - promise.cached - prompt
         cache = self._cache
-        own = cache_bytes(cache.spec, cache.number_bytes, prompt, generated, request.loops, self._chunk, promise.guesses)
+        own = cache_bytes(
+            cache.spec, cache.number_bytes, prompt, generated, request.loops, self._chunk, promise.guesses
+        )
         return promise.borrowed + own
 
     def add(self, sequence: Sequence) -> None:
@@ -205,7 +207,9 @@ class Admission:
             if sequence.leader and not sequence.leader.finish_reason and self.running:
                 return
             # Where it can, it runs what it has generated as a prompt too, which is faster.
-            sequence.rewind(max(len(sequence.request.prompt), min(len(sequence.tokens) - 1, self._prefixes.alike_until)))
+            sequence.rewind(
+                max(len(sequence.request.prompt), min(len(sequence.tokens) - 1, self._prefixes.alike_until))
+            )
             _, cached = self._prefixes.find(sequence)
             if not self._prefixes.is_coming(sequence, cached, self.running):
                 yield sequence

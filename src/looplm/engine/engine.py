@@ -60,6 +60,7 @@ class Engine:
         self.backend = backend
         self.cache = Cache(spec, cache_number_bytes, backend)
         self.prefixes = Prefixes(self.cache, prefix_cache)
+        self.cache_number_bytes = cache_number_bytes
         self._weight_bits = weight_bits
         self._record(network)
         self._budget = Budget(self.cache, cache_bytes)  # only now, since programs take memory too

@@ -87,7 +87,7 @@ class Stats:
 class Sequence:
     cache: SequenceCache  # while it runs
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, _tokens: object = None) -> None:
         self.request = request
         self.last_position = request.last_position
         self.stats = Stats()

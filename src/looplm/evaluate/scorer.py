@@ -50,7 +50,9 @@ class Scorer:
         for transcript, tap in zip(transcripts, taps, strict=True):
             transcript.sequence.tap = tap
         results = llm.complete(transcripts)
-        scores = {depth: [tap.scores(result, depth) for tap, result in zip(taps, results, strict=True)] for depth in depths}
+        scores = {
+            depth: [tap.scores(result, depth) for tap, result in zip(taps, results, strict=True)] for depth in depths
+        }
 
         # Rows of all depths share the engine's passes, so a depth gets the share of their time that its loops are.
         reading = llm.engine.statistics().tap_seconds - read_before
@@ -79,7 +81,9 @@ class _EarlyScores(Tap):
         assert result.prompt_logprobs is not None and result.prompt_loops is not None
         first = len(self._tokens) - 1 - len(result.prompt_loops)
         rows = []
-        for position, (scored, loops) in enumerate(zip(result.prompt_logprobs, result.prompt_loops, strict=True), first):
+        for position, (scored, loops) in enumerate(
+            zip(result.prompt_logprobs, result.prompt_loops, strict=True), first
+        ):
             logprobs = list(scored.values())  # its own, then the likeliest token's
             final = logprobs[0], logprobs[0] == max(logprobs), loops
             rows.append(final if loops <= depth else self._found[position, depth])

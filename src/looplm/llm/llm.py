@@ -2,8 +2,7 @@
 
 import logging
 import os
-import threading
-from collections import abc, deque
+from collections import abc
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,9 @@ from looplm.engine.drafter_file import Fitted, read_drafter
 from looplm.llm.driver import Driver
 from looplm.llm.loading import LoadedModel
 from looplm.llm.requests import RequestBuilder, as_list
-from looplm.llm.results import Chunk, Result, Stream, Transcript
+from looplm.llm.results import Result, Stream, Transcript
 from looplm.ops.backend import Backend
-from looplm.ops.devices import describe, explaining_memory, free_memory
+from looplm.ops.devices import describe, explaining_memory
 from looplm.util.errors import LooplmError
 from looplm.util.machine import usable_cores
 

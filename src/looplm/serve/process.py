@@ -54,7 +54,9 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, llm: LLM, ready: Callable[[], None], note: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: uvicorn.Config, llm: LLM, ready: Callable[[], None], note: Callable[[str], None]
+    ) -> None:
         super().__init__(config)
         self._engine = llm.engine
         self._ready = ready

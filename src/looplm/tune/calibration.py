@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from looplm.checkpoint.reader import Checkpoint
+from looplm.checkpoint.source import ModelSource
 from looplm.engine import Tap
 from looplm.engine.calibration_file import calibration_file, write_calibration
 from looplm.llm import LLM
@@ -75,11 +75,11 @@ class _WatchedRecorder(Recorder):
 
 
 def calibrate(
-    checkpoint: Checkpoint, rows: Sequence[list[int]], generate: bool, tokens: int, threads: int, **loading: Any
+    source: ModelSource, rows: Sequence[list[int]], generate: bool, tokens: int, threads: int, **loading: Any
 ) -> CalibrationReport:
     """On about `tokens` that the model writes after the prompts `rows`, or without `generate` on the rows."""
     loading["device"] = watcher = Watcher(threads)
-    llm = LLM(checkpoint.folder, speculate=False, prefix_cache=False, store_quantized=False, **loading)
+    llm = LLM(source.folder, speculate=False, prefix_cache=False, store_quantized=False, **loading)
     if generate:
         each = UNFILTERED | {"temperature": 1, "max_tokens": -(-tokens // _BATCH), "cap_tokens": True, "seed": 0}
         prompts = enumerate(islice(cycle(rows), _BATCH))
@@ -93,7 +93,7 @@ def calibrate(
         for transcript in transcripts:
             transcript.sequence.tap = every_loop
     results = llm.complete(transcripts)
-    path = calibration_file(checkpoint.folder, checkpoint.fingerprint())
+    path = calibration_file(source.folder, source.fingerprint)
     write_calibration(path, watcher.moments)
     seen = sum(result.prompt_tokens + len(result.token_ids) - 1 for result in results)
     return CalibrationReport(seen, watcher.rows, str(path))

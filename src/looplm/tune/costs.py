@@ -52,8 +52,12 @@ class Comparison:
     """Measures options against the model that `loading` opens."""
 
     def __init__(self, model: str, loading: dict[str, Any], texts: Texts, new_tokens: int) -> None:
-        self._model, self._loading, self._prompts, self._new_tokens = model, loading, texts.prompts, new_tokens
-        llm, self.baseline = self._open({}), Cost({})
+        self._model = model
+        self._loading = loading
+        self._prompts = texts.prompts
+        self._new_tokens = new_tokens
+        self.baseline = Cost({})
+        llm = self._open({})
         written = self._generate(llm, self.baseline)
         self._answers = texts.answers or [result.token_ids for result in written.results]
         self.scored_tokens = sum(map(len, self._answers))
@@ -61,11 +65,13 @@ class Comparison:
         self._exact = self._predict(llm, None)
 
     def measure(self, options: Sequence[Option], progress: Callable[[str], None]) -> list[Cost]:
-        costs, written = [], []
+        costs = []
+        written = []
         for number, option in enumerate(options, 1):
             progress(f"measuring {as_flags(option)} ({number} of {len(options)})")
+            cost = Cost(dict(option))
             try:
-                written.append(self._measure(cost := Cost(dict(option))))
+                written.append(self._measure(cost))
             except LooplmError as error:  # such as one that this device lacks
                 cost = Cost(dict(option), skipped=str(error))
             costs.append(cost)
@@ -83,7 +89,7 @@ class Comparison:
     def _measure(self, cost: Cost) -> Generated:
         llm = self._open(cost.option)
         written = self._generate(llm, cost)
-        if llm.spec.kv.kind == "last-loop":  # a given text keeps every loop's keys and values, and would show no harm
+        if llm.spec.kv.merges_generated:  # a given text keeps every loop's keys and values, and would show no harm
             return written
         predicted = self._predict(llm, cost.option.get("exit_threshold"))
         for depth, exact, ours in zip(self._depths, self._exact, predicted, strict=True):
@@ -105,6 +111,7 @@ class Comparison:
         results = [llm.complete([text])[0] for text in texts[:_TIMED]] + llm.complete(texts[_TIMED:])
         written = Generated(Setting(self._model), prompts, results)
         cost.ms_per_token = sum(1000 / result.tokens_per_second for result in results[:_TIMED]) / _TIMED
-        cost.mean_depth, cost.weight_bytes = written.cost()["mean_depth"], llm.weight_bytes
-        cost.cache_bytes_per_token = kv_bytes_per_token(llm.spec, llm.engine.cache.number_bytes)
+        cost.mean_depth = written.cost()["mean_depth"]
+        cost.weight_bytes = llm.weight_bytes
+        cost.cache_bytes_per_token = kv_bytes_per_token(llm.spec, llm.engine.cache_number_bytes)
         return written

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from looplm.checkpoint.reader import Checkpoint
+from looplm.checkpoint.opening import open_source
+from looplm.checkpoint.source import ModelSource
 from looplm.engine.weights import QUANTIZED_BITS
 from looplm.spec import ModelSpec
-from looplm.spec.axes import LEARNED_RULES, Attention
 from looplm.util.errors import LooplmError
 
 type Option = Mapping[str, Any]
@@ -28,15 +28,15 @@ def usual_options(spec: ModelSpec) -> list[Option]:
 
 def _candidates(spec: ModelSpec) -> Iterator[Option]:
     yield from ({"quantize": name} for name in sorted(QUANTIZED_BITS, key=lambda name: -QUANTIZED_BITS[name]))
-    if any(isinstance(mixer, Attention) for mixer in spec.mixers):
+    if any(not mixer.recurrent for mixer in spec.mixers):
         yield {"cache_dtype": "int8"}
     if spec.loops == 1:
         return
-    if spec.halting.kind != "fixed" and spec.halting.kind in LEARNED_RULES:
+    if spec.halting.can_exit and spec.halting.learned:
         yield from ({"exit_threshold": round(share * spec.halting.default_threshold, 2)} for share in (0.8, 0.5, 0.2))
-    elif spec.halting.kind == "fixed" and spec.loops > 2:  # these compare two loops, and can save only a third
+    elif not spec.halting.can_exit and spec.loops > 2:  # these compare two loops, and can save only a third
         yield from ({"halting": "latent"}, {"halting": "kl"})
-    if spec.kv.kind == "per-loop":
+    if spec.kv == ModelSpec.model_fields["kv"].default:
         yield from ({"kv": "last-loop"}, {"kv": "shared"})
         if spec.loops >= 4:
             yield {"kv": f"modulo:{spec.loops // 2}"}
@@ -46,14 +46,14 @@ def _rules(option: Option) -> dict[str, Any]:
     return {name: option.get(name) for name in ("halting", "kv")}
 
 
-def check(option: Option, checkpoint: Checkpoint) -> None:
+def check(option: Option, source: ModelSource) -> None:
     """So that a slip shows now, and not after minutes of work."""
     if not isinstance(option, Mapping) or not option or not set(option) <= set(_NAMES):
         raise LooplmError(f"an option sets some of {', '.join(_NAMES)}, not {option!r:.60}")
     for name, known in (("quantize", tuple(QUANTIZED_BITS)), ("cache_dtype", ("int8",))):
         if option.get(name) not in (None, *known):
             raise LooplmError(f"{name} must be {' or '.join(known)}, not {option[name]!r:.40}")
-    Checkpoint(checkpoint.folder, **_rules(option)).spec.cutoff(option.get("exit_threshold"))
+    open_source(source.folder, **_rules(option)).spec.cutoff(option.get("exit_threshold"))
 
 
 def as_flags(option: Option) -> str:

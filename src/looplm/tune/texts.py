@@ -16,8 +16,11 @@ from looplm.text import Tokenizer
 from looplm.util.errors import LooplmError
 
 HELD_OUT = 8  # texts
-_FEWEST_TOKENS, _ROW_TOKENS, _LONGEST_ROW = 1024, 256, 1024
-_OPENING_TOKENS, _LONGEST_PROMPT = 32, 128
+_FEWEST_TOKENS = 1024
+_ROW_TOKENS = 256
+_LONGEST_ROW = 1024
+_OPENING_TOKENS = 32
+_LONGEST_PROMPT = 128
 _QUESTIONS = (
     "Explain why the sky is blue, and why sunsets are red.",
     "A train covers 210 km in 2.5 hours. How far does it get in 4 hours? Show your steps.",
@@ -88,13 +91,18 @@ def _shortened(prompt: list[int], spec: ModelSpec, new_tokens: int) -> list[int]
 def given_texts(spec: ModelSpec, data: Sources, companions: Mapping[str, bytes], tokens: int, new_tokens: int) -> Texts:
     """About `tokens` and the held-out texts, from all over each source."""
     encoder = Encoder.from_companions(companions)
-    sources, runs, count = tokenised(data, encoder)[0], list[Run](), 0
+    sources = tokenised(data, encoder)[0]
+    runs: list[Run] = []
+    count = 0
     wanted = tokens + HELD_OUT * _ROW_TOKENS
     drawn = [_drawn(source, encoder, min(_ROW_TOKENS, spec.context - 2), wanted) for source in sources]
     while drawn and (count < wanted or len(runs) < 4 * HELD_OUT):
-        if (run := next(source := drawn.pop(0), None)) is not None:
+        source = drawn.pop(0)  # they take turns
+        run = next(source, None)
+        if run is not None:
             drawn.append(source)
-            runs += [run] * (run.length > 0)
+            if run.length:
+                runs.append(run)
             count += min(run.length, _LONGEST_ROW)
     if count < _FEWEST_TOKENS or len(runs) < 2:
         needs = f"{_FEWEST_TOKENS:,} tokens or more, in text or in several examples"

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 
 from looplm.checkpoint.model import checked_dtype
-from looplm.checkpoint.reader import Checkpoint
+from looplm.checkpoint.opening import open_source
 from looplm.data import Sources
 from looplm.evaluate.generated import FEWEST_TOKENS
 from looplm.evaluate.measurement import check_count
 from looplm.llm import LLM
 from looplm.ops.cpu.backend import CpuBackend
-from looplm.text import Tokenizer
 from looplm.tune.calibration import CalibrationReport, calibrate
 from looplm.tune.costs import Comparison, Cost
 from looplm.tune.drafter import DrafterReport, fit_drafter
@@ -62,35 +61,38 @@ def tune(
     check_count("generated_tokens", generated_tokens, FEWEST_TOKENS, 1024)
     if quantize not in (None, "int8", "int4"):
         raise LooplmError(f"the baseline's quantize must be int8 or int4, not {quantize!r:.40}")
-    checkpoint = Checkpoint(model)
-    spec, precision = checkpoint.spec, quantize or str(checked_dtype(dtype, checkpoint.dtype)).removeprefix("torch.")
+    source = open_source(model)
+    spec = source.spec
+    precision = quantize or str(checked_dtype(dtype, source.dtype)).removeprefix("torch.")
     options = [each for each in usual_options(spec) if each != {"quantize": quantize}] if options is None else options
     if not isinstance(options, list | tuple) or len(options) > MAX_OPTIONS:
         raise LooplmError(f"options must be a list of at most {MAX_OPTIONS} dicts, not {options!r:.60}")
     for option in options:
-        check(option, checkpoint)
+        check(option, source)
     if generated_tokens >= spec.context:
         raise LooplmError(f"generated_tokens is {generated_tokens}, and {model} has a context of {spec.context}")
     if data is None:
-        texts = own_texts(spec, Tokenizer.from_folder(checkpoint.folder), generated_tokens)
+        texts = own_texts(spec, source.tokenizer, generated_tokens)
     else:
-        texts = given_texts(spec, data, checkpoint.companions(), tokens, generated_tokens)
+        texts = given_texts(spec, data, source.companions, tokens, generated_tokens)
 
     loading: dict[str, Any] = {"dtype": dtype, "quantize": quantize, "device": device, "threads": threads}
-    llm = LLM(checkpoint.folder, **loading)
+    llm = LLM(source.folder, **loading)
     progress("fitting the drafter")
     drafter = fit_drafter(llm, texts.rows, generate=data is None, tokens=tokens)
-    running_on, backend, calibration = llm.running_on, llm.engine.backend, None
+    running_on = llm.running_on
+    backend = llm.engine.backend
+    calibration = None
     loading["device"] = backend.device  # "auto" would time some options on another
     del llm
     gc.collect()
     if isinstance(backend, CpuBackend):
         progress("calibrating")
         watched = loading | {"threads": backend.pool.threads}
-        calibration = calibrate(checkpoint, texts.rows, data is None, min(tokens, CALIBRATION_TOKENS), **watched)
+        calibration = calibrate(source, texts.rows, data is None, min(tokens, CALIBRATION_TOKENS), **watched)
     stored = str(model), precision, running_on, drafter, calibration
     if not options:
         return Tuning(*stored, None, [], 0)
     progress(f"measuring {precision}")
-    comparison = Comparison(str(checkpoint.folder), loading, texts, generated_tokens)
+    comparison = Comparison(str(source.folder), loading, texts, generated_tokens)
     return Tuning(*stored, comparison.baseline, comparison.measure(options, progress), comparison.scored_tokens)

@@ -48,7 +48,11 @@ class Pages:
         return self.slots * bytes_in(self.store, self.store.offset(block), self.number_bytes)
 
     def slots_of(self, page: int) -> range:
-        return range(page, page + self.slots * self.slot_stride, self.slot_stride) if self.store.kv else range(page, page + 1)
+        return (
+            range(page, page + self.slots * self.slot_stride, self.slot_stride)
+            if self.store.kv
+            else range(page, page + 1)
+        )
 
     def take(self) -> int:
         if not self._free:

@@ -30,14 +30,18 @@ class SequenceCache:
         self._windows = [track for tracks in self.kv.values() for track in tracks.values() if track.window]
 
     def _add_kv_tracks(self, pages: Pages, layout: _Layout, positions: int) -> None:
-        indices = list(dict.fromkeys(layout.reads))  # None stands for a loop that reads nothing, and gets an empty track
+        indices = list(
+            dict.fromkeys(layout.reads)
+        )  # None stands for a loop that reads nothing, and gets an empty track
         tables = np.zeros((len(indices), positions + TABLE_SLACK), np.int64)
         address = tables.ctypes.data
         tracks = {
             index: KvTrack(pages, tables[row], address + row * tables.strides[0]) for row, index in enumerate(indices)
         }
         self.kv[pages] = {index: tracks[index] for index in layout.tracks}
-        self.visits[pages] = [(tracks[index], writes) for index, writes in zip(layout.reads, layout.writes, strict=True)]
+        self.visits[pages] = [
+            (tracks[index], writes) for index, writes in zip(layout.reads, layout.writes, strict=True)
+        ]
 
     def borrow(self, pages: Pages, shared: list[int]) -> None:
         pages.share(shared)
