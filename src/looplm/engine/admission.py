@@ -207,9 +207,8 @@ class Admission:
             if sequence.leader and not sequence.leader.finish_reason and self.running:
                 return
             # Where it can, it runs what it has generated as a prompt too, which is faster.
-            sequence.rewind(
-                max(len(sequence.request.prompt), min(len(sequence.tokens) - 1, self._prefixes.alike_until))
-            )
+            as_prompt = min(len(sequence.tokens) - 1, self._prefixes.alike_until)
+            sequence.rewind(max(len(sequence.request.prompt), as_prompt))
             _, cached = self._prefixes.find(sequence)
             if not self._prefixes.is_coming(sequence, cached, self.running):
                 yield sequence

@@ -25,7 +25,7 @@ class Pages:
         self.store = store
         self.number_bytes = number_bytes
         self.slots = PAGE_SLOTS if store.kv else 1
-        self.slot_stride = record_bytes(store.head_dim, number_bytes)
+        self.slot_stride = record_bytes(store.head_dim, number_bytes) if store.kv else 1
         self.page_bytes = self.slots * bytes_in(store, store.size, number_bytes)
         self.slab_bytes = round_up(SLAB_BYTES, self.page_bytes)
         self._backend = backend
@@ -48,11 +48,7 @@ class Pages:
         return self.slots * bytes_in(self.store, self.store.offset(block), self.number_bytes)
 
     def slots_of(self, page: int) -> range:
-        return (
-            range(page, page + self.slots * self.slot_stride, self.slot_stride)
-            if self.store.kv
-            else range(page, page + 1)
-        )
+        return range(page, page + self.slots * self.slot_stride, self.slot_stride)
 
     def take(self) -> int:
         if not self._free:

@@ -30,9 +30,7 @@ class SequenceCache:
         self._windows = [track for tracks in self.kv.values() for track in tracks.values() if track.window]
 
     def _add_kv_tracks(self, pages: Pages, layout: _Layout, positions: int) -> None:
-        indices = list(
-            dict.fromkeys(layout.reads)
-        )  # None stands for a loop that reads nothing, and gets an empty track
+        indices = list(dict.fromkeys(layout.reads))  # a loop that reads nothing has None, and gets an empty track
         tables = np.zeros((len(indices), positions + TABLE_SLACK), np.int64)
         address = tables.ctypes.data
         tracks = {
