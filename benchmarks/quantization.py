@@ -14,7 +14,7 @@ import looplm
 from benchmarks.llama_cpp_logits import modelled_logits, real_logits
 from looplm.checkpoint.reader import Checkpoint
 from looplm.evaluate.measurement import mean_interval
-from looplm.export.gguf_file import refusal
+from looplm.export.gguf_architectures import refusal
 from looplm.text import Tokenizer
 from looplm.tune.calibration import calibrate
 from looplm.tune.predictions import divergences, log_probabilities

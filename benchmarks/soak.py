@@ -19,8 +19,6 @@ import psutil
 from benchmarks.client import Server, events, serving
 from benchmarks.serving import PROSE, QUESTIONS
 from looplm import LLM, LooplmWarning
-from looplm.text.constraint import Grammars
-from looplm.text.grammar import answer_grammar
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 DISTINCT_REQUESTS, MAX_GROWTH = 400, 1.05
@@ -42,7 +40,7 @@ KINDS = {"whole": 38, "streamed": 38, "left a stream": 7, "left unanswered": 5, 
 Case = tuple[str, dict, list[tuple[str, str, list[int]]]]  # a path, a body, and each choice's text, reasoning and loops
 
 
-def make_case(llm: LLM, grammars: Grammars, seed: int) -> Case:
+def make_case(llm: LLM, seed: int) -> Case:
     pick = random.Random(seed).choice
     text = " ".join(pick(PROSE + QUESTIONS) for _ in range(pick([1, 1, 2, 6])))
     options = {"seed": seed, "max_tokens": pick([1, 8, 16, 40]), "temperature": pick([0, 0.7, 1])}
@@ -52,10 +50,7 @@ def make_case(llm: LLM, grammars: Grammars, seed: int) -> Case:
     body = options | {key: prompt, "n": pick([1, 1, 1, 3])}
     if path == CHAT and not pick(range(5)):
         body["response_format"] = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
-        may_think = llm.tokenizer.template_mentions("<think>")
-        options["constraint"] = grammars.constraint(
-            answer_grammar(SCHEMA), llm.tokenizer.encode_chat(prompt), may_think
-        )
+        options["response_format"] = body["response_format"]
     results = [llm.complete([llm.prepare(prompt, **options, sample=index)])[0] for index in range(body["n"])]
     return path, body, [(result.text, result.reasoning, result.loops) for result in results]
 
@@ -95,8 +90,7 @@ def act(server: Server, kind: str, case: Case, chance: random.Random) -> bool:
 def soak(model: str, requests: int, clients: int, threads: int) -> dict:
     warnings.simplefilter("ignore", LooplmWarning)
     llm = LLM(model, speculate=False, prefix_cache=False, threads=threads)
-    grammars = Grammars(llm.tokenizer, llm.stop_ids)
-    cases = [make_case(llm, grammars, seed) for seed in range(min(DISTINCT_REQUESTS, requests // 4))]
+    cases = [make_case(llm, seed) for seed in range(min(DISTINCT_REQUESTS, requests // 4))]
     with (
         TemporaryFile("w+") as log,
         serving(model, "--threads", threads, "--cache-bytes", CACHE_BYTES, log=log) as server,

@@ -73,7 +73,7 @@ def test_pytorch_attends_for_the_far_part_of_a_prompt_and_nothing_else_changes_a
     """The prompt starts on our kernel and crosses a tile's edge. Ouro's early exits leave gaps among its rows."""
     long_prompts = pytest.importorskip("looplm.ops.cuda.long_prompts")
     monkeypatch.setattr(long_prompts, "TILE", 8)
-    monkeypatch.setattr("looplm.engine.prefixes.SHORTEST", 4)
+    monkeypatch.setattr("looplm.engine.cache.prefixes.SHORTEST", 4)
     monkeypatch.setattr(long_prompts, "attend", Mock(wraps=long_prompts.attend))
     monkeypatch.setattr("looplm.ops.cuda.backend.TritonBackend.prompts_differ_from", 2)
     model, prompt, options = small(name), random_ids(10, vocab=40).tolist(), SAMPLED | {"max_tokens": 2}
@@ -94,7 +94,7 @@ def test_one_graph_serves_every_loop_and_the_host_waits_once_a_pass():
     llm = with_costs(looplm.LLM(lively("ouro", **SMALL | {"loops": 3}), device=device), 0.2)
     device.download = Mock(wraps=device.download)
     llm.engine.add(llm.prepare([1, 2], max_tokens=6, seed=0).sequence)
-    while llm.engine.waiting or llm.engine.running:
+    while not llm.engine.is_idle:
         device.download.reset_mock()
         llm.engine.step()
         assert device.download.call_count <= 1

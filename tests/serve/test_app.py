@@ -25,7 +25,7 @@ def test_a_fault_ends_its_request_and_the_next_is_served(model, monkeypatch, pla
     places = {
         "pass": (llm.engine.runner, "run"),
         "admission": (llm.engine.admission, "_admit"),
-        "text": (looplm.text.TextStream, "push"),
+        "text": (looplm.text.TextStream, "flush"),
     }
     with TestClient(create_app(llm, Settings("tiny")), base_url="http://localhost") as client:
         expected = client.post("/v1/completions", json=REQUEST).json()["choices"]

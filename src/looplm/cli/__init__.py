@@ -3,7 +3,8 @@
 import os
 import sys
 import warnings
-from typing import NoReturn
+from pathlib import Path
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -21,6 +22,10 @@ from looplm.cli.solve import solve
 from looplm.cli.train import train
 from looplm.cli.tune import tune
 from looplm.util.errors import LooplmError
+lazy from looplm.spec.importing import import_file
+
+_IMPORT_HELP = "A Python file with parts of your own. May be repeated, or listed in LOOPLM_IMPORT."
+ImportOption = Annotated[list[Path] | None, typer.Option("--import", metavar="FILE.py", help=_IMPORT_HELP)]
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (generate, chat, serve, solve, train, rl, convert, export, plan, inspect, tune):
@@ -29,8 +34,10 @@ app.command("eval")(evaluate)
 
 
 @app.callback(invoke_without_command=True)
-def overview(context: typer.Context) -> None:
+def overview(context: typer.Context, files: ImportOption = None) -> None:
     """Plan, train, inspect, run and serve looped (recurrent-depth) transformers."""
+    for file in files or ():
+        import_file(file)
     if not context.invoked_subcommand:
         print(context.get_help())
 
@@ -39,14 +46,18 @@ def main() -> NoReturn:
     warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
-        sys.exit(app(standalone_mode=False))
+        sys.exit(app(standalone_mode=False, windows_expand_args=False))  # a prompt may hold * or %NAME%
     except typer.TyperException as error:
         _fail(error.format_message(), 2)
     except LooplmError as error:
         _fail(str(error), 1)
     except MemoryError:
         _fail("out of memory", 1)
-    except KeyboardInterrupt, typer.Abort:
+    except typer.Abort as error:
+        if isinstance(error.__cause__, EOFError):  # which Typer takes for the user's wish to stop
+            _fail(f"a file or a stream ended too early: {error.__cause__}", 1)
+        sys.exit(130)
+    except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # the reader has gone, as `head` does; flushing at exit would fail again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

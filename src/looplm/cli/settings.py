@@ -32,6 +32,7 @@ class Sampling:
     frequency_penalty: Annotated[float | None, Option(help="Taken from it each time that it is generated.")] = None
     seed: Annotated[int | None, Option(help="The same seed gives the same text. By default a fresh one.")] = None
     stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None
+    stop_token_ids: Annotated[list[int] | None, Option(help="End at this token. May be repeated.")] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end of the text.")] = False
     logprobs: Annotated[int | None, Option(help="With --json, report this many of the likeliest tokens.")] = None
     loops: Annotated[int | None, Option(help="The depth. By default the checkpoint's.")] = None

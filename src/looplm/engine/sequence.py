@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -119,6 +120,12 @@ class Sequence:
         self.last_committed: Node | None = None
         self.depths: list[int] = []  # the loops that each committed token ran, the prompt's too
         self.guess_room = 0  # how many more guesses may hold cache slots
+
+    @cached_property
+    def bias(self) -> tuple[np.ndarray, np.ndarray]:
+        """Its request's token ids and what is added to their logits, as arrays: a ban list can be long."""
+        bias = self.request.steering.bias if self.request.steering else {}
+        return np.array(list(bias), np.int64), np.array(list(bias.values()), np.float64)
 
     @property
     def end_reason(self) -> str | None:

@@ -23,7 +23,8 @@ def steer(node: Node, steering: Steering, logits: np.ndarray) -> None:
     if (steering.repetition, steering.frequency, steering.presence) != (1, 0, 0):
         _penalize(node, steering, logits)
     if steering.bias:
-        logits[list(steering.bias)] += list(steering.bias.values())
+        tokens, amounts = node.sequence.bias
+        logits[tokens] += amounts
     if steering.constraint is not None:
         _give_mask(node, steering.constraint, len(logits))
         if node.mask and node.mask.allowed is not None:

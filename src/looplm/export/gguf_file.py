@@ -13,7 +13,7 @@ from torch import Tensor
 
 from looplm.checkpoint.families.common import block_names
 from looplm.checkpoint.source import ModelSource, parameter_shapes
-from looplm.export.gguf_architectures import nearest, refusal  # noqa: F401
+from looplm.export.gguf_architectures import nearest
 from looplm.export.gguf_tokenizer import add_tokenizer
 from looplm.export.hf_folder import narrowed
 from looplm.model.network import Network

@@ -142,7 +142,7 @@ class Driver:
         index = call.unfinished[sequence]
         transcript = call.transcripts[index]
         if not sequence.finish_reason:
-            is_wanted = call.listener or getattr(transcript, "needs_each_token", True)
+            is_wanted = call.listener or transcript.needs_each_token
             if not is_wanted or len(sequence.output) == len(transcript.result.token_ids):
                 return
         try:

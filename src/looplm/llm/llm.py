@@ -102,7 +102,7 @@ class LLM:
     def chat(self, messages: Messages | abc.Sequence[Messages], **options: Any) -> Any:
         """The `Result` of one conversation, or a list for a list of them.
 
-        It also takes `enable_thinking`, `tools`, and in `template_options` any other variable of the chat template.
+        For `options`, see `ChatOptions`: they include `tools`, `response_format` and the chat template's variables.
         """
         messages = as_list(messages)
         many = len(messages) > 0 and isinstance(messages[0], list | tuple)

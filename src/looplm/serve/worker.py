@@ -157,8 +157,8 @@ class Worker:
         job.last_token[choice] = now
         if result.finish_reason:
             self._metrics.count_answer(result, result.finish_reason, now - job.arrived)
-        job.news.append(News(choice, chunk, result.finish_reason is not None))
         if job.streams or result.finish_reason:
+            job.news.append(News(choice, chunk, result.finish_reason is not None))
             self._to_wake.add(job)
         if is_first or result.finish_reason:
             self._next_wake = 0

@@ -32,7 +32,8 @@ def cache_share(runner: Runner) -> float:
     if not runner.core or not runner.core_module or runner.spec.kv.shared:
         return 0.0
     growing = [pages for pages in runner.core.stores if pages.store.kv and not pages.store.window]
-    parts = [part for part in runner.core_module.modules() if isinstance(part, Part)]
+    stage = runner.core_module
+    parts = [part for block in stage.spec.order for part in stage.blocks[block].modules() if isinstance(part, Part)]
     weights = sum(getattr(part, name).size for part in parts for name in part.matrices)
     return sum(pages.page_bytes / pages.slots for pages in growing) / max(1, weights)
 
