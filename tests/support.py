@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import looplm
 from looplm.engine.speculation.costs import Cost
 from looplm.ops.tensor.backend import TensorBackend
+from looplm.testing import lively as lively
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TINY = ["nanbeige", "nanbeige-skip-loop-norm", "ouro", "huginn", "retrofit-llama", "retrofit-olmo", "loopie"]
@@ -34,16 +34,6 @@ def edited(tmp_path, name, tensors=None, **config):
         tensors(weights)
         save_file(weights, copy / "model.safetensors")
     return copy
-
-
-def lively(design, seed=0, **changes):
-    """A model with noise on every parameter, so that gates and adapters that start at zero do something."""
-    model, generator = looplm.build(design, seed, **changes), torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            scale = 0.2 if parameter.ndim == 1 and "halting" not in name else 0.03
-            parameter += scale * torch.randn(parameter.shape, generator=generator)
-    return model
 
 
 def random_ids(*shape, seed=0, vocab=256):

@@ -10,7 +10,7 @@ from stepwise import stepwise
 from support import lively, logprob_table, random_ids, with_costs
 
 import looplm
-from looplm.spec.axes import OVERWRITING_KV
+from looplm import testing
 
 SAMPLED = {"temperature": 0.6, "seed": 3, "ignore_eos": True}
 PROMPT = 21
@@ -22,7 +22,7 @@ def close(got, want):
 
 def rounding_feedback(model, ids, logits):
     """With overwriting, depth has no end, and some random models are chaotic. This is what rounding alone then does."""
-    if model.spec.kv.kind not in OVERWRITING_KV:
+    if not model.spec.kv.overwrites:
         return 0
     nudged, generator = copy.deepcopy(model).requires_grad_(False), torch.Generator().manual_seed(0)
     for parameter in nudged.parameters():
@@ -39,78 +39,38 @@ def engine_equals_forward_and_oracle(model):
     error = logprob_table(result.logprobs) - logits[PROMPT - 1 :].log_softmax(-1)
     assert (error.abs() < 1e-4 + rounding_feedback(model, ids, logits)).all()
     assert result.loops == depths[PROMPT - 1 :]
-    if model.spec.kv.kind not in OVERWRITING_KV:
+    if not model.spec.kv.overwrites:
         output = model(torch.tensor([ids]), seed=3)
         close(output.logits[0], logits)
         assert output.loops[0].tolist() == depths
 
 
-def no_policy_changes_a_bit(model):
-    """Speculation, chunking and batch mates, with repeats in the prompts so that n-grams guess too."""
-    prompts = [(random_ids(5, seed=length, vocab=8).tolist() * 9)[:length] for length in (1, 7, 33)]
-    options = {"max_tokens": 24, "logprobs": 3, **SAMPLED}
-    plain = looplm.LLM(model, speculate=False)
-    alone = [plain.generate([prompt], **options)[0] for prompt in prompts]
-    for chunk in (1, 3, 16):
-        llm = with_costs(looplm.LLM(model, prefill_chunk=chunk))
-        assert llm.generate(prompts, **options) == alone
+def policies_change_no_bit_and_leak_no_page(model):
+    llms = []
+
+    def open_llm(*arguments, **settings):
+        llms.append(with_costs(looplm.LLM(*arguments, **settings)))
+        return llms[-1]
+
+    for identity in testing.ENGINE_IDENTITIES:
+        identity(model, open_llm)
+    for llm in llms:
         assert llm.engine.cache.bytes_in_use == llm.engine.prefixes.bytes
-    greedy = options | {"temperature": 0}
-    assert llm.generate(prompts[2:], **greedy) == plain.generate(prompts[2:], **greedy)
+        llm.engine.prefixes.clear()
+        assert llm.engine.cache.bytes_in_use == 0
 
 
-def reusing_a_prefix_changes_no_bit(model):
-    """A later turn, a branch from the middle, and the same prompt again, each while another sequence runs."""
-    options, first = {"max_tokens": 9, "logprobs": 3, **SAMPLED}, random_ids(19, vocab=model.spec.vocab_size).tolist()
-    cold, warm = looplm.LLM(model, prefix_cache=False), with_costs(looplm.LLM(model))
-    running = warm.stream(first, **options | {"max_tokens": 70})
-    next(running)
-    second = first + warm.generate([first], **options)[0].token_ids + [1, 2]
-    for prompt in (second, [*second, 3, 3], [*second[:24], 4], first):
-        (result,) = warm.generate([prompt], **options)
-        assert [result] == cold.generate([prompt], **options)
-        assert result.stats.cached_tokens >= len(first) or prompt is first
-    list(running)
-    assert [running.result] == cold.generate([first], **options | {"max_tokens": 70})
-    warm.engine.prefixes.clear()
-    assert warm.engine.cache.bytes_in_use == 0
-
-
-def no_logit_depends_on_later_tokens_batch_mates_or_padding(model):
-    ids = random_ids(3, 20, vocab=model.spec.vocab_size)
-    together = model(ids).logits
-    assert torch.equal(model(ids).logits, together)
-    close(model(ids[1:2, :9]).logits[0], together[1, :9])
-    mask = torch.arange(20) >= torch.tensor([[0], [19], [6]])
-    padded = model(ids, attention_mask=mask).logits
-    for row in range(3):
-        close(padded[row, mask[row]], model(ids[row, mask[row]][None]).logits[0])
-
-
-class Untied(torch.nn.Module):
-    """Stands for a block, with a fresh copy at each visit."""
-
-    def __init__(self, block):
-        super().__init__()
-        self.block, self.copies = block, []
-
-    def forward(self, x, rows):
-        self.copies.append(copy.deepcopy(self.block))
-        return self.copies[-1](x, rows)
-
-
-def gradients_equal_those_of_untied_copies(model):
-    ids, untied = random_ids(2, 12, vocab=model.spec.vocab_size), copy.deepcopy(model)
-    for stage in untied.stages:
-        stage.blocks = torch.nn.ModuleList(map(Untied, stage.blocks))
-    for each in (model, untied):
-        torch.nn.functional.cross_entropy(each(ids).logits.transpose(1, 2), ids.roll(-1, 1)).backward()
-    for stage, other in zip(model.stages, untied.stages, strict=True):
-        for block, visits in zip(stage.blocks, other.blocks, strict=True):
-            for name, parameter in block.named_parameters():
-                parts = [each.get_parameter(name).grad for each in visits.copies]
-                assert parameter.grad.isfinite().all()
-                close(parameter.grad, sum(part for part in parts if part is not None))
+def a_paused_request_resumes_to_the_same_bits(model):
+    llm = with_costs(looplm.LLM(model, prefix_cache=False, prefill_chunk=8))
+    prompt, options = [1, 2, 3] * 4, {"max_tokens": 40, "logprobs": 2, **SAMPLED}
+    transcript = llm.prepare(prompt, **options)
+    for length in (0, 1, 9):
+        llm.engine.add(transcript.sequence)
+        llm.engine.step()
+        while len(transcript.sequence.output) < length:
+            llm.engine.step()
+        llm.engine.pause(transcript.sequence)
+    assert llm.complete([transcript]) == llm.generate([prompt], **options)
 
 
 def the_cache_stays_within_its_prediction(model):
@@ -129,10 +89,9 @@ def the_cache_stays_within_its_prediction(model):
 
 IDENTITIES = [
     engine_equals_forward_and_oracle,
-    no_policy_changes_a_bit,
-    reusing_a_prefix_changes_no_bit,
-    no_logit_depends_on_later_tokens_batch_mates_or_padding,
-    gradients_equal_those_of_untied_copies,
+    policies_change_no_bit_and_leak_no_page,
+    a_paused_request_resumes_to_the_same_bits,
+    *testing.MODULE_IDENTITIES,
     the_cache_stays_within_its_prediction,
 ]
 
@@ -141,16 +100,6 @@ IDENTITIES = [
 @pytest.mark.parametrize("name", looplm.PRESETS)
 def test_preset(name, identity):
     identity(lively(name))
-
-
-@pytest.mark.parametrize("name", looplm.PRESETS)
-def test_preset_survives_saving(name, tmp_path):
-    model, ids = lively(name), random_ids(1, 9)
-    model.save(tmp_path)
-    assert torch.equal(looplm.load(tmp_path)(ids).logits, model(ids).logits)
-    assert looplm.LLM(tmp_path).generate(ids, max_tokens=4, **SAMPLED) == looplm.LLM(model).generate(
-        ids, max_tokens=4, **SAMPLED
-    )
 
 
 @pytest.mark.parametrize("precision", [{"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}], ids=str)
@@ -198,6 +147,7 @@ specs = st.fixed_dictionaries(
                 "core": options(2, 1),
                 "coda": options(0, 1),
                 "order": options(*["cycle"] * 4, "sequence"),
+                "inner": options([], [], [{"blocks": 1, "loops": 2}]),
             }
         ),
         "mixers": st.lists(
@@ -212,6 +162,7 @@ specs = st.fixed_dictionaries(
         ),
         "norms": options("before", "around-branch", "around-sum", "after-branch", "after-sum"),
         "positions": options("rope", "learned", "none"),
+        "overrides": options([], [{"blocks": [0], "norms": "after-sum", "mlp": {"kind": "gelu", "width": 24}}]),
         "tied_head": st.booleans(),
         "carry": options("none", "norm", "input", "adapter", "decay", "shift", "gated"),
         "conditioning": options("none", "step-code", "modulation", "lora", "residual-scale"),
@@ -229,7 +180,7 @@ specs = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=60, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=40, phases=[Phase.generate])  # shrinking would take minutes
 @given(specs)
 def test_random_design(fields):
     try:

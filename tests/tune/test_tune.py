@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import looplm
 from looplm import LooplmError
-from looplm.checkpoint.reader import Checkpoint
+from looplm.checkpoint.opening import open_source
 from looplm.cli import app
 from looplm.ops import reference
 from looplm.spec import design
@@ -67,7 +67,7 @@ def test_tuning_changes_no_output_and_only_a_calibrated_name_uses_the_calibratio
     assert [sample(NANBEIGE, quantize=name) for name in (None, "int4")] == before
     first = sample(NANBEIGE, quantize="int4-calibrated")
     assert first == sample(NANBEIGE, quantize="int4-calibrated") != before[1] == sample(NANBEIGE, quantize="int4")
-    calibrate(Checkpoint(NANBEIGE), random_ids(4, 50).tolist(), False, 200, 1)
+    calibrate(open_source(NANBEIGE), random_ids(4, 50).tolist(), False, 200, 1)
     assert sample(NANBEIGE, quantize="int4-calibrated") != first  # the copy on disk is of the earlier calibration
     assert len(list(cache_root().glob("*.weights"))) == 2
 
@@ -109,7 +109,7 @@ def test_each_loops_predictions_are_those_of_the_model_stopped_there(name, chang
 @pytest.mark.parametrize("name", ["ouro", "huginn", "loopie"])
 def test_calibration_sees_the_inputs_of_every_loop(name, monkeypatch):
     ids, model, seen = random_ids(3, 21, vocab=100), looplm.load(folder(name), initial_state="zeros"), {}
-    report = calibrate(Checkpoint(folder(name)), ids.tolist(), False, 60, 1, dtype="float32", initial_state="zeros")
+    report = calibrate(open_source(folder(name)), ids.tolist(), False, 60, 1, dtype="float32", initial_state="zeros")
     names, linear = {id(value): key for key, value in model.named_parameters()}, reference.linear
 
     def noting(x, weight):
@@ -130,7 +130,7 @@ def test_calibration_sees_the_inputs_of_every_loop(name, monkeypatch):
 
 
 def test_huginns_adapter_stays_precise():
-    calibrate(checkpoint := Checkpoint(folder("huginn")), [[1, 2]], True, 100, 1)
+    calibrate(checkpoint := open_source(folder("huginn")), [[1, 2]], True, 100, 1)
     llm = looplm.LLM(checkpoint.folder, quantize="int4-calibrated")
     bits = {
         name: part.weight.bits
@@ -142,7 +142,7 @@ def test_huginns_adapter_stays_precise():
 
 def test_a_calibration_that_is_stale_or_damaged_is_refused(tmp_path):
     model = edited(tmp_path, "ouro")
-    report = calibrate(Checkpoint(model), [[1, 2]], True, 100, 1)
+    report = calibrate(open_source(model), [[1, 2]], True, 100, 1)
     with open(report.file, "r+b") as file:
         file.truncate(1000)
     with pytest.raises(LooplmError, match=r"cannot read .*; run `looplm tune` again"):
@@ -178,7 +178,7 @@ def test_other_designs_and_models_without_a_tokenizer(name, tmp_path):
 
 
 def test_held_out_text_is_not_fitted_on_and_an_example_is_prompted_up_to_its_answer(tmp_path):
-    checkpoint, tokenizer = Checkpoint(OURO), looplm.LLM(OURO).tokenizer
+    checkpoint, tokenizer = open_source(OURO), looplm.LLM(OURO).tokenizer
     (tmp_path / "a.txt").write_text(prose(900))
     texts = given_texts(checkpoint.spec, tmp_path / "a.txt", checkpoint.companions(), 1000, 64)
     assert len(texts.prompts) == 8 and {len(answer) for answer in texts.answers} == {64}
