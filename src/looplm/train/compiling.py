@@ -14,10 +14,7 @@ from looplm.model.mixers import Attention
 from looplm.model.mlp import Dense
 from looplm.model.network import Network
 from looplm.model.packed_memory import PackedMemory
-from looplm.model.rope import rotation
 from looplm.model.rows import Rows
-from looplm.model.stage import Stage
-from looplm.spec.axes import Rope
 from looplm.train import allocator
 
 
@@ -51,11 +48,9 @@ def compilable(block: Block) -> bool:
 
 def compile_blocks(network: Network, deepest: int = 1) -> None:
     """Compile each kind of block once, for every visit at every depth up to `deepest`. Eval mode stays eager."""
-    for stage in network.stages:
-        assert isinstance(stage, Stage)
-        for index, block in enumerate(stage.blocks):
-            if isinstance(block, Block) and compilable(block):
-                block.forward = functools.partial(_forward, block, index, deepest)  # type: ignore[method-assign]
+    for block in network.modules():
+        if isinstance(block, Block) and compilable(block):
+            block.forward = functools.partial(_forward, block, deepest)  # type: ignore[method-assign]
 
 
 def uncompile_blocks(network: Network) -> None:
@@ -70,11 +65,12 @@ def _compiled() -> Callable[[Block, Tensor, Rows], Tensor]:
     return torch.compile(Block.forward, dynamic=False)
 
 
-def _forward(block: Block, index: int, deepest: int, x: Tensor, rows: Rows) -> Tensor:
+def _forward(block: Block, deepest: int, x: Tensor, rows: Rows) -> Tensor:
     if not block.training or not isinstance(rows.memory, PackedMemory):
         return Block.forward(block, x, rows)
     assert isinstance(block.mixer, Attention)
-    if isinstance(block.mixer.positions, Rope):  # or the first block would be a graph of its own
-        rotation(block.mixer.positions, block.mixer.spec.head_dim, rows)
-    own: Any = {"memory": rows.memory.blocks[index], "loop_limit": max(deepest, rows.loop_limit)}
+    if block.mixer.rotary is not None:  # or the first block would be a graph of its own
+        block.mixer.rotary.waves(rows)
+    # Every visit looks like the first to the compiler, so that all share one graph.
+    own: Any = {"memory": rows.memory.visits[rows.visit], "visit": 0, "loop_limit": max(deepest, rows.loop_limit)}
     return _compiled()(block, x.float(), replace(rows, **own))
