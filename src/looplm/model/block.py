@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from looplm.model.layers import Part
+from looplm.model.layers import Linear, Part
 from looplm.model.rows import Rows
 from looplm.spec import BlockSpec, ModelSpec, StageSpec
 
@@ -39,4 +39,10 @@ class Block(nn.Module):
         """The parameters that set the size of what the block adds to the state."""
         if self.norms_branch:
             return list(self.norms_after.parameters())
-        return self.mixer.output_weights() + self.mlp.output_weights()
+        return _last_weights(self.mixer) + _last_weights(self.mlp)
+
+
+def _last_weights(part: Part) -> list[Tensor]:
+    """For a part that names none, its last linear map's are a guess that is good enough to start training from."""
+    maps = [child for child in part.children() if isinstance(child, Linear)]
+    return part.output_weights() or [last.weight for last in maps[-1:]]

@@ -42,9 +42,8 @@ class Part(nn.Module):
         return self.get_parameter(name)
 
     def output_weights(self) -> list[Tensor]:
-        """Those of its last linear map, which training scales down so that a new block starts by adding little."""
-        maps = [child for child in self.children() if isinstance(child, Linear)]
-        return [last.weight for last in maps[-1:]]
+        """Those that, scaled together, scale its output by as much. A part that promises none has an empty list."""
+        return []
 
 
 class Linear(Part):

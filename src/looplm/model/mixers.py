@@ -33,6 +33,9 @@ class Attention(Part):
             self.gate = site.linear(site.width, spec.q_width)
         self.out = site.linear(spec.q_width, site.width, spec.out_bias)
 
+    def output_weights(self) -> list[Tensor]:
+        return [self.out.weight]
+
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         ops = rows.ops
         qk, v = split(self.qkv(x, rows), self.q_width + self.kv_width)
@@ -76,6 +79,9 @@ class DeltaNet(Part):
         self.step_bias = self.declare("step_bias", (spec.heads,), _inverse_softplus_step)
         self.norm = site.norm(spec.head_dim)
         self.out = site.linear(self.inner, site.width)
+
+    def output_weights(self) -> list[Tensor]:
+        return [self.out.weight]
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         ops = rows.ops

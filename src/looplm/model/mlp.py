@@ -16,6 +16,9 @@ class Dense(Part):
         self.up = site.linear(site.width, spec.up_width, spec.bias)  # a gate's rows come first
         self.down = site.linear(spec.width, site.width, spec.bias)
 
+    def output_weights(self) -> list[Tensor]:
+        return [self.down.weight]
+
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         up = self.up(x, rows)
         return self.down(rows.ops.swiglu(up) if self.gated else rows.ops.apply("gelu", up), rows)
