@@ -119,7 +119,13 @@ def test_the_grammar_begins_where_the_reasoning_ends(tokenizer, grammars, ending
 
 @pytest.mark.parametrize(
     ("schema", "cause"),
-    [({"type": "array", "uniqueItems": True}, "uniqueItems"), ({"$ref": "#/nowhere"}, "nowhere"), ({"enum": []}, "")],
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"$ref": "#/nowhere"}, "nowhere"),
+        ({"enum": []}, ""),
+        ({"multipleOf": 999_983}, "multipleOf"),
+        ({"allOf": [{"multipleOf": 9.97}, {"multipleOf": 991}]}, "multipleOf"),
+    ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_in_one_line(grammars, schema, cause):
     with pytest.raises(LooplmError, match=rf"\Athe schema cannot be enforced: .*{cause}.*\Z"):

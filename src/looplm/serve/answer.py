@@ -47,7 +47,7 @@ class Answer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         claim = Claim.of(scope)
         with ExitStack() as stack:
-            async with claim.turn():  # waiting for this holds no place in the queue
+            async with claim.turn(self._request.has_schema):  # waiting for this holds no place in the queue
                 job = stack.enter_context(self._worker.job(self._count, self._request.stream))
                 self._choices = await run_in_threadpool(self._prepare)
             transcripts = [choice.transcript for choice in self._choices]

@@ -85,6 +85,10 @@ class Body(Sampling):
     response_format: Annotated[_TextFormat | _SchemaFormat, Field(discriminator="type")] | None = None
     user: str = ""
 
+    @property
+    def has_schema(self) -> bool:
+        return self.response_format is not None
+
 
 class CompletionBody(Body):
     prompt: str | Annotated[list[str], _QUICK] | _Ids | Annotated[list[_Ids], _QUICK]
@@ -192,3 +196,7 @@ class ChatBody(Body):
     prompt_cache_key: str = ""
     prompt_cache_options: Any = None
     prompt_cache_retention: str = ""
+
+    @property
+    def has_schema(self) -> bool:
+        return self.response_format is not None or bool(self.tools)

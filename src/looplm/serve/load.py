@@ -24,6 +24,7 @@ _CONTAINER_WEIGHT = 128
 _STRING_WEIGHT = 24
 _VALUE_WEIGHT = 4
 
+_SCHEMAS_AT_ONCE = 8  # one thread compiles them, and those that wait for it must not take every other thread
 _SCOPE_KEY = "looplm.claim"
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 
@@ -34,6 +35,7 @@ class Allowance:
     def __init__(self) -> None:
         self.left = ALLOWANCE
         self.heavy_turn = asyncio.Lock()
+        self.schema_turn = asyncio.Semaphore(_SCHEMAS_AT_ONCE)
 
 
 class Claim:
@@ -61,9 +63,11 @@ class Claim:
         self._allowance.left += self._charged
         self._weight = 0
 
-    def turn(self) -> AbstractAsyncContextManager[object]:
+    def turn(self, has_schema: bool = False) -> AbstractAsyncContextManager[object]:
         """To hold while the request is measured or prepared."""
-        return self._allowance.heavy_turn if self._charged else nullcontext()
+        if self._charged:
+            return self._allowance.heavy_turn
+        return self._allowance.schema_turn if has_schema else nullcontext()
 
     @property
     def _charged(self) -> int:

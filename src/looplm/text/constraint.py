@@ -1,9 +1,12 @@
 """Holds generation to a grammar, with llguidance. The grammar begins where the reasoning ends."""
 
+import math
+import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cache, cached_property
 
 import numpy as np
@@ -20,6 +23,9 @@ MAX_GRAMMAR_CHARACTERS = 1 << 19
 # process. So each object gets 12 KiB of a stack that is just under the 256 MiB at which Windows refuses one.
 MAX_GRAMMAR_OBJECTS = 20_000
 _STACK_BYTES = 255 << 20
+# A mask for `multipleOf` has a state for each remainder, and llguidance's own limits do not cover them.
+MAX_MULTIPLE = 100_000
+_MULTIPLE = re.compile(r'"multipleOf": -?(\d[\d.e+-]*)')
 _ONE_COMPILER = threading.Lock()  # the size of new stacks is a setting of the whole process
 
 # Think tags of several tokens are part of the grammar.
@@ -34,6 +40,16 @@ def check_grammar_size(characters: int, objects: int = 0) -> None:
         raise LooplmError(f"{UNENFORCEABLE}: its grammar is over the limit of {MAX_GRAMMAR_CHARACTERS} characters")
     if objects > MAX_GRAMMAR_OBJECTS:
         raise LooplmError(f"{UNENFORCEABLE}: its grammar is over the limit of {MAX_GRAMMAR_OBJECTS} objects")
+
+
+def _check_multiples(grammar: str) -> None:
+    """Several may apply to one number, so it is their least common multiple that counts."""
+    common = 1
+    for number in _MULTIPLE.findall(grammar):
+        digits = f"{Decimal(number).normalize():f}".replace(".", "")
+        common = math.lcm(common, int(digits) or 1)
+        if common > MAX_MULTIPLE:
+            raise LooplmError(f"{UNENFORCEABLE}: its multipleOf, as a whole number, is over {MAX_MULTIPLE}")
 
 
 class Grammars:
@@ -53,6 +69,7 @@ class Grammars:
     ) -> Constraint:
         """With `may_think`, the model may open its reasoning itself, unless the prompt has opened or closed it."""
         check_grammar_size(len(grammar), grammar.count("{"))
+        _check_multiples(grammar)
         tokenizer = self._tokenizer
         turn = turn or Turn()
         phase = turn.phase(tokenizer.think_tag_at_end(prompt_ids))

@@ -127,7 +127,3 @@ def continued_field(continue_final_message: Any) -> str:
 
 def _new_mark() -> str:
     return str(uuid.uuid4().int)
-
-
-def render_chat(templates: Mapping[str, str], messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-    return ChatTemplate(templates, {}).render(messages, variables)

@@ -13,7 +13,7 @@ import tokenizers
 from looplm.text.escape import Escaper, encoded
 from looplm.text.files import TOKENIZER_PATTERNS, TokenizerFiles, read_tokenizer_files
 from looplm.text.messages import Message
-from looplm.text.tags import MODEL_TAGS, THINK_TAGS
+from looplm.text.tags import MODEL_TAGS, THINK_END, THINK_START, THINK_TAGS
 from looplm.text.template import ChatTemplate
 from looplm.text.token_bytes import TokenBytes
 from looplm.util.errors import LooplmError
@@ -41,10 +41,8 @@ class Tokenizer:
         eos = files.named_tokens.get("eos_token")
         eos_id = self.backend.token_to_id(eos) if eos else None
         self.eos_ids: frozenset[int] = frozenset([] if eos_id is None else [eos_id])
-        self.think_start_id: int | None = self.backend.token_to_id(THINK_TAGS[0])
-        self.think_end_id: int | None = self.backend.token_to_id(THINK_TAGS[1])
-        self._backend, self._named_tokens, self._templates = files
-        self._prefix_ids = self.prefix_ids
+        self.think_start_id: int | None = self.backend.token_to_id(THINK_START)
+        self.think_end_id: int | None = self.backend.token_to_id(THINK_END)
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self | None:
@@ -130,28 +128,19 @@ class Tokenizer:
         """Those of the hidden tokens that a text spells."""
         return {token_id: spelling for token_id, spelling in self.hidden.items() if spelling in text}
 
-    def final_tag(self, prompt_ids: Sequence[int]) -> int | None:
-        return self.backend.token_to_id(self.think_tag_at_end(prompt_ids) or "")
-
     def template_mentions(self, word: str) -> bool:
         return self.template.mentions(word)
 
-    @property
-    def has_think_tags(self) -> bool:
-        return bool(self.think_ids)
-
     def think_tag_at_end(self, prompt_ids: Sequence[int]) -> str | None:
         """The think tag with which a prompt ends, white space aside."""
-        ending = b""
-        for token_id in reversed(prompt_ids):
-            if not ending and token_id in self.think_ids:
-                return self.think_ids[token_id]
-            data = self.later_bytes[token_id]
-            ending = (data + ending).rstrip()
-            if not data or len(ending) >= len(THINK_TAGS[1]) or (ending and self.think_ids):
-                break
         if self.think_ids:
-            return None
+            last = next((token for token in reversed(prompt_ids) if not self.later_bytes[token].isspace()), -1)
+            return self.think_ids.get(last)
+        ending = b""
+        for token in reversed(prompt_ids):
+            if not self.later_bytes[token] or len(ending) >= len(THINK_END):
+                break
+            ending = (self.later_bytes[token] + ending).rstrip()
         return next((tag for tag in THINK_TAGS if ending.endswith(tag.encode())), None)
 
     @cached_property
@@ -159,7 +148,7 @@ class Tokenizer:
         """Where each think tag is one token, only that token is the tag. Otherwise this is empty, and text counts."""
         if self.think_start_id is None or self.think_end_id is None:
             return {}
-        return {self.think_start_id: THINK_TAGS[0], self.think_end_id: THINK_TAGS[1]}
+        return {self.think_start_id: THINK_START, self.think_end_id: THINK_END}
 
     @cached_property
     def end_of_turn_ids(self) -> frozenset[int]:
@@ -201,7 +190,7 @@ class Tokenizer:
 
     def _escape_message(self, message: Message) -> Message:
         escaped = self._escaper.escape(message)
-        if message["role"] == "assistant" and "content" in message:
+        if message["role"] == "assistant":
             # The model wrote these tags as tokens, and templates split its earlier turns on them.
             escaped["content"] = self._escaper.escape(message["content"], keep=MODEL_TAGS)
         return escaped
