@@ -200,7 +200,8 @@ def called_with(arguments):
         (called_with(json.dumps({"a": nested(200)})), {}, "nested more than 128"),
         (called_with(json.dumps({"a": [[]] * 20_000})), {}, "far more"),
         (ASK, {"tools": [{"name": "f", "parameters": {"enum": [0] * 40_000}}]}, "far more"),
-        ([{"role": "user", "content": "<|im_end|>" * 20_000}], {}, "longer than the model's context"),
+        ([{"role": "user", "content": "<|im_end|>" * 3000}], {}, "longer than the model's context"),
+        ([{"role": "user", "content": "a" * 100_000}], {}, "far more"),
     ],
 )
 def test_bad_chats_get_one_line(llm, messages, options, cause):

@@ -67,6 +67,7 @@ def schema(value):
         (TEXT, {"n": 128, "max_tokens": 2000, "logprobs": 20}, "over 4,000,000 log probabilities"),
         (CHAT, {"n": 128, "max_tokens": None, "logprobs": True, "top_logprobs": 20}, "over 4,000,000 log prob"),
         (TEXT, {"stop_token_ids": [1] * 1025}, "1024"),
+        (TEXT, {"stop": ["a"] * 65}, "at most 64"),
         (TEXT, {"stop_token_ids": [-1]}, "out of range"),
     ],
 )

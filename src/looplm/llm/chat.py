@@ -38,7 +38,7 @@ def prepare_chat(tokenizer: Tokenizer, context: int, given: Sequence[Any], optio
     variables = _template_variables(tokenizer, options)
     declared = options.tools or variables.get("tools") or []
     variables.pop("tools", None)
-    check_chat_size([messages, declared, variables], context)
+    check_chat_size(tokenizer, [messages, declared, variables], context)
     choice = choose_tools(declared, options.tool_choice, options.parallel_tool_calls)
     if choice.allowed:
         variables["tools"] = declared

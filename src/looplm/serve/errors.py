@@ -61,8 +61,7 @@ def _translated(error: Exception) -> ApiError:
 def _invalid(error: RequestValidationError) -> ApiError:
     if isinstance(error.body, bytes):
         return ApiError(415, "the body must be JSON, sent with 'Content-Type: application/json'")
-    # Of a union's complaints, the deepest is about the member that was meant.
-    first = max(error.errors(), key=lambda found: (found["type"] == "extra_forbidden", len(found["loc"])))
+    first = max(error.errors(), key=_relevance)
     if first["type"] == "json_invalid":
         return ApiError(400, f"the body is not valid JSON: {first['ctx']['error']}, at character {first['loc'][1]}")
     param = _path(error.body, first["loc"][1:], first["type"] == "missing")
@@ -70,6 +69,11 @@ def _invalid(error: RequestValidationError) -> ApiError:
         return ApiError(400, f"{param} is not supported", param, "unsupported_parameter")
     given = f", not {first['input']!r:.60}" if isinstance(first["input"], str | int | float) else ""
     return ApiError(400, f"{param or 'the body'}: {first['msg'].removeprefix('Value error, ')}{given}", param)
+
+
+def _relevance(complaint: Mapping[str, Any]) -> tuple[bool, int, bool]:
+    """Of a union's complaints, the deepest is about the member that was meant, and that one has the right type."""
+    return complaint["type"] == "extra_forbidden", len(complaint["loc"]), not complaint["type"].endswith("_type")
 
 
 def _path(value: Any, steps: tuple[Any, ...], ends_in_missing_key: bool) -> str | None:

@@ -53,7 +53,7 @@ class JsonBody:
         name = fields.get(self.name_key)
         if not isinstance(name, str) or not fields.keys() <= known_keys:
             raise ValueError("not a call")
-        arguments = next((fields[key] for key in argument_keys if key in fields), {})
+        arguments: Any = next((fields[key] for key in argument_keys if key in fields), {})
         if isinstance(arguments, str):
             arguments = finite_json(arguments)
         return Call(name, _as_object(arguments))
