@@ -262,6 +262,14 @@ def test_one_compiled_graph_serves_every_block_and_loop(graphs):
     assert len(graphs) == 1
 
 
+def test_a_compiled_block_reads_the_entries_of_its_own_visit_in_an_inner_loop(graphs):
+    model = lively("vanilla", size=1, loops=2, kv="shared", shape={"core": 2, "inner": [{"blocks": 1, "loops": 3}]})
+    fast = copy.deepcopy(model.train())
+    compiling.compile_blocks(fast)
+    torch.testing.assert_close(scored(fast, compiled=True).total, scored(model).total)
+    assert len(graphs) == 2  # the first loop writes, and the second reads
+
+
 @pytest.mark.parametrize("shape", [(48, 16), (16, 48), (3, 32, 16)])
 def test_muon_is_pytorchs(shape):
     draw = torch.Generator().manual_seed(0)

@@ -34,8 +34,6 @@ class CarryModule(Part):
         """The stage's output."""
         return hidden
 
-    from_previous_position = False
-
 
 class NormCarry(CarryModule):
     """Nanbeige and Ouro: the final norm after every loop."""
@@ -60,8 +58,6 @@ class InputCarry(CarryModule):
 
 class ShiftCarry(InputCarry):
     """PLT: a loop continues the previous token's last loop, so all of a token's loops can run at once."""
-
-    from_previous_position = True
 
     def enter(self, state: State, rows: Rows) -> Tensor:
         return state["source"] + rows.memory.previous(state["hidden"])

@@ -15,7 +15,6 @@ class Attention(Part):
     def __init__(self, spec: axes.Attention, site: Site) -> None:
         super().__init__()
         self.spec = spec
-        self.positions = site.positions
         self.rotary = site.positions.rotary(spec.head_dim)
         self.q_width = spec.q_width
         self.kv_width = spec.kv_width

@@ -121,7 +121,6 @@ class PackedMemory:
             VisitMemory(self, visit, {store.local: store for store in found if visit in store.sizes})
             for visit in range(len(stage.order))
         ]
-        self.blocks = self.visits
 
     @property
     def entries(self) -> Entries:

@@ -73,7 +73,3 @@ def _attention_factor(rope: Rope) -> float | None:
         case PerPairScaling() as per_pair:
             return per_pair.attention_factor
     return None
-
-
-def rotation(rope: Rope, head_dim: int, rows: Rows) -> Tensor:
-    return Rotary(rope, head_dim).waves(rows)

@@ -42,7 +42,3 @@ __all__ = [
     "Size",
     "Yarn",
 ]
-
-LEARNED_RULES = {"fixed": 1.0, "gate": 1.0, "ponder": 0.5, "act": 0.99, "expert-choice": 0.5, "token-choice": 0.5}
-SHARING_KV = ("shared", "shared-window")
-OVERWRITING_KV = ("last-loop", "modulo")
