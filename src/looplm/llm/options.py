@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, ValidationError, model_validator
 
-from looplm.engine.sequence import Constraint
+from looplm.engine import Constraint
 from looplm.spec.model import describe
 from looplm.util.errors import LooplmError
 

@@ -8,8 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from looplm.checkpoint.generation import GENERATION_CONFIG, default_options, stop_ids
-from looplm.engine.engine import Engine
-from looplm.engine.sequence import Constraint, Request, Sequence, Steering
+from looplm.engine import Constraint, Engine, Request, Sequence, Steering
 from looplm.llm.chat import prepare_chat
 from looplm.llm.options import ChatOptions, OptionError, Options
 from looplm.llm.results import Decoding, Transcript
@@ -111,7 +110,7 @@ class RequestBuilder:
             request = self._shrunk_to_fit(request)
         self._engine.check(request)
         decoding = Decoding(self._tokenizer, options.stop, turn) if self._tokenizer else None
-        return Transcript(Sequence(request, list(prompt)), decoding)
+        return Transcript(Sequence(request), decoding)
 
     def _request(self, prompt: list[int], options: Options, constraint: Constraint | None, usual: int) -> Request:
         spec = self._spec

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from looplm.engine.sequence import Sequence, Stats
+from looplm.engine import Sequence, Stats
 from looplm.llm.tools import ToolCall, tool_call
 from looplm.text import Piece, TextStream, Tokenizer
 from looplm.text.stream import NOTHING, Turn
@@ -91,7 +91,7 @@ class Transcript:
     def sibling(self, sample: int) -> Transcript:
         """Another sample of the same request, which need not be checked or tokenised again."""
         request = replace(self.sequence.request, sample=sample)
-        return Transcript(Sequence(request, list(request.prompt)), self._decoding)
+        return Transcript(Sequence(request), self._decoding)
 
     def update(self) -> Chunk:
         """Take the tokens that are new. A stop string ends the result, wherever the sequence has got to."""

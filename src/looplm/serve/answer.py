@@ -55,6 +55,7 @@ class Answer(Response):
             for transcript in transcripts:
                 transcript.piece_per_token = self._request.stream
             self._worker.start(job, transcripts)
+            send = self._worker.watching(job, send)
             watchers = [asyncio.create_task(each) for each in (_abandon_on_disconnect(job, receive), _tick(job))]
             try:
                 if self._request.stream:

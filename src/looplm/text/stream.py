@@ -134,9 +134,8 @@ class TextStream:
             pieces.append(self._finish_character())
         if self._splitter and not self.stopped:
             pieces.append(self._piece(*self._splitter.flush()))
-        parts: list[str | Call] = [self._stops.flush()] if self._stops else []
-        if self._parser:
-            parts = self._parser.push("".join(map(str, parts))) + self._parser.flush()
+        held = self._stops.flush() if self._stops else ""
+        parts = [*self._parser.push(held), *self._parser.flush()] if self._parser else [held]
         return Piece.joined([*pieces, _piece_of(parts, "")])
 
     def _is_reasoning(self) -> bool:

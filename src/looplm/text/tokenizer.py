@@ -128,9 +128,6 @@ class Tokenizer:
         """Those of the hidden tokens that a text spells."""
         return {token_id: spelling for token_id, spelling in self.hidden.items() if spelling in text}
 
-    def template_mentions(self, word: str) -> bool:
-        return self.template.mentions(word)
-
     def think_tag_at_end(self, prompt_ids: Sequence[int]) -> str | None:
         """The think tag with which a prompt ends, white space aside."""
         if self.think_ids:
