@@ -9,7 +9,6 @@ from typing import Any
 
 import platformdirs
 
-from looplm.util.atomic import replacing as replacing
 from looplm.util.errors import LooplmError
 from looplm.util.jsons import parse_json
 
