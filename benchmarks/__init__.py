@@ -1,1 +1,1 @@
-"""Speed comparisons, run from the repository root as `python -m benchmarks.NAME`."""
+"""Measurements of speed. `python -m benchmarks`, from the root of the repository, lists them."""

@@ -15,10 +15,10 @@ from time import perf_counter
 import torch
 import transformers
 
-from benchmarks.grow import SOURCES, grown
+from benchmarks.decode.traffic import bytes_per_token
 from benchmarks.prompts import PROMPTS, prompt_ids
-from benchmarks.random_models import near_a_billion
-from benchmarks.traffic import bytes_per_token
+from benchmarks.standins.grow import SOURCES, grown
+from benchmarks.standins.random_models import near_a_billion
 from benchmarks.turns import in_own_process
 from looplm import LLM, ModelSpec, build, plan
 from looplm.data import Batch
@@ -161,7 +161,3 @@ def main() -> None:
     record("training", in_own_process, training, *job, 1e12 * args.peak_tflops, device)
     record("targets", targets, figures)
     print(json.dumps(figures, indent=2))
-
-
-if __name__ == "__main__":
-    main()

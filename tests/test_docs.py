@@ -10,7 +10,7 @@ import typer
 from support import folder
 
 import looplm
-from benchmarks.client import serving
+from benchmarks.serve.client import serving
 from looplm.cli import app
 from looplm.train.recipe import read_recipe
 

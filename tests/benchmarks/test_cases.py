@@ -2,8 +2,8 @@ import pytest
 from support import folder, with_costs
 
 import looplm
-from benchmarks import grow_huginn
-from benchmarks.scripted import script_drafts, script_text
+from benchmarks.standins import grow_huginn
+from benchmarks.standins.scripted import script_drafts, script_text
 
 SAMPLED = {"max_tokens": 60, "seed": 0, "ignore_eos": True}
 

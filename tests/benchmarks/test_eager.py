@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.eager import Eager
+from benchmarks.peers.eager import Eager
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 

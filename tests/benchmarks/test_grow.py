@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks import grow
-from benchmarks.eager import Eager
+from benchmarks.peers.eager import Eager
+from benchmarks.standins import grow
 
 OURO, NANBEIGE = grow.SOURCES
 

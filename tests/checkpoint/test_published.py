@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from support import FIXTURES, TINY, TRAINED, edited, expected, folder, logprob_table
 
 import looplm
-from benchmarks.eager import Eager
+from benchmarks.peers.eager import Eager
 from looplm.checkpoint.translation import translate
 from looplm.model.block import Block
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from support import TINY, expected, folder, lively, random_ids
 
 import looplm
-from benchmarks.eager import Eager
+from benchmarks.peers.eager import Eager
 from looplm import LooplmError, convert
 from looplm.export import export, hf_folder
 

@@ -9,7 +9,7 @@ import pytest
 from support import FIXTURES, folder
 
 import looplm
-from benchmarks.client import serving
+from benchmarks.serve.client import serving
 
 
 @pytest.fixture(autouse=True)

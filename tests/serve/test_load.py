@@ -10,7 +10,7 @@ import openai
 import pytest
 from support import folder
 
-from benchmarks.client import events, serving
+from benchmarks.serve.client import events, serving
 from looplm.plan.cache import cache_bytes
 
 TEXT = "/v1/completions"

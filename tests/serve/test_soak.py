@@ -1,6 +1,6 @@
 from support import folder
 
-from benchmarks.soak import KINDS, soak
+from benchmarks.serve.soak import KINDS, soak
 
 
 def test_a_short_soak():

@@ -1,0 +1,1 @@
+"""Every feature at two sizes, to find what is slow where no other benchmark looks."""

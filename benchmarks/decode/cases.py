@@ -1,0 +1,236 @@
+"""Decoding in int8 away from the headline: drafters, edits, long contexts, 32 loops, AVX2, no loops, a busy machine."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from benchmarks.decode.real_drafts import SMOLLM, real_drafts
+from benchmarks.peers.timing import NEW_TOKENS, STEADY_TOKENS
+from benchmarks.prompts import EDITS, FITTING, PROMPTS, prompt_ids
+from benchmarks.standins import grow_huginn
+from benchmarks.standins.grow import SOURCES, grown
+from benchmarks.standins.scripted import script_drafts, script_text
+from benchmarks.turns import in_own_process, processor, table, with_spread
+from looplm import LLM, Result
+from looplm.checkpoint.reader import Checkpoint
+from looplm.engine.drafter_file import read_drafter
+from looplm.engine.speculation import Speculator
+from looplm.engine.speculation.tree import cache_share
+from looplm.tune.drafter import fit_drafter
+from looplm.util.files import cache_root
+from looplm.util.machine import usable_cores
+
+LONG_CONTEXT = 4096
+SAMPLED = {"max_tokens": NEW_TOKENS, "temperature": 0.7, "top_k": 0, "top_p": 1, "ignore_eos": True}
+LOOKUP = "its n-gram lookup"
+Figure = tuple[str, str, float, float, float | None]  # work, against what, the two speeds, our passes per token
+
+
+def engine(model, **settings) -> LLM:
+    return LLM(model, quantize="int8", device="cpu", **settings)
+
+
+def cold(llm: LLM, speculate: bool = True) -> LLM:
+    """As it was just after loading, with no drafter."""
+    engine = llm.engine
+    fresh = Speculator(engine.backend, cache_share(engine.runner), engine.predictor.head)
+    engine.scheduler.speculator = fresh if speculate else None
+    engine.reload(llm._loaded.network)
+    return llm
+
+
+def run(llm: LLM, prompt: list[int], seed: int, **options) -> Result:
+    return llm.generate([prompt], seed=seed, **SAMPLED | options)[0]
+
+
+def plain_speed(llm: LLM, prompt: list[int], seed: int, tokens: int = STEADY_TOKENS) -> float:
+    return run(cold(llm, speculate=False), prompt, seed, max_tokens=tokens).tokens_per_second
+
+
+def _peer_turn(folder: Path, work: Path, *arguments) -> list[float]:
+    from benchmarks.peers.llama_cpp_cases import LlamaCppCases  # its threads stay out of our turns
+
+    return LlamaCppCases(folder, "Q8_0", usable_cores(), work).speeds(*arguments)
+
+
+def peer(folder: Path, work: Path, prompt: list[int], answer: list[int], steps: int = STEADY_TOKENS) -> list[float]:
+    """Its speed alone, and with its n-gram lookup."""
+    return in_own_process(_peer_turn, folder, work, prompt, [answer] if answer else [], steps)
+
+
+def beside_peer(what: str, result: Result, theirs: list[float]) -> Iterator[Figure]:
+    yield figure(what, "llama.cpp", result, theirs[0])
+    yield figure(what, LOOKUP, result, theirs[1])
+
+
+def figure(work: str, against: str, result: Result, other: float) -> Figure:
+    return work, against, result.tokens_per_second, other, result.passes_per_token
+
+
+def tuned(work: Path) -> Iterator[Figure]:
+    folder, drafts = grown("Nanbeige4.2-3B", work), real_drafts(work)["drafts"]
+    llm = engine(folder)
+    llm.drafter_file = work / llm.drafter_file.name  # other benchmarks time the model as it comes
+    if not llm.drafter_file.exists():
+        began, prompts = perf_counter(), [llm.tokenizer.encode_chat([{"role": "user", "content": x}]) for x in FITTING]
+        print(fit_drafter(llm, prompts), f"in {perf_counter() - began:.0f} s", file=sys.stderr)
+    fitted = read_drafter(llm.drafter_file, llm.spec)
+    ways = {  # name -> the drafter, and whose drafts stand for its own
+        "after `tune`": (fitted, None),
+        "after `tune`, drafts as SmolLM2's": (fitted, list(drafts.values())[-1]),
+        "after `tune`, drafts as SmolLM2's, whole head": (
+            fitted._replace(shortlist=torch.arange(0)),
+            list(drafts.values())[-4],
+        ),
+        "before `tune`, drafts as SmolLM2's": (None, drafts["no map"]),
+    }
+    for seed, kind in enumerate(PROMPTS):
+        prompt, results, text = prompt_ids(llm, kind), {}, None
+        for name, (drafter, script) in ways.items():
+            cold(llm)
+            if drafter:
+                llm.use_drafter(drafter)
+            if script:
+                script_drafts(
+                    llm, prompt + text, lambda at, _, script=script, seed=seed: script[(at + 300 * seed) % len(script)]
+                )
+            results[name] = run(llm, prompt, seed)
+            text = text or results[name].token_ids
+            assert results[name].token_ids == text, "speculation changed the tokens"
+            if len(results) == 2:  # in the middle, since bandwidth drifts
+                theirs = peer(folder, work, prompt, [])
+        for name, result in results.items():
+            yield figure(f"Nanbeige shape, {name}", "llama.cpp", result, theirs[0])
+
+
+def editing(work: Path) -> Iterator[Figure]:
+    llm = engine(folder := grown("Nanbeige4.2-3B", work))
+    for seed, (prompt, answer) in enumerate(real_drafts(work)["edits"][name] for name in EDITS):
+        script_text(cold(llm), prompt + answer)
+        result, what = run(llm, prompt, seed, max_tokens=len(answer)), "Nanbeige shape, SmolLM2's edits (a projection)"
+        assert result.token_ids == answer
+        yield figure(what, "our plain decoding", result, plain_speed(llm, prompt, seed))
+        yield from beside_peer(what, result, peer(folder, work, prompt, answer))
+
+
+def long(work: Path) -> Iterator[Figure]:
+    folder, small = grown("Ouro-1.4B", work), LLM(SOURCES["Ouro-1.4B"][0], device="cpu")
+    pieces = small.complete(
+        [small.prepare(PROMPTS["prose"], seed=n, **SAMPLED) for n in range(LONG_CONTEXT // NEW_TOKENS)]
+    )
+    prompt = [token for piece in pieces for token in piece.token_ids]
+    llms = {"": engine(folder), ", int8 cache": engine(folder, cache_dtype="int8")}
+    for llm in llms.values():
+        llm.engine.prefixes.limit = 1 << 40  # one prefill serves all rounds
+    for seed in range(len(PROMPTS)):
+        results = {name: run(llm, prompt, seed) for name, llm in llms.items()}
+        theirs = peer(folder, work, prompt, results[""].token_ids, 12)
+        for name, result in results.items():
+            yield from beside_peer(f"Ouro shape at 4,096 tokens{name}", result, theirs)
+
+
+def _against_peer(what: str, folder: Path, work: Path, steps: int = STEADY_TOKENS) -> Iterator[Figure]:
+    llm = engine(folder)
+    for seed, kind in enumerate(PROMPTS):
+        result = run(cold(llm), prompt := prompt_ids(llm, kind), seed)
+        yield from beside_peer(what, result, peer(folder, work, prompt, result.token_ids, steps))
+
+
+def avx2(work: Path) -> Iterator[Figure]:
+    assert "avx2 kernels" in engine("demo").running_on
+    return _against_peer("Ouro shape, both limited to AVX2", grown("Ouro-1.4B", work), work)
+
+
+def unlooped(work: Path) -> Iterator[Figure]:
+    return _against_peer("SmolLM2-135M-Instruct, real weights", Checkpoint(SMOLLM).folder, work, NEW_TOKENS)
+
+
+def deep(_work: Path) -> Iterator[Figure]:
+    llm = engine(grow_huginn.grown_huginn(**grow_huginn.RELEASED))
+    grow_huginn.check(llm)
+    for seed, kind in enumerate(PROMPTS):
+        prompt, what = prompt_ids(llm, kind)[-24:], "Huginn-0125 shape, 32 loops"
+        result, plain = run(cold(llm), prompt, seed), plain_speed(llm, prompt[-4:], seed, 6)
+        assert max(result.token_ids) < llm.tokenizer.size, "a spare word was sampled"
+        yield figure(what, "our plain decoding", result, plain)
+        settles = 0.53 / np.random.default_rng(seed).random(len(prompt) + NEW_TOKENS)  # right from this loop on
+        script_drafts(cold(llm), prompt + result.token_ids, lambda at, loop, s=settles: (99 * (loop < s[at]), None))
+        yield figure(f"{what}, loop r wrong on 0.53 / r", "our plain decoding", run(llm, prompt, seed), plain)
+
+
+@contextmanager
+def _rival() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def busy(work: Path) -> Iterator[Figure]:
+    for name, model in (("Ouro shape", grown("Ouro-1.4B", work)), ("SmolLM2", SMOLLM), ("`demo`", "demo")):
+        llm = engine(model)
+        for seed, kind in enumerate(PROMPTS):
+            quiet = run(cold(llm), prompt := prompt_ids(llm, kind), seed).tokens_per_second
+            with _rival():
+                yield figure(
+                    f"{name}, one other busy process", "the quiet machine", run(cold(llm), prompt, seed), quiet
+                )
+
+
+CASES = {case.__name__: case for case in (tuned, editing, long, deep, avx2, unlooped, busy)}
+
+
+def _figures(name: str, work: Path) -> list[Figure]:
+    return list(CASES[name](work))
+
+
+def report(figures: list[Figure]) -> str:
+    rounds: dict[tuple[str, str], list] = {}
+    for what, against, *numbers in figures:
+        rounds.setdefault((what, against), []).append(numbers)
+    rows = []
+    for (what, against), numbers in rounds.items():
+        (ours, theirs, passes), ratio = (
+            map(median, zip(*numbers, strict=True)),
+            with_spread(a / b for a, b, _ in numbers),
+        )
+        if against == LOOKUP:
+            rows[-1][-1] = ratio
+        else:
+            rows.append([what, f"{ours:.1f}", f"{passes:.2f}", f"{against}, {theirs:.1f}", ratio, ""])
+    return table(["Work", "Tokens/s", "Passes per token", "Against", "Ratio (range)", f"Against {LOOKUP}"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"some of {', '.join(CASES)}")
+    parser.add_argument("--work", type=Path, default=cache_root() / "benchmarks", help="for models and results")
+    parser.add_argument("--avx2-peer", type=Path, help="a folder with llama.cpp's libraries, built for AVX2")
+    args = parser.parse_args()
+    print(f"{processor()}, {usable_cores()} threads.\n")
+    for name in args.cases:
+        if name == "avx2" and not args.avx2_peer:
+            print("The avx2 case needs --avx2-peer.\n")
+            continue
+        limits = {
+            "NUMBA_CPU_NAME": "haswell",
+            "NUMBA_CPU_FEATURES": "+avx2,+fma",
+            "LLAMA_CPP_LIB_PATH": str(args.avx2_peer),
+            "LOOPLM_CACHE": str(args.work / "avx2"),  # its weights are packed otherwise
+        }
+        with patch.dict(os.environ, limits if name == "avx2" else {}):
+            figures = in_own_process(_figures, name, args.work)
+        (args.work / f"case-{name}.json").write_text(json.dumps(figures))
+        print(report(figures), flush=True)

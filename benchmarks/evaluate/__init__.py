@@ -1,0 +1,1 @@
+"""How fast evaluation runs, and what quantising loses."""

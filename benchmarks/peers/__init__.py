@@ -1,0 +1,1 @@
+"""What looplm is timed against: llama.cpp, eager PyTorch and transformers."""

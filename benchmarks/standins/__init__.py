@@ -1,0 +1,1 @@
+"""Models that cost what a released one costs, and ways to set how well they draft."""

@@ -1,0 +1,1 @@
+"""Training and what surrounds it: planning, data, converting and reinforcement learning."""

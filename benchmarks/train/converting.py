@@ -1,0 +1,47 @@
+"""Loops SmolLM2-135M in each way, and reports its loss before, after, and after a short repair run.
+
+    python -m benchmarks converting --train BOOK.txt --test OTHER_BOOK.txt
+
+It runs looplm's own commands. The unconverted model gets the same run, which shows how much is just adapting to books.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.turns import processor, table
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONVERSIONS = {
+    "none": None,
+    "upcycle": "--method upcycle",
+    "retrofit": "--method retrofit --core 11",
+    "tie": "--method tie",
+}
+REPAIR, SCORING = "--lora 32 --batch 2 --context 256 --no-sample", "--context 256 --limit 12"
+
+
+def looplm(*arguments: object, options: str) -> dict:
+    command = [sys.executable, "-m", "looplm", *map(str, arguments), *options.split(), "--json"]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--train", required=True)
+    parser.add_argument("--test", required=True)
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--methods", nargs="+", choices=CONVERSIONS, default=list(CONVERSIONS))
+    parser.add_argument("--work", type=Path, default=Path("build/converting"), help="finished parts are reused")
+    given, rows = parser.parse_args(), []
+    for name in given.methods:
+        converted, repaired = given.work / name if CONVERSIONS[name] else MODEL, given.work / f"{name}-{given.steps}"
+        if (options := CONVERSIONS[name]) and not Path(converted).exists():
+            looplm("convert", MODEL, "--out", converted, options=options)
+        looplm("train", converted, "--data", given.train, "--out", repaired, "--steps", given.steps, options=REPAIR)
+        plan = looplm("plan", converted, options="")
+        losses = (looplm("eval", each, "--data", given.test, options=SCORING)["loss"] for each in (converted, repaired))
+        rows.append([name, f"{plan['parameters']:,}", plan["block_applications"], *(f"{loss:.2f}" for loss in losses)])
+    print(processor(), table(["Method", "Parameters", "Block applications", "Loss", "Repaired"], rows), sep="\n\n")

@@ -1,0 +1,61 @@
+"""Tokenising a JSON Lines file of questions and answers, beside `datasets` with a transformers chat template."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+from time import perf_counter
+
+from benchmarks.turns import in_own_process, peak_memory, processor, table, with_spread
+
+
+def looplm_turn(model: str, path: Path, cache: str) -> tuple[float, float]:
+    from looplm.checkpoint.reader import Checkpoint
+    from looplm.data import longest_example, open_data
+
+    os.environ["LOOPLM_CACHE"] = cache
+    companions, start = Checkpoint(model).companions(), perf_counter()
+    open_data(path, companions, longest_example(path, companions))
+    return perf_counter() - start, peak_memory()
+
+
+def peer_turn(model: str, path: Path, cache: str) -> tuple[float, float]:
+    """It only tokenises, in batches: it finds no loss mask, and packs nothing."""
+    import datasets
+    from transformers import PreTrainedTokenizerFast
+
+    def tokenise(batch: dict) -> dict:
+        pairs = zip(batch["question"], batch["answer"], strict=True)
+        chats = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs]
+        return {"input_ids": tokenizer.apply_chat_template(chats)["input_ids"]}
+
+    datasets.disable_progress_bars()
+    tokenizer, start = PreTrainedTokenizerFast.from_pretrained(model), perf_counter()
+    rows = datasets.Dataset.from_json(str(path), cache_dir=cache)
+    rows.map(tokenise, batched=True, remove_columns=rows.column_names)
+    return perf_counter() - start, peak_memory()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="whose tokenizer to use")
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--copies", type=int, nargs="+", default=[1, 10], help="of the file, for each size of corpus")
+    parser.add_argument("--rounds", type=int, default=3)
+    args, rows = parser.parse_args(), []
+    for copies in args.copies:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "data.jsonl")
+            size = path.write_bytes(args.file.read_bytes() * copies) / 1e6
+            rounds = [
+                [in_own_process(turn, args.model, path, f"{folder}/{index}") for turn in (looplm_turn, peer_turn)]
+                for index in range(args.rounds)
+            ]
+            again = in_own_process(looplm_turn, args.model, path, f"{folder}/0")[0]
+        speed = with_spread((size / ours[0] for ours, _ in rounds), " MB/s")
+        memory = " / ".join(f"{peak / 1e6:.0f} MB" for _, peak in rounds[0])
+        rows.append(
+            [f"{size:.0f} MB", speed, with_spread(peer[0] / ours[0] for ours, peer in rounds), memory, f"{again:.2f} s"]
+        )
+    print(f"{processor()}, {args.rounds} rounds.\n")
+    print(table(["Corpus", "looplm", "Speed-up", "Peak memory, looplm / peer", "From the cache"], rows))

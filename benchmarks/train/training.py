@@ -1,0 +1,171 @@
+"""`looplm.train` against the usual way to train a looped model, with the same shape, loss, data and precision.
+
+    python -m benchmarks training small|large|loss|memory --data PROSE
+
+Every run has a process of its own, so that neither side inherits the other's allocator or peak memory.
+"""
+
+import argparse
+import json
+import resource
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from looplm.data import open_data, train_tokenizer
+from looplm.plan import parameters
+from looplm.spec import ModelSpec, design
+
+CONTEXT, MICRO_BATCH, WARMUP, DECAY, VALIDATION_ROWS = 256, 8, 0.1, 0.6, 32
+
+
+@dataclass(frozen=True)
+class Work:
+    data: str
+    size: int = 4
+    blocks: int = 4
+    vocab_size: int = 4096
+    loops: int = 4
+    batch: int = 16
+    steps: int = 12
+    dtype: str = "bfloat16"
+
+    @property
+    def design(self) -> dict[str, Any]:
+        """Ouro with Llama's two norms a block, since the baseline's layers have no others."""
+        shared = {name: getattr(self, name) for name in ("size", "vocab_size", "loops")}
+        return shared | {"norms": "before", "shape": {"core": self.blocks}}
+
+    @property
+    def spec(self) -> ModelSpec:
+        return design("ouro", **self.design)
+
+
+class Measured(NamedTuple):
+    step_seconds: list[float]
+    validation_loss: float
+    peak_bytes: int
+
+    @property
+    def steady(self) -> float:
+        return median(self.step_seconds[1:])
+
+
+def baseline(work: Work, lr: float = 1e-3) -> Measured:
+    from benchmarks.peers.training_baseline import LoopedLlama, adamw
+
+    corpus = open_data(work.data, train_tokenizer(work.data, work.vocab_size), CONTEXT)
+    torch.manual_seed(0)
+    model, seconds = LoopedLlama(work.spec), []
+    optimizer = adamw(model)
+
+    def run(split: Any, first: int) -> tuple[torch.Tensor, torch.Tensor]:
+        batch = split.rows(first, MICRO_BATCH)
+        with torch.autocast("cpu", torch.bfloat16, enabled=work.dtype == "bfloat16"):
+            return model(batch.ids, batch.targets)
+
+    for step in range(work.steps):
+        began = time.perf_counter()
+        for group in optimizer.param_groups:
+            group["lr"] = lr * min(1, (step + 1) / (WARMUP * work.steps), (work.steps - step) / (DECAY * work.steps))
+        for first in range(step * work.batch, (step + 1) * work.batch, MICRO_BATCH):
+            (run(corpus.train, first)[0] * MICRO_BATCH / work.batch).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - began)
+    with torch.no_grad():
+        losses = [float(run(corpus.validation, first)[1]) for first in range(0, VALIDATION_ROWS, MICRO_BATCH)]
+    return Measured(seconds, sum(losses) / len(losses), _peak())
+
+
+def ours(work: Work, **settings: Any) -> Measured:
+    from looplm.train import train
+
+    with tempfile.TemporaryDirectory() as folder:
+        fields = {"preset": "ouro"} | work.design | ({"carry": settings.pop("carry")} if "carry" in settings else {})
+        lines = [f"{key} = {json.dumps(value, separators=(', ', ' = '))}\n" for key, value in fields.items()]
+        (recipe := Path(folder, "design.toml")).write_text("".join(lines))
+        shared = {name: getattr(work, name) for name in ("data", "batch", "steps", "dtype")}
+        train(recipe, Path(folder, "run"), sample=False, quiet=True, context=CONTEXT, **shared, **settings)
+        log = [json.loads(line) for line in Path(folder, "run", "log.jsonl").read_text().splitlines()]
+    return Measured([entry["seconds"] for entry in log], log[-1]["validation"]["loss"], _peak())
+
+
+def _peak() -> int:
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def apart(function: Callable[..., Measured], *arguments: Any, **settings: Any) -> Measured:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments, **settings).result()
+
+
+def speed(work: Work, turns: int, eager: bool) -> None:
+    tokens = work.batch * CONTEXT
+    print(f"{parameters(work.spec).total:,} parameters, {tokens} tokens a step, {work.dtype}")
+    for _ in range(turns):
+        theirs = apart(baseline, work).steady
+        print(f"baseline: {tokens / theirs:.0f} tokens/s", flush=True)
+        for compiled in (True, False) if eager else (True,):
+            run = apart(ours, work, compile=compiled)
+            rate, first = f"{tokens / run.steady:.0f} tokens/s, {theirs / run.steady:.2f}x", run.step_seconds[0]
+            print(f"looplm, {'compiled' if compiled else 'eager'}: {rate}; first step {first:.1f} s", flush=True)
+
+
+def time_to_loss(work: Work, rates: list[float], shares: list[float]) -> None:
+    """Our runs are whole ones, with their own decay, at rising shares of the baseline's steps until one is as good."""
+    runs = []
+    for lr in rates:
+        runs.append(run := apart(baseline, work, lr))
+        print(f"baseline at {lr}: loss {run.validation_loss:.3f} in {sum(run.step_seconds):.0f} s", flush=True)
+    best = min(runs, key=lambda run: run.validation_loss)
+    for share in shares:
+        run = apart(ours, shorter := replace(work, steps=round(share * work.steps)))
+        seconds = sum(run.step_seconds)
+        figures = f"loss {run.validation_loss:.3f} in {seconds:.0f} s, the first step {run.step_seconds[0]:.0f} s"
+        print(f"looplm, {shorter.steps} steps: {figures}", flush=True)
+        if run.validation_loss <= best.validation_loss:
+            print(f"{sum(best.step_seconds) / seconds:.2f}x sooner")
+            return
+
+
+def memory(work: Work) -> None:
+    theirs = apart(baseline, work).peak_bytes
+    print(f"baseline: {theirs / 1e9:.2f} GB", flush=True)
+    for settings in ({"compile": True}, {"compile": True, "recompute": True}):
+        peak = apart(ours, work, **settings).peak_bytes
+        print(f"looplm, {settings}: {peak / 1e9:.2f} GB, {peak / theirs:.2f} of the baseline's", flush=True)
+    for loops in (8, 32):
+        peak = apart(ours, replace(work, loops=loops), carry="input", backprop_loops=4, compile=False).peak_bytes
+        print(f"looplm, {loops} loops with gradients through 4: {peak / 1e9:.2f} GB", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["small", "large", "loss", "memory"])
+    parser.add_argument("--data", required=True, help="some megabytes of plain text")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--turns", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=50, help="of the baseline, for `loss`")
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3])
+    parser.add_argument("--shares", type=float, nargs="+", default=[0.2, 0.25, 0.33, 0.5, 1])
+    given = parser.parse_args()
+    work = Work(given.data, dtype=given.dtype)
+    print(f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    if given.part == "small":
+        speed(work, given.turns, eager=True)
+    elif given.part == "large":
+        speed(replace(work, size=12, blocks=12, vocab_size=8192, batch=32, steps=2), given.turns, eager=False)
+    elif given.part == "loss":
+        time_to_loss(replace(work, steps=given.steps), given.rates, given.shares)
+    else:
+        memory(replace(work, vocab_size=49152, loops=8, batch=MICRO_BATCH, steps=2))
