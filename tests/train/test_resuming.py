@@ -194,3 +194,16 @@ def test_an_old_run_goes_on_where_its_data_now_gives_more_tokens(run, book, tmp_
         run(data=book)
     with pytest.warns(looplm.LooplmWarning, match="an older looplm began this run"):
         assert len(result(run(data=data))[1]) == 4
+
+
+def test_an_old_run_keeps_the_depth_that_its_model_was_built_for(run, tmp_path, monkeypatch):
+    """The old release built the model for the preset's depth, whatever `[train]` said."""
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('preset = "ouro"\nsize = 1\n[train]\nloops = 3')
+    before_step(monkeypatch, 2, ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        run(recipe)
+    as_of_0_2_1(tmp_path / "run", **{"model.loops": 4, "model.trained_loops": [1, 4]})
+    with pytest.raises(LooplmError, match="loops was 3 and is now 2"):
+        run(recipe, loops=2)
+    assert result(run(recipe)) == result(run(recipe, "plain"))

@@ -92,9 +92,6 @@ class RunFolder:
         with self.writing(), (self.path / LOG).open("rb") as log:
             return ENTRY_START.startswith(log.read(len(ENTRY_START)))
 
-    def __str__(self) -> str:
-        return str(self.path)
-
     def saved_step(self) -> int:
         return saved_step(self.path)
 

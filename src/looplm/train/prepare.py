@@ -37,7 +37,6 @@ from looplm.train.record import (
 from looplm.train.rows import next_span, rows_read, stage_spans
 from looplm.train.schedule import CONTEXT, Schedule, filled, scheduled, trained_spec
 from looplm.train.settings import StageSettings
-from looplm.train.tokenizer import TRAINED_CONTEXT as TRAINED_CONTEXT
 from looplm.train.tokenizer import run_companions, trained_context, with_trained_context
 from looplm.util.errors import LooplmError, LooplmWarning
 
@@ -125,8 +124,7 @@ class _Preparation:
 
     def _rows_of_earlier_runs(self) -> list[RowSpan]:
         if self.earlier and self.source and self.source.folder:
-            # Where the training state has been deleted to save room, the run is taken to have finished.
-            return rows_read(self.earlier, saved_step(self.source.folder) or 1 << 62)
+            return rows_read(self.earlier, saved_step(self.source.folder))
         return self.saved.get("rows", []) if self.saved else []
 
     def _carry_boost(self) -> float:

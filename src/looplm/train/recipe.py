@@ -7,13 +7,8 @@ from typing import Any
 
 from looplm.spec import PRESETS, ModelSpec, design
 from looplm.spec.recipe_file import DESIGN_SETTINGS, TRAINING_SIZE, RecipeFile, Table, read_recipe_file
-from looplm.spec.recipe_file import MAX_STAGES as MAX_STAGES
-from looplm.spec.recipe_file import read_toml as read_toml
 from looplm.train.settings import RunSettings, StageSettings
-from looplm.train.stages import SettingsReader
-from looplm.train.stages import _stretched as sharing  # noqa: F401
-from looplm.train.stages import checked as checked
-from looplm.train.stages import suggesting as suggesting
+from looplm.train.stages import SettingsReader, suggesting
 from looplm.util.errors import LooplmError
 
 _SETTINGS = SettingsReader("train", RunSettings, StageSettings)

@@ -65,8 +65,13 @@ def stage_spans(record: RunRecord) -> list[RowSpan]:
 
 
 def rows_read(record: RunRecord, steps: int) -> list[RowSpan]:
-    """All that the model of a run has been trained on after `steps`, in that run and in those before it."""
+    """All that the model of a run has been trained on after `steps`, in that run and in those before it.
+
+    0 means that the training state has been deleted to save room. The run is then taken to have finished.
+    """
     spans = list(record.get("rows", []))
+    if not steps:
+        return spans + stage_spans(record)
     for number, span in enumerate(stage_spans(record), 1):
         if steps <= 0:
             break

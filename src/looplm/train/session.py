@@ -139,14 +139,6 @@ class Session(ABC):
         return plain
 
 
-class Sitting(Session):
-    def _sit(self) -> None:
-        self._run()
-
-    def _memory_advice(self, index: int) -> str:
-        return self._thriftier(index)  # type: ignore[attr-defined]
-
-
 @contextmanager
 def _interruption() -> Iterator[threading.Event]:
     """Ctrl-C or SIGTERM sets the event, so that the step can end and be saved. A second Ctrl-C does not wait."""

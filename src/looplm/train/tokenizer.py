@@ -12,7 +12,7 @@ from looplm.spec.recipe_file import TRAINING_VOCAB, Table
 from looplm.train.recipe import Recipe
 from looplm.util.errors import LooplmError, LooplmWarning
 
-TRAINED_CONTEXT = "trained_context"  # in the generation config
+_TRAINED_CONTEXT = "trained_context"  # in the generation config
 _TOKENIZER = "tokenizer.json"
 
 
@@ -49,19 +49,19 @@ def _new_vocabulary_size(recipe: Recipe, source: ModelSource | None) -> int:
 
 def trained_context(companions: dict[str, bytes]) -> int | None:
     """The longest rows that the model has seen. Only a model that looplm trained from its start says so."""
-    context: int | None = generation_settings(companions).get(TRAINED_CONTEXT)
+    context: int | None = generation_settings(companions).get(_TRAINED_CONTEXT)
     return context
 
 
 def with_trained_context(companions: dict[str, bytes], context: int) -> dict[str, bytes]:
     """After training on rows of `context` tokens."""
     longest = max(trained_context(companions) or 0, context)
-    return _with_generation(companions, generation_settings(companions) | {TRAINED_CONTEXT: longest})
+    return _with_generation(companions, generation_settings(companions) | {_TRAINED_CONTEXT: longest})
 
 
 def _without_context(companions: dict[str, bytes]) -> dict[str, bytes]:
     settings = generation_settings(companions)
-    settings.pop(TRAINED_CONTEXT, None)
+    settings.pop(_TRAINED_CONTEXT, None)
     return _with_generation(companions, settings)
 
 
