@@ -1,20 +1,17 @@
 """The routes."""
 
-import base64
-import hashlib
-import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib import metadata, resources
+from importlib import metadata
 from typing import Any
 
 import prometheus_client
 from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import HTMLResponse
 
 from looplm.llm import LLM
+from looplm.serve import page
 from looplm.serve.answer import Answer
 from looplm.serve.bodies import ChatBody, CompletionBody
 from looplm.serve.errors import HANDLED, respond_to_error
@@ -39,7 +36,6 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
     worker = Worker(llm, metrics, settings.max_queue)
     llm.engine.prefixes.limit = llm.engine.budget // 2  # a server has many conversations to come back to
     llm.engine.prefixes.block = PREFIX_BLOCK
-    page = resources.files("looplm.serve").joinpath("page.html").read_text(encoding="utf-8")
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -104,16 +100,5 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
         text = prometheus_client.generate_latest(metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    @app.get("/", include_in_schema=False)
-    async def web_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _policy(page)})
-
+    app.include_router(page.router)
     return app
-
-
-def _policy(page: str) -> str:
-    """The browser may run the page's own script and style, call this server, and do nothing else."""
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "base-uri 'none'", "frame-ancestors 'none'"]
-    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
-        rules.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'")
-    return "; ".join(rules)

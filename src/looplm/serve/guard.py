@@ -9,13 +9,14 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from looplm.serve import page
 from looplm.serve.errors import ApiError
 from looplm.serve.load import LIGHT, Allowance, Claim, weight_when_parsed
 from looplm.serve.settings import Settings, is_address, is_loopback
 
 MAX_BODY_BYTES = 8 << 20
 MAX_BODY_SECONDS = 60
-_OPEN_PATHS = ("/", "/health")  # the page asks for the key itself
+_OPEN_PATHS = {"/health", *page.OPEN_PATHS}  # the page asks for the key itself
 
 
 class Guard:

@@ -1,56 +1,4 @@
-<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>looplm</title>
-<link rel="icon" href="data:,">
-<style>
-  :root { color-scheme: light dark; --line: #8884; --faint: color-mix(in srgb, CanvasText 65%, Canvas); --hot: 245 140 20; }
-  * { box-sizing: border-box; }
-  [hidden] { display: none !important; }
-  body { font: 16px/1.55 system-ui, sans-serif; margin: 0 auto; max-width: 54rem; height: 100dvh; padding: 0 1rem;
-         display: flex; flex-direction: column; }
-  header, #controls, form { display: flex; flex-wrap: wrap; gap: .4rem 1rem; align-items: center; padding: .5rem 0; }
-  h1 { font-size: 1.1rem; margin: 0; }
-  #model { flex: 1; color: var(--faint); overflow-wrap: anywhere; }
-  #controls { border-block: 1px solid var(--line); font-size: .875rem; }
-  label { display: flex; gap: .4rem; align-items: center; }
-  input[type=range] { width: 7rem; accent-color: rgb(var(--hot)); }
-  input[type=number] { width: 4.5rem; }
-  input, button, textarea { font: inherit; }
-  button { padding: .3rem .9rem; }
-  main { flex: 1; overflow-y: auto; }
-  article { margin: 1rem 0; white-space: pre-wrap; overflow-wrap: anywhere; }
-  .user { margin-left: auto; width: fit-content; max-width: 80%; padding: .4rem .8rem; border-radius: .7rem; background: #8882; }
-  details { color: var(--faint); border-left: 3px solid var(--line); padding-left: .7rem; margin-bottom: .5rem; }
-  summary { cursor: pointer; }
-  .token { background: rgb(var(--hot) / calc(var(--share) * .6)); border-radius: .15rem; }
-  #legend .token { padding: .1rem .5rem; }
-  #legend, article footer { color: var(--faint); font-size: .8rem; }
-  #error { color: light-dark(#b00020, #ff8a80); margin: 0; overflow-wrap: anywhere; }
-  textarea { flex: 1; padding: .5rem; resize: none; }
-</style>
 
-<header>
-  <h1>looplm</h1><span id="model"></span><span id="legend"></span>
-  <button id="clear" type="button">New chat</button>
-</header>
-<div id="controls">
-  <label id="key-row" hidden>API key <input id="key" type="password" autocomplete="off"></label>
-  <label>Loops <input id="loops" type="range" min="1"> <output id="depth"></output></label>
-  <label id="threshold-row" hidden>Exit threshold <input id="threshold" type="number" min="0" step="any"></label>
-  <label>Temperature <input id="temperature" type="number" min="0" max="2" step="0.1" placeholder="auto"></label>
-  <label>Max tokens <input id="max-tokens" type="number" min="1" placeholder="auto"></label>
-  <label id="thinking-row" hidden><input id="thinking" type="checkbox" checked> Think</label>
-</div>
-<main id="chat" role="log"></main>
-<p id="error" role="alert"></p>
-<form id="form">
-  <textarea id="prompt" rows="2" aria-label="Message" placeholder="Enter sends, Shift+Enter adds a line" autofocus></textarea>
-  <button id="send" disabled>Send</button>
-</form>
-
-<script>
 "use strict";
 const $ = (id) => document.getElementById(id);
 let card = null, messages = [], running = null;
@@ -193,5 +141,3 @@ $("clear").onclick = () => {
 $("loops").oninput = () => card && showDepth();
 $("key").onchange = connect;
 connect();
-</script>
-</html>
