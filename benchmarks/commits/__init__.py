@@ -1,0 +1,1 @@
+"""This checkout against earlier commits of looplm."""
