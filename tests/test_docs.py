@@ -53,7 +53,17 @@ def readers_folder(tmp_path, monkeypatch):
     ["README.md"]
     + [
         f"docs/{name}.md"
-        for name in ("usage", "designs", "inspecting", "data", "training", "converting", "evaluation", "tuning")
+        for name in (
+            "usage",
+            "models",
+            "designs",
+            "inspecting",
+            "data",
+            "training",
+            "converting",
+            "evaluation",
+            "tuning",
+        )
     ],
 )
 def test_python_examples(page, readers_folder):
@@ -75,7 +85,7 @@ def test_every_command_has_the_options_that_it_is_shown_with(page):
         typer.main.get_command(app).commands[name].make_context(name, arguments)
 
 
-@pytest.mark.parametrize("page", ["training", "converting", "planning", "inspecting", "evaluation"])
+@pytest.mark.parametrize("page", ["training", "converting", "exporting", "planning", "inspecting", "evaluation"])
 def test_commands_run_in_the_order_shown(page, readers_folder):
     slow = {"chat", "recipes/ouro.toml", "--shard", *NEEDS_MORE}
     runnable = [arguments for arguments in commands(f"docs/{page}.md") if slow.isdisjoint(arguments)]

@@ -78,7 +78,9 @@ def serving(seed: int) -> tuple[dict, object]:
 
         def streamed(prompt: str) -> str:
             body = json.dumps({"prompt": prompt, "max_tokens": 128, "seed": seed, "stream": True} | SAMPLED)
-            with urlopen(Request(f"{url}/v1/completions", body.encode(), {"Content-Type": "application/json"})) as reply:
+            with urlopen(
+                Request(f"{url}/v1/completions", body.encode(), {"Content-Type": "application/json"})
+            ) as reply:
                 return reply.read().decode()
 
         speeds = {}

@@ -88,7 +88,7 @@ class Stats:
 class Sequence:
     cache: SequenceCache  # while it runs
 
-    def __init__(self, request: Request, _tokens: object = None) -> None:
+    def __init__(self, request: Request) -> None:
         self.request = request
         self.last_position = request.last_position
         self.stats = Stats()
