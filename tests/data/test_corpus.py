@@ -119,7 +119,7 @@ def test_the_mask_equals_that_of_transformers(write, companions):
         f"{{% generation %}}{turn}{{% endgeneration %}}{{% else %}}{turn}{{% endif %}}{{{{ '\n' }}}}{{% endfor %}}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
-    roles = ["system", "user", "assistant", "user", "user", "assistant", "user", "assistant"]
+    roles = ["system", "user", "assistant", "user", "user", "assistant", "tool", "assistant"]
     chat = [{"role": role, "content": f"\u00e9{prose(5, n)}\U0001f600"} for n, role in enumerate(roles)]
     backend = tokenizers.Tokenizer.from_str(companions["tokenizer.json"].decode())
     theirs = PreTrainedTokenizerFast(tokenizer_object=backend).apply_chat_template(
