@@ -35,6 +35,28 @@ class _Version(NamedTuple):
     responses: list[Span]  # in characters
 
 
+class _Renderer:
+    """Renders the beginnings of one chat, as inference would."""
+
+    def __init__(self, encoder: Encoder, chat: Chat) -> None:
+        self._encoder = encoder
+        self.place = chat.place
+        self._variables = dict(chat.options)
+        if chat.tools:
+            self._variables["tools"] = chat.tools
+        # Tools may add and merge messages. Without them each message stands alone, so it is checked only once.
+        uses_tools = any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
+        self._is_prepared = not self._variables and not uses_tools
+        self.messages = encoder.prepared_messages(chat.messages) if self._is_prepared else chat.messages
+
+    def render(self, messages: Sequence[Any], as_prompt: bool = False) -> str:
+        """`messages` are taken from `self.messages`."""
+        variables = self._variables | {"add_generation_prompt": as_prompt}
+        if self._is_prepared:
+            return self._encoder.template.render(messages, variables)
+        return self._encoder.render_chat(messages, **variables)
+
+
 class ChatEncoder:
     """For the chats of one source."""
 
@@ -64,36 +86,31 @@ class ChatEncoder:
         versions: list[_Version] = []
         turns = [index for index, message in enumerate(chat.messages) if index and is_response(message)]
         try:
+            renderer = _Renderer(self._encoder, chat)
             for index in turns:
-                text, start = self._response(chat, index)
+                text, start = self._response(renderer, index)
                 earlier = []
                 if versions and text.startswith(versions[-1].text):
                     earlier = versions.pop().responses
                 versions.append(_Version(text, [*earlier, (start, len(text))]))
-            self._check_fields(chat, turns[-1])
+            self._check_fields(chat, renderer, turns[-1])
         except LooplmError as error:
             advice = "" if self._encoder.has_chat_template else ", with records of prompt and completion"
             raise LooplmError(f"{chat.place}: {error}{advice}") from None
         return versions
 
-    def _render(self, chat: Chat, messages: list[Message], as_prompt: bool = False) -> str:
-        variables = {**chat.options, "add_generation_prompt": as_prompt}
-        if chat.tools:
-            variables["tools"] = chat.tools
-        return self._encoder.render_chat(messages, **variables)
-
-    def _response(self, chat: Chat, index: int) -> tuple[str, int]:
+    def _response(self, renderer: _Renderer, index: int) -> tuple[str, int]:
         """The text through the response at `index`, and where that response starts."""
-        before = chat.messages[:index]
-        response = chat.messages[index]
-        prompt = self._render(chat, before, as_prompt=True)
-        text = self._render(chat, [*before, response])
+        before = renderer.messages[:index]
+        response = renderer.messages[index]
+        prompt = renderer.render(before, as_prompt=True)
+        text = renderer.render([*before, response])
 
         if _THINK_END in response["content"] and _THINK_END not in text[_shared(prompt, text) :]:
-            text = self._with_reasoning(chat, index, prompt, text)
+            text = self._with_reasoning(renderer, index, prompt, text)
         start = len(prompt)
         if not text.startswith(prompt):
-            text, start = self._after_prompt(chat, before, prompt, text)
+            text, start = self._after_prompt(renderer, before, prompt, text)
         if not text[start:].strip():
             raise LooplmError("the chat template writes nothing for the assistant's reply")
         if not any(stop in text[start:] for stop in self._stops):  # nothing would teach the model to stop
@@ -103,23 +120,23 @@ class ChatEncoder:
             self.plain = False
         return text, start
 
-    def _with_reasoning(self, chat: Chat, index: int, prompt: str, text: str) -> str:
+    def _with_reasoning(self, renderer: _Renderer, index: int, prompt: str, text: str) -> str:
         """For a template that cuts the reasoning out of every turn, though the model has to write it."""
-        response = chat.messages[index]
+        response = renderer.messages[index]
         if prompt.rstrip().endswith(_THINK_END):  # the prompt turns thinking off
             if response["content"].partition(_THINK_END)[0].replace(_THINK_START, "").strip():
                 what = "reasoning is left out, since thinking is off; turn it on in 'chat_template_kwargs'"
-                self.omissions.setdefault(what, chat.place)
+                self.omissions.setdefault(what, renderer.place)
             return text
         self.plain = False
         hidden = response | {"content": response["content"].replace(_THINK_END, _PLACEHOLDER)}
-        return self._render(chat, [*chat.messages[:index], hidden]).replace(_PLACEHOLDER, _THINK_END)
+        return renderer.render([*renderer.messages[:index], hidden]).replace(_PLACEHOLDER, _THINK_END)
 
-    def _after_prompt(self, chat: Chat, before: list[Message], prompt: str, text: str) -> tuple[str, int]:
+    def _after_prompt(self, renderer: _Renderer, before: list[Message], prompt: str, text: str) -> tuple[str, int]:
         """For a template that writes the same messages in one way as a prompt, and in another before a reply."""
         self.plain = False
         stand_in = {"role": "assistant", "content": _PLACEHOLDER}
-        opening = self._render(chat, [*before, stand_in]).partition(_PLACEHOLDER)[0]
+        opening = renderer.render([*before, stand_in]).partition(_PLACEHOLDER)[0]
         header = opening.rstrip()
         if text.startswith(header) and header.endswith(prompt.rstrip()[-_HEADER_CHARACTERS:]):
             # They differ further up, as in where the system message goes. The reply must follow the real prompt.
@@ -127,7 +144,7 @@ class ChatEncoder:
             return text, _shared(prompt, text)
         return text, max(_shared(prompt, text), _shared(opening, text))
 
-    def _check_fields(self, chat: Chat, last: int) -> None:
+    def _check_fields(self, chat: Chat, renderer: _Renderer, last: int) -> None:
         """Finds out, once for each role and field, whether the template writes it. `last` is the last response."""
         for index, message in enumerate(chat.messages[: last + 1]):
             role = message["role"]
@@ -137,27 +154,27 @@ class ChatEncoder:
                 if (role, name) in self._checked or name in _BOOKKEEPING or is_empty(value):
                     continue
                 self._checked.add((role, name))
-                if (role, name) == ("tool", "name") or self._writes(chat, index, name, last):
+                if (role, name) == ("tool", "name") or self._writes(renderer, index, name, last):
                     continue
                 if role == "assistant" and name in ("content", "tool_calls", *REASONING_FIELDS):
                     raise LooplmError(f"this model's chat template leaves out {name}; write it in the content")
                 what = f"this model's chat template leaves out the {name!r:.40} of {role} messages"
                 self.omissions.setdefault(what, chat.place)
 
-    def _writes(self, chat: Chat, index: int, name: str, last: int) -> bool:
+    def _writes(self, renderer: _Renderer, index: int, name: str, last: int) -> bool:
         """Whether the text changes with a field of the message at `index`."""
-        message = chat.messages[index]
+        message = renderer.messages[index]
         if name == "content":
             changed = message | {name: message[name] + _PLACEHOLDER}
         else:
             names = REASONING_FIELDS if name in REASONING_FIELDS else (name,)
             changed = {key: value for key, value in message.items() if key not in names}
         as_prompt = message["role"] != "assistant"
-        messages = chat.messages[: last if as_prompt else index + 1]
-        text = self._render(chat, messages, as_prompt)
+        messages = renderer.messages[: last if as_prompt else index + 1]
+        text = renderer.render(messages, as_prompt)
         messages[index] = changed
         try:
-            return self._render(chat, messages, as_prompt) != text
+            return renderer.render(messages, as_prompt) != text
         except LooplmError:  # it cannot do without
             return True
 
@@ -178,7 +195,7 @@ class ChatEncoder:
         if ids[end - 1] not in self._encoder.stop_ids:  # the tokenizer took its spelling for text
             self.plain = False
             return Run(np.array([*ids[:end], self._end_of_turn]), np.append(learned[:end], True))
-        return Run(np.array(ids[:end]), learned[:end])
+        return Run(np.fromiter(ids, np.int64, end), learned[:end])
 
 
 def _token_span(encoding: tokenizers.Encoding, span: Span) -> Span:

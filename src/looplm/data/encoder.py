@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -86,6 +86,10 @@ class Encoder(Tokenizer):
             for token, count in zip(tokens.tolist(), counts.tolist(), strict=True)
         )
 
+    def prepared_messages(self, messages: Sequence[Mapping[str, Any]]) -> list[Any]:
+        """What `render_chat` gives the template for a chat without tools or variables."""
+        return [self._escape_message(message) for message in self.template.fitted(messages, {})]
+
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
@@ -112,7 +116,7 @@ class Encoder(Tokenizer):
             prompt = self.prefix_ids + _without_prefix(prompt, self.prefix_ids) or [self.end_id]
             if not completion or completion[-1] not in self.stop_ids:
                 completion.append(self.end_id)
-            tokens = np.array(prompt + completion)
+            tokens = np.fromiter(prompt + completion, np.int64)
             runs.append(Run(tokens, np.arange(len(tokens)) >= len(prompt)))
         return runs
 

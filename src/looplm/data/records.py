@@ -6,6 +6,7 @@ Each field is taken out of the record as it is used, so whatever remains at the 
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from looplm.data.documents import Text, pieces_of
@@ -86,6 +87,11 @@ _METADATA = re.compile(
 
 
 def layout(names: Iterable[str]) -> tuple[str, ...] | None:
+    return _layout(tuple(names))
+
+
+@lru_cache(maxsize=64)  # a file's records have the same few sets of names
+def _layout(names: tuple[str, ...]) -> tuple[str, ...] | None:
     known = {name.strip().lower() for name in names}
     return next((fields for fields in _LAYOUTS if known.issuperset(fields)), None)
 
