@@ -7,7 +7,7 @@ import pytest
 import looplm
 from looplm.rl import reinforce
 from looplm.rl.problems import open_problems
-from looplm.util.errors import LooplmError
+from looplm.util.errors import LooplmError, LooplmWarning
 
 ASK = {"role": "user", "content": "Which bird?"}
 BRIEF = {"role": "system", "content": "Be brief."}
@@ -61,6 +61,11 @@ def test_the_system_column_reaches_the_model(run, tmp_path, monkeypatch, chat):
     task = saved(tmp_path / "rows.jsonl", [{"question": "Which bird?", "system": "Be brief."}])
     run(task=task, chat=chat, steps=1, batch=1, reward=lambda _, text: sum(text.encode()))
     assert prompts[0] == ([BRIEF, ASK] if chat else "Be brief.\n\nWhich bird?")
+
+
+def test_a_part_of_the_question_that_is_not_shown_is_named(tmp_path):
+    with pytest.warns(LooplmWarning, match="line 1: .*'choices'"):
+        open_problems(saved(tmp_path / "rows.jsonl", [{"question": "Which?", "choices": ["a", "b"], "answer": 0}]))
 
 
 def test_nothing_that_is_held_out_is_trained_on(run, tmp_path):

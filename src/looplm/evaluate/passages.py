@@ -50,8 +50,8 @@ def read_passages(
     context = context or min(map(_usual_context, models.values()))
     encoders = [Encoder.from_companions(model.companions) for model in models.values()]
     opened = [tokenised(sources, encoder)[0] for encoder in encoders]
-    for model, own in zip(models.values(), opened, strict=True):
-        _check_examples_fit(own, model.spec.context)
+    for model, stores in zip(models.values(), opened, strict=True):
+        _check_examples_fit(stores, model.spec.context)
     found = {name: Passages(context) for name in models}
     together = (each for source in zip(*opened, strict=True) for each in _passages(source, encoders, context))
     for passages in islice(together, limit):

@@ -122,7 +122,7 @@ def _source(tests: Any) -> str:
 
 def _cases(given: Any) -> list[Case]:
     """From a list of {input, output}, or from {inputs: [...], outputs: [...]}."""
-    cases = []
+    cases: list[Case] = []
     for entry in [given] if isinstance(given, Mapping) else given:
         if not isinstance(entry, Mapping) or entry.get("fn_name") or entry.get("testtype") == "functional":
             raise LooplmError("tests that list a function's arguments cannot be run; write them as assertions")

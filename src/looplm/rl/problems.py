@@ -5,6 +5,7 @@ A row is read by the code that training uses, up to its reply. The reply is the 
 
 import json
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
@@ -14,13 +15,14 @@ from looplm.data.records import PROMPT_FIELDS, read_prompt
 from looplm.data.shuffle import permuted
 from looplm.data.sources import Files, HubData, open_sources
 from looplm.tasks import TASKS, Part, Problem, Task, is_task, open_task
-from looplm.util.errors import LooplmError
+from looplm.util.errors import LooplmError, LooplmWarning
 from looplm.util.jsons import parse_json
 
 type Problems = Generated | Listed
 
 _TASK_SAMPLE = 256
 _REDRAWS = 1000
+_PARTS_OF_A_QUESTION = ("choices", "options", "passage", "table", "starter_code", "image", "images")
 
 
 class Example(NamedTuple):
@@ -95,6 +97,11 @@ class Listed:
         self.known: list[Example] = [example for stream in source.streams(_SCHEMA) for example in stream]
         if not self.known:
             raise LooplmError(f"{source.name} holds no problems")
+        for name in _PARTS_OF_A_QUESTION:
+            example = next((each for each in self.known if each.first_field([name])), None)
+            if example:
+                message = f"{example.place}: the model is not shown the field '{name}'; write it into the prompt"
+                warnings.warn(message, LooplmWarning, 2)
         self.fingerprint = digest([json.dumps(each.fields, sort_keys=True, default=str) for each in self.known])
         self._source = source.name
         self._left_out = 0

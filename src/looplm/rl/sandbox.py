@@ -52,6 +52,7 @@ class Sandbox:
         self._memory_bytes = megabytes << 20
         python = os.path.realpath(vars(sys)["_base_executable"])
         self._command = [bwrap, *_isolation(python)]
+        self._pytest_mounts = list(_pytest_mounts())
         script = Path(__file__).with_name("sandboxed.py").read_text(encoding="utf-8")
         self._python = [python, "-I", "-S", "-B", "-X", "utf8", "-c", script]
         if not self.passes([], prepare_tests("assert True")):
@@ -76,19 +77,20 @@ class Sandbox:
     def _verdicts(self, runs: list[Any]) -> list[str]:
         """Of the runs that ended. A secret is the proof, since a program could print anything, or exit with 0."""
         secret = secrets.token_hex()
-        _, output = self._run({"runs": runs, "secret": secret})
+        _, output = self._run({"runs": runs, "secret": secret}, any(tests["needs_pytest"] for _, tests in runs))
         return [line.removeprefix(secret).strip() for line in output.splitlines() if line.startswith(secret)]
 
-    def _run(self, job: dict[str, Any]) -> tuple[int | None, str]:
+    def _run(self, job: dict[str, Any], with_pytest: bool = False) -> tuple[int | None, str]:
         """The exit status, which is None if the time ran out, and the output."""
         job = job | {"seconds": self._seconds, "memory_bytes": self._memory_bytes, "file_bytes": _FILE_BYTES}
+        mounts = [*(self._pytest_mounts if with_pytest else ()), "--remount-ro", "/dev", "--remount-ro", "/"]
         # The output is opened to append, so a program cannot seek back over the mark.
         with TemporaryFile() as given, TemporaryFile() as rules, TemporaryFile("a+b") as written:
             for file, content in ((given, json.dumps(job).encode()), (rules, _seccomp_filter())):
                 file.write(content)
                 file.seek(0)
             with subprocess.Popen(
-                [*self._command, "--seccomp", str(rules.fileno()), *self._python],
+                [*self._command, *mounts, "--seccomp", str(rules.fileno()), *self._python],
                 stdin=given,
                 stdout=written,
                 stderr=subprocess.STDOUT,
@@ -116,11 +118,14 @@ def _isolation(python: str) -> Iterator[str]:
     for path in ("/usr/lib", "/usr/lib64", "/lib", "/lib64", libraries, sysconfig.get_path("stdlib"), python):
         for name in (path, os.path.realpath(path)):
             yield from ("--ro-bind-try", name, name)
+    yield from ("--setenv", "LD_LIBRARY_PATH", libraries)
+
+
+def _pytest_mounts() -> Iterator[str]:
     for package in map(find_spec, _PYTEST_PACKAGES):
         if package and package.origin:
             path = os.path.dirname(package.origin) if package.submodule_search_locations else package.origin
             yield from ("--ro-bind", path, f"/packages/{os.path.basename(path)}")
-    yield from ("--remount-ro", "/dev", "--remount-ro", "/", "--setenv", "LD_LIBRARY_PATH", libraries)
 
 
 def _seccomp_filter() -> bytes:

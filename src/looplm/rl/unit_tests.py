@@ -51,7 +51,7 @@ def prepare_tests(source: str, entry_point: str | None = None) -> UnitTests:
     if parallel:
         raise LooplmError(f"the tests use {min(parallel)}, and the sandbox has one process with one thread")
 
-    tree = _WithoutMainCalls().visit(tree)
+    _WithoutMainCalls().visit(tree)
     doctests = _doctests(tree) if "doctest" in uses | imports or not _has_check(tree) else []
     if not doctests and not _has_check(tree):
         raise LooplmError("the tests assert nothing, so any program would pass")
@@ -59,7 +59,7 @@ def prepare_tests(source: str, entry_point: str | None = None) -> UnitTests:
     if needs_pytest and not find_spec("pytest"):
         raise LooplmError("the tests need pytest: pip install pytest")
     names = _collect(tree, uses, entry_point)
-    tree = _Reporting().visit(tree)
+    _Reporting().visit(tree)
     return UnitTests(
         source=ast.unparse(ast.fix_missing_locations(tree)),
         names=names,
@@ -256,7 +256,7 @@ class _WithoutMainCalls(ast.NodeTransformer):
         calls = [ast.unparse(each.func) for each in ast.walk(node) if isinstance(each, ast.Call)]
         return ast.Pass() if any(call in _MAIN_CALLS for call in calls) else node
 
-    visit_Raise = visit_Expr  # type: ignore[assignment]
+    visit_Raise = visit_Expr
 
 
 class _Reporting(ast.NodeTransformer):

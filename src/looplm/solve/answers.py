@@ -18,7 +18,7 @@ _TAGGED = re.compile(r"<answer>(?!.*<answer>)(.*?)</answer>", re.IGNORECASE | re
 _MARK = re.compile(
     r"""
     \#\#\#\#(?=[ $]*-?[\d.,/]+\ *$ | [^\n#]{1,100}\Z)  # GSM8K's, and not a Markdown heading
-    | \banswer(?:\ to\ [^.:\n]{1,60}?)?[*_]*
+    | \banswer(?:\ to\ (?:th[ei]|your|question|problem|part)[^.:\n]{1,60}?)?[*_]*
       (?: \ (?:is|(?:would|should|must|will)\ be)\b(?!\ (?:not|correct|right|wrong|incorrect)\b) | \ ?[:=] )
     | ^[\#* ]*(?:final\ )?answer[* ]*$
     """,
@@ -29,11 +29,14 @@ _MATHS = re.compile(r"\\\((.+?)\\\)|\\\[(.+?)\\\]|\$\$(.+?)\$\$|\$(?=\S)([^$]+?)
 _BOLD = re.compile(r"\*\*([^*]*\d[^*:]*)\*\*")
 _TERM = re.compile(r"(?:\d+ (?=\d+/\d))?\S+(?: [-+*/=^] \S+)*(?: (?:thousand|[mb]illion|[ap]\.?m)\b)?")
 _ASIDE = re.compile(r"<<[^<>]*>>|,? \(?(?:and |but )?(?:not|rather than|instead of) \S*\d\S*")
-_REASON = re.compile(
-    r"(?<![A-Z]\w)[.!](?:\s|$)|[.!]$|[,;]? \(?(?:because|since|which|(?:and |but )?not)\b|, (?:as|so) "
-)
+_SENTENCE_END = re.compile(r"(?<!\b(?:St|Mr|Ms|Dr))[.!](?: |$)")
+_REASON = re.compile(r"[,;]? \(?(?:because|since|which|(?:and |but )?not)\b|, (?:as|so) ")
 _MORE_WORDS = re.compile(
-    r"[,;:] (?!and |or )[a-z]{2}| \(| - [a-z]{2}| (?:from|for|per|with|after|if|when|but|out of the) "
+    r"""
+    [,;:]\ (?!and\ |or\ )(?:[A-Za-z]{2}|I\b) | \ \( | \ -\ [a-z]{2}
+    | \ (?:from|for|per|with|after|if|when|but|as|so|and\ (?:I|we|it|that|this|she|he|they|so))\b
+    """,
+    re.VERBOSE,
 )
 _AFTER_A_UNIT = re.compile(r"(?<=[a-z]{2}) (?:in|of|on|at|over|by|each|every|across) ")
 _HEDGE = re.compile(r"\A(?:(?:therefore|thus|then|just|simply|exactly|about|approximately|option|choice|equal to),? )+")
@@ -46,7 +49,7 @@ _QUANTITY = re.compile(rf"(?P<number>{_NUMBER})(?P<percent> ?%)?(?P<units>(?:[ /
 _FRACTION = re.compile(r"(-?)(?:(\d+) )?(-?\d+)/(\d*[1-9]\d*)")
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NOT_A_UNIT = re.compile(  # a variable, or a word that changes the number before it
-    r"\b(?:[^\W\dghlms]|pi|squared|cubed|factorial|root|plus|minus|or|half|thirds?|quarters?|dozen|[ap]m|bce?|xy|ab)\b"
+    r"\b(?:(?!a \w\w)[^\W\dghlms]|pi|squared|cubed|factorial|root|plus|minus|or|half|thirds?|quarters?|dozen|[ap]m|bce?|xy|ab)\b"
 )
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -70,7 +73,9 @@ _SPELLINGS = [  # in order
             "",
         ),
         (r"\u2212|\u2013(?=\d)|\bnegative (?=\d)", "-"),
-        (r"\u2014", ", "),
+        (r"\u2014", ". "),
+        (r"\b([ap])\.m\b\.?", r"\1m"),
+        (r"\bUSD? ?(?=\d)|[\u2705\u2713\u2714\ufe0f\U0001f300-\U0001faff]", ""),
         (r"\s+", " "),
     ]
 ]
@@ -169,7 +174,7 @@ def _statement(text: str) -> str:
     line = _HEDGE.sub("", next(filter(None, lines), ""))
     if short := _CHOICE.fullmatch(line) or _YES_OR_NO.fullmatch(line):
         return short[1].lower()
-    sentence = _REASON.split(line)[0]
+    sentence = _REASON.split(_SENTENCE_END.split(line)[0])[0]
     clause = _AFTER_A_UNIT.split(_MORE_WORDS.split(sentence)[0])[0]
     return _number(clause) or _only_number(sentence) or plain_answer(sentence)
 
