@@ -49,7 +49,8 @@ _QUANTITY = re.compile(rf"(?P<number>{_NUMBER})(?P<percent> ?%)?(?P<units>(?:[ /
 _FRACTION = re.compile(r"(-?)(?:(\d+) )?(-?\d+)/(\d*[1-9]\d*)")
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NOT_A_UNIT = re.compile(  # a variable, or a word that changes the number before it
-    r"\b(?:(?!a \w\w)[^\W\dghlms]|pi|squared|cubed|factorial|root|plus|minus|or|half|thirds?|quarters?|dozen|[ap]m|bce?|xy|ab)\b"
+    r"\b(?:(?!a \w\w)[^\W\dghlms]|pi|squared|cubed|factorial|root|"
+    r"plus|minus|or|half|thirds?|quarters?|dozen|[ap]m|bce?|xy|ab)\b"
 )
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
