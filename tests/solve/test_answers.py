@@ -39,6 +39,8 @@ ALIKE = {
         "She makes **$18** from 9 eggs.",
         "It costs $9 and then $18.",
         "Total:18",
+        "The answer is 18kg!",
+        "It is 18!",
         "The answer is $18.00 a day.",
         "The answer is 18 USD. I checked it 2 times.",
         "The answer is 18 and I checked it 2 times",
@@ -63,6 +65,7 @@ APART = [
     *("18x", "18 y", r"18\pi", "18 pi", r"18\sqrt{2}", r"\sqrt{18}", "18^2", "18 squared", "18:30", "18 to 20", "2"),
     *("less than 18", "more than 18", "18 hours and 30 minutes", "18 hours 45 minutes", "3 am", "3 pm", "1 in 18"),
     *("x^2 = 18", "x = 1, y = 18", "x = 2, y = 18", "x > 18", "x < 18", "0101", "101", "St. Paul", "St. Louis", "1"),
+    *("18mn", "18h"),
 ]
 
 
@@ -87,6 +90,7 @@ def test_different_answers_stay_apart(form):
         ("<think>The answer is 7", ""),
         (r"It is $\boxed{1}$ or $\boxed{2}$", "1, 2"),
         (r"First \boxed{1}, but that was wrong: \boxed{2}", "2"),
+        (r"\boxed{5!}", "5!"),
         ("", ""),
     ],
 )

@@ -52,6 +52,7 @@ _NOT_A_UNIT = re.compile(  # a variable, or a word that changes the number befor
     r"\b(?:(?!a \w\w)[^\W\dghlms]|pi|squared|cubed|factorial|root|"
     r"plus|minus|or|half|thirds?|quarters?|dozen|[ap]m|bce?|xy|ab)\b"
 )
+_JOINED_UNIT = re.compile(r"(?:[kcm]m|[km]g|ml|oz|lbs?|ft|mph|hrs?|mins?|secs?|st|nd|rd|th)\b")  # 2mn is a product
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _WORDS = {word: value for value, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())}
@@ -77,6 +78,7 @@ _SPELLINGS = [  # in order
         (r"\u2014", ". "),
         (r"\b([ap])\.m\b\.?", r"\1m"),
         (r"\bUSD? ?(?=\d)|[\u2705\u2713\u2714\ufe0f\U0001f300-\U0001faff]", ""),
+        (r"(?<=[a-z]{2})!+$", ""),  # after a number, it may be a factorial
         (r"\s+", " "),
     ]
 ]
@@ -96,13 +98,16 @@ def final_answer(response: str) -> str:
 
 def marked_answer(text: str) -> str:
     """The last box, or <answer> element, or what follows the last "answer is" or "####". Empty if there is none."""
-    if boxed := _last_boxes(text):
+    boxed = _last_boxes(text)
+    if boxed:
         return plain_answer(boxed)
-    if tagged := _TAGGED.search(text[-2 * _LONGEST :]):
+    tagged = _TAGGED.search(text[-2 * _LONGEST :])
+    if tagged:
         text = tagged[1].strip()
         return _statement(_MARK.split(text)[-1])
     for mark in reversed(list(_MARK.finditer(text))):
-        if answer := _statement(text[mark.end() : mark.end() + _LONGEST]):
+        answer = _statement(text[mark.end() : mark.end() + _LONGEST])
+        if answer:
             return answer
     said = _SAID_FIRST.findall(text[-_LONGEST:])
     return plain_answer(said[-1]) if said and re.search(r"\d", said[-1]) else ""
@@ -111,9 +116,11 @@ def marked_answer(text: str) -> str:
 def plain_answer(answer: str) -> str:
     """An answer that stands alone, without its markup. A quantity is its number, and words are in lower case."""
     answer = _respelled(answer[:_LONGEST])
-    if choice := _CHOICE.fullmatch(answer):
+    choice = _CHOICE.fullmatch(answer)
+    if choice:
         return choice[1].lower()
-    if number := _number(answer):
+    number = _number(answer)
+    if number:
         return number
     return answer if re.search(r"[\\^=_]", answer) else answer.lower()
 
@@ -121,7 +128,8 @@ def plain_answer(answer: str) -> str:
 def answer_key(answer: str) -> Fraction | str:
     """Equal for plain answers that say the same, such as 0.5, 1/2 and \\frac{1}{2}."""
     text = re.sub(r"(\d?) ?\\frac\{(-?\d+)\}\{(\d+)\}", _as_slash, answer.removesuffix("%"))
-    if fraction := _FRACTION.fullmatch(text):
+    fraction = _FRACTION.fullmatch(text)
+    if fraction:
         sign, whole, above, below = fraction.groups()
         value = int(whole or 0) + Fraction(int(above), int(below))
         return -value if sign else value
@@ -173,7 +181,8 @@ def _statement(text: str) -> str:
     """The answer with which the text begins."""
     lines = (_respelled(line) for line in text.splitlines())
     line = _HEDGE.sub("", next(filter(None, lines), ""))
-    if short := _CHOICE.fullmatch(line) or _YES_OR_NO.fullmatch(line):
+    short = _CHOICE.fullmatch(line) or _YES_OR_NO.fullmatch(line)
+    if short:
         return short[1].lower()
     sentence = _REASON.split(_SENTENCE_END.split(line)[0])[0]
     clause = _AFTER_A_UNIT.split(_MORE_WORDS.split(sentence)[0])[0]
@@ -195,7 +204,8 @@ def _last_value(text: str) -> str:
         return lines[-1]
     end = max(digit.end() for digit in re.finditer(r"\d", line))
     line = line[max(0, end - _LONGEST) : end + _LONGEST]
-    if bold := _BOLD.findall(line.rpartition(". ")[2]):
+    bold = _BOLD.findall(line.rpartition(". ")[2])
+    if bold:
         line = bold[-1]
     formulas = [each for each in _MATHS.finditer(line) if re.search(r"\d", each[0])]
     if formulas and not re.search(r"\d", line[formulas[-1].end() :]):
@@ -214,7 +224,7 @@ def _last_value(text: str) -> str:
 def _respelled(text: str) -> str:
     for pattern, replacement in _SPELLINGS:
         text = pattern.sub(replacement, text)
-    return text.strip("*_: ").rstrip(".!*_ ")
+    return text.strip("*_: ").rstrip(".*_ ")
 
 
 def _number(text: str) -> str:
@@ -227,6 +237,8 @@ def _number(text: str) -> str:
         return ""
     quantity = _QUANTITY.fullmatch(_with_digits(text.lower().removeprefix("+")))
     if not quantity or _NOT_A_UNIT.search(quantity["units"]):
+        return ""
+    if quantity["units"][:1].isalpha() and not _JOINED_UNIT.match(quantity["units"]):
         return ""
     number = quantity["number"].replace(",", "")
     scales = [_SCALES[word] for word in quantity["units"].split() if word in _SCALES]
