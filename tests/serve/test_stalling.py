@@ -4,7 +4,7 @@ import json
 import socket
 import threading
 from contextlib import closing, contextmanager
-from http.client import HTTPConnection
+from http.client import HTTPConnection, IncompleteRead
 from queue import SimpleQueue
 
 import pytest
@@ -77,7 +77,7 @@ def test_a_connection_that_takes_nothing_is_closed(running, wait_for, monkeypatc
     with stalled(client, llm, wait_for) as connection:
         monkeypatch.setattr(process, "STALLED_SECONDS", 0)
         wait_for(lambda: client.metrics().get("answers_total:cancelled") == 16)
-        with pytest.raises((ConnectionError, json.JSONDecodeError)):
+        with pytest.raises((ConnectionError, IncompleteRead, json.JSONDecodeError)):
             list(events(connection.getresponse()))
 
 
