@@ -59,3 +59,17 @@ EDITS = {  # requests whose answers mostly repeat the prompt
     "up, they had passed the lighthouse and the wind had begun to rise. Tom had never been so far from the shore, and "
     "held the rail with both hands while the others laughed and drank their tea. At noon the first net came up full.",
 }
+
+# For many clients at once. The prose is continued as raw text, and the questions are asked in a chat.
+PROSE = (
+    "By the time the carrier's cart reached the top of the hill, the snow had begun again, and",
+    "Nobody in the village could remember who had planted the pear tree, but",
+    "The captain folded the chart, looked once more at the glass, and said to the mate,",
+)
+QUESTIONS = (
+    "A train leaves with 240 passengers. A quarter get off and 35 get on. How many are aboard now?",
+    "What should I cook for six friends when the oven is broken?",
+    "Nina saves $15 a week for 8 weeks and then spends a third of it. How much is left?",
+    "My neighbour's dog barks all night. How can I raise it politely?",
+    "A field is 30 metres by 45. Fencing costs $7 a metre. What does it cost to fence the field?",
+)

@@ -1,6 +1,7 @@
 """Starts `looplm serve` and talks to it, with as little work as can be: the client shares the server's cores."""
 
 import json
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -13,7 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 class Server:
     def __init__(self, process: subprocess.Popen, url: str) -> None:
-        self.process, self.url, self.headers = process, url, {"Content-Type": "application/json"}
+        self.process = process
+        self.url = url
+        self.headers = {"Content-Type": "application/json"}
 
     def connect(self) -> closing[HTTPConnection]:
         return closing(HTTPConnection(self.url.removeprefix("http://"), timeout=600))
@@ -27,6 +30,19 @@ class Server:
     def open(self, path: str, body: object = None, headers: dict | None = None) -> Iterator[HTTPResponse]:
         with self.connect() as connection:
             self.send(connection, path, body, headers)
+            with connection.getresponse() as response:
+                yield response
+
+    @contextmanager
+    def open_narrow(self, path: str, body: dict) -> Iterator[HTTPResponse]:
+        """A response whose socket buffers are soon full if it is not read. On loopback they usually hold megabytes."""
+        with self.connect() as connection:
+            connection.sock = socket.socket()
+            connection.sock.settimeout(connection.timeout)
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 512)  # the sender's buffer follows this
+            connection.sock.connect((connection.host, connection.port))
+            self.send(connection, path, body)
             with connection.getresponse() as response:
                 yield response
 
@@ -56,7 +72,8 @@ def serving(model: object, *options: object, log: IO | None = None) -> Iterator[
     command = [sys.executable, "-m", "looplm", "serve", *map(str, [model, "--port", 0, *options])]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
         try:
-            if not (url := process.stdout.readline().strip()):
+            url = process.stdout.readline().strip()
+            if not url:
                 raise RuntimeError(f"the server ended with status {process.wait()}")
             yield Server(process, url)
         finally:

@@ -12,6 +12,7 @@ from time import perf_counter
 
 import numpy as np
 
+from benchmarks.prompts import PROSE, QUESTIONS
 from benchmarks.serve.client import Server, events, serving
 from benchmarks.standins.grow import SOURCES, grown
 from benchmarks.turns import in_own_process, processor, table, with_spread
@@ -22,19 +23,6 @@ from looplm.util.machine import usable_cores
 
 CLIENTS, MEAN_DEPTH, HISTORY_TOKENS, PEER_STEPS = (1, 4, 8), 2.5, 2000, 10
 SAMPLING = {"temperature": 0.7, "max_tokens": 128, "ignore_eos": True}
-# Nothing was tuned on these. Raw text is prose; the rest are asked in a chat.
-PROSE = (
-    "By the time the carrier's cart reached the top of the hill, the snow had begun again, and",
-    "Nobody in the village could remember who had planted the pear tree, but",
-    "The captain folded the chart, looked once more at the glass, and said to the mate,",
-)
-QUESTIONS = (
-    "A train leaves with 240 passengers. A quarter get off and 35 get on. How many are aboard now?",
-    "What should I cook for six friends when the oven is broken?",
-    "Nina saves $15 a week for 8 weeks and then spends a third of it. How much is left?",
-    "My neighbour's dog barks all night. How can I raise it politely?",
-    "A field is 30 metres by 45. Fencing costs $7 a metre. What does it cost to fence the field?",
-)
 
 
 def requests_for(llm: LLM, clients: int, turn: int) -> list[dict]:

@@ -1,133 +1,140 @@
-"""Many mixed requests from many clients, some of which leave or send rubbish. Exits with 1 if anything is amiss.
+"""Many mixed requests from many clients, some of which stall, leave or send rubbish. Exits with 1 on any fault.
 
 Each answer must equal what the Python API gives for that request alone, without speculation or the prefix cache.
+The cache is so small that requests are pre-empted.
+
+The requests come in waves. Before each, some readers ask for a long stream and read none of it. After the wave the
+engine must fall idle, since they have given up their places; then they read on, and must get the right tokens.
+Other readers, in the last wave, never read at all. They stay through SIGTERM, and the server must still exit with 0.
 """
 
 import argparse
 import json
-import random
 import sys
 import time
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from contextlib import ExitStack
+from functools import partial
+from http.client import HTTPException, HTTPResponse
+from itertools import batched
+from random import Random
 from tempfile import TemporaryFile
 
 import psutil
 
-from benchmarks.serve.client import Server, events, serving
-from benchmarks.serve.serving import PROSE, QUESTIONS
+from benchmarks.serve.client import Server, serving
+from benchmarks.serve.soak_clients import KINDS, is_answered, is_right_stream, long_case, mixed_case
 from looplm import LLM, LooplmWarning
+from looplm.serve.process import DRAIN_SECONDS
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-DISTINCT_REQUESTS, MAX_GROWTH = 400, 1.05
-CACHE_BYTES = 16_000_000  # so little that requests queue for it, and the prefix cache is soon full
-SCHEMA = {"properties": {"sure": {"type": "boolean"}}, "required": ["sure"], "additionalProperties": False}
-SCHEMA |= {"type": "object"}
-BAD_BODIES = (
-    b'{"prompt": "cut of',
-    b"\xff\xfe\xfd",
-    b"[" * 5000,
-    {"prompt": "a", "loops": 100_000},
-    {"prompt": "a", "max_tokens": 10**9, "stream": True},
-    {"prompt": [10**9]},
-    {"prompt": "a", "mirostat": 2},
-    {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/nowhere"}}}},
-)
-KINDS = {"whole": 38, "streamed": 38, "left a stream": 7, "left unanswered": 5, "left mid-body": 2, "bad body": 10}
-
-Case = tuple[str, dict, list[tuple[str, str, list[int]]]]  # a path, a body, and each choice's text, reasoning and loops
+STALLED = "stalled, then read on"
+DISTINCT_REQUESTS = 400
+WAVE_REQUESTS = 500  # a wave must end before the server closes the connections that have stalled
+STALLING_READERS = 3  # in each wave
+ABSENT_READERS = 2
+CACHE_BYTES = 8_000_000  # under 1,000 of demo's tokens
+MAX_MEMORY_GROWTH = 1.05
+IDLE_TIMEOUT = 45  # seconds
 
 
-def make_case(llm: LLM, seed: int) -> Case:
-    pick = random.Random(seed).choice
-    text = " ".join(pick(PROSE + QUESTIONS) for _ in range(pick([1, 1, 2, 6])))
-    options = {"seed": seed, "max_tokens": pick([1, 8, 16, 40]), "temperature": pick([0, 0.7, 1])}
-    options |= pick([{}, {}, {"loops": pick([1, 2, 6])}, {"exit_threshold": pick([0.3, 0.7])}])
-    options |= pick([{}, {}, {"stop": [" the", "."]}, {"presence_penalty": 1, "top_k": 20}])
-    path, key, prompt = pick([(TEXT, "prompt", text), (CHAT, "messages", [{"role": "user", "content": text}])])
-    body = options | {key: prompt, "n": pick([1, 1, 1, 3])}
-    if path == CHAT and not pick(range(5)):
-        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
-        options["response_format"] = body["response_format"]
-    results = [llm.complete([llm.prepare(prompt, **options, sample=index)])[0] for index in range(body["n"])]
-    return path, body, [(result.text, result.reasoning, result.loops) for result in results]
+class Clients:
+    def __init__(self, llm: LLM, distinct_requests: int) -> None:
+        self.outcomes = Counter[str]()  # by the kind of client, or "wrong" or "lost"
+        self.resumed_tokens = 0  # generated only once a reader had read on
+        self.long_case = long_case(llm)
+        self._cases = [mixed_case(llm, seed) for seed in range(distinct_requests)]
+
+    def run_wave(self, server: Server, pool: ThreadPoolExecutor, seeds: tuple[int, ...]) -> None:
+        case = self.long_case
+        with ExitStack() as stack:
+            stalled = [stack.enter_context(server.open_narrow(case.path, case.body)) for _ in range(STALLING_READERS)]
+            self.outcomes.update(pool.map(partial(self._request, server), seeds))
+            paused = metrics_when_idle(server)
+            self.outcomes.update(pool.map(self._read_on, stalled))
+        self.resumed_tokens += int(server.metrics()["generated_tokens_total"] - paused["generated_tokens_total"])
+
+    def _request(self, server: Server, seed: int) -> str:
+        chance = Random(seed)
+        (kind,) = chance.choices(list(KINDS), list(KINDS.values()))
+        return _outcome(kind, partial(is_answered, server, kind, chance.choice(self._cases), chance))
+
+    def _read_on(self, response: HTTPResponse) -> str:
+        return _outcome(STALLED, partial(is_right_stream, response, self.long_case))
 
 
-def joined(choices: list[dict], count: int) -> list[tuple[str, str, list[int]]]:
-    """From whole choices, or from the parts of streamed ones."""
-    found = [("", "", []) for _ in range(count)]
-    for choice in choices:
-        message = choice.get("message") or choice.get("delta") or {"content": choice.get("text", "")}
-        more = message.get("content", ""), message.get("reasoning_content", ""), choice["loops"]
-        found[choice["index"]] = tuple(old + new for old, new in zip(found[choice["index"]], more, strict=True))
-    return found
+def _outcome(kind: str, is_right: Callable[[], bool]) -> str:
+    try:
+        return kind if is_right() else "wrong"
+    except (OSError, HTTPException, KeyError, ValueError) as error:
+        print(f"{kind}: {error!r}", file=sys.stderr)
+        return "lost"
 
 
-def act(server: Server, kind: str, case: Case, chance: random.Random) -> bool:
-    """Whether the server did as it should."""
-    path, body, expected = case
-    endless = {"prompt": chance.choice(PROSE), "max_tokens": 200, "ignore_eos": True}
-    if kind == "whole":
-        status, answer = server.call(path, body)
-        return status == 200 and joined(answer["choices"], body["n"]) == expected
-    if kind == "streamed":
-        with server.open(path, body | {"stream": True}) as response:
-            return joined([event["choices"][0] for event in events(response)], body["n"]) == expected
-    if kind == "bad body":
-        status, answer = server.call(TEXT, chance.choice(BAD_BODIES))
-        return status == 400 and "error" in answer
-    if kind == "left a stream":
-        with server.open(TEXT, endless | {"stream": True}) as response:
-            return all("choices" in event for event in islice(events(response), chance.randrange(8)))
-    with server.connect() as connection:
-        server.send(connection, TEXT, endless, {"Content-Length": "9999"} if kind == "left mid-body" else None)
-        time.sleep(chance.random() / 20)
-    return True
+def metrics_when_idle(server: Server) -> dict[str, float]:
+    """Or when the time is up. The gauges are read one by one, so a single idle reading proves nothing."""
+    deadline = time.monotonic() + IDLE_TIMEOUT
+    idle_readings = 0
+    while idle_readings < 3 and time.monotonic() < deadline:
+        time.sleep(0.1)
+        metrics = server.metrics()
+        idle_readings = 0 if metrics["running"] or metrics["queued"] else idle_readings + 1
+    return metrics
 
 
 def soak(model: str, requests: int, clients: int, threads: int) -> dict:
-    warnings.simplefilter("ignore", LooplmWarning)
-    llm = LLM(model, speculate=False, prefix_cache=False, threads=threads)
-    cases = [make_case(llm, seed) for seed in range(min(DISTINCT_REQUESTS, requests // 4))]
+    with warnings.catch_warnings(action="ignore", category=LooplmWarning):
+        llm = LLM(model, speculate=False, prefix_cache=False, threads=threads)
+        crowd = Clients(llm, min(DISTINCT_REQUESTS, requests // 4))
+    waves = list(batched(range(requests), WAVE_REQUESTS, strict=False))
+    resident_mb = []
     with (
         TemporaryFile("w+") as log,
         serving(model, "--threads", threads, "--cache-bytes", CACHE_BYTES, log=log) as server,
+        ThreadPoolExecutor(clients) as pool,
+        ExitStack() as absent_readers,
     ):
-        process, resident, began = psutil.Process(server.process.pid), [], time.perf_counter()
-
-        def one(index: int) -> str:
-            chance = random.Random(index)
-            (kind,) = chance.choices(list(KINDS), list(KINDS.values()))
-            if (index + 1) % (requests // 10) == 0:
-                resident.append(round(process.memory_info().rss / 1e6, 1))
-            try:
-                return kind if act(server, kind, chance.choice(cases), chance) else "wrong"
-            except (OSError, KeyError, ValueError) as error:
-                print(f"request {index} ({kind}): {error!r}", file=sys.stderr)
-                return "lost"
-
-        with ThreadPoolExecutor(clients) as pool:
-            outcomes = Counter(pool.map(one, range(requests)))
+        began = time.perf_counter()
+        for wave in waves:
+            if wave is waves[-1]:
+                for _ in range(ABSENT_READERS):
+                    endless = crowd.long_case.body | {"n": 16}
+                    absent_readers.enter_context(server.open_narrow(crowd.long_case.path, endless))
+            crowd.run_wave(server, pool, wave)
+            resident_mb.append(round(psutil.Process(server.process.pid).memory_info().rss / 1e6, 1))
         seconds = time.perf_counter() - began
-        time.sleep(0.5)  # for the last clients that left
-        metrics = server.metrics()
+        metrics = metrics_when_idle(server)
         server.process.terminate()
-        status = server.process.wait(30)
+        exit_status = server.process.wait(DRAIN_SECONDS + 20)
         log.seek(0)
-        tracebacks = log.read().count("Traceback")
+        logged = log.read()
+
+    settled_mb = resident_mb[len(resident_mb) // 5]  # the first fifth fills the caches
     faults = {
-        "wrong": outcomes.pop("wrong", 0),
-        "lost": outcomes.pop("lost", 0),
+        "wrong": crowd.outcomes.pop("wrong", 0),
+        "lost": crowd.outcomes.pop("lost", 0),
         "still_running": metrics["running"] + metrics["queued"],
         "leaked_cache_bytes": metrics["cache_bytes"] - metrics["prefix_cache_bytes"],
-        "tracebacks": tracebacks,
-        "exit_status": status,
-        "memory_grew": resident[-1] > MAX_GROWTH * resident[2],  # the first fifth fills the caches
+        "tracebacks": logged.count("Traceback"),
+        "exit_status": exit_status,
+        "memory_grew": resident_mb[-1] > MAX_MEMORY_GROWTH * settled_mb,
+        # A run with one of these has not tested what it is meant to.
+        "nothing_preempted": not metrics["preemptions"],
+        "no_reader_paused": not crowd.resumed_tokens,
+        "no_reader_at_the_signal": f"Requests left to finish: {ABSENT_READERS}." not in logged,
     }
-    counts = {name: metrics.get(name, 0) for name in ("generated_tokens_total", "answers_total:cancelled")}
-    return {"seconds": round(seconds, 1), "requests": outcomes, **counts, "resident_mb": resident, "faults": faults}
+    return {
+        "seconds": round(seconds, 1),
+        "requests": crowd.outcomes,
+        "generated_tokens": metrics["generated_tokens_total"],
+        "cancelled": metrics.get("answers_total:cancelled", 0),
+        "preemptions": metrics["preemptions"],
+        "resumed_tokens": crowd.resumed_tokens,
+        "resident_mb": resident_mb,
+        "faults": faults,
+    }
 
 
 def main() -> None:
