@@ -82,7 +82,8 @@ def test_random_depth_gains_from_loops_and_holds_beyond_them(run, book, tmp_path
 
 
 @pytest.mark.parametrize("name", ["ouro", "huginn", "tmlt", "universal", "lt2-hybrid"])
-def test_bfloat16_at_64_loops_stays_finite_and_logs_each_norm(name, run):
+def test_bfloat16_at_64_loops_stays_finite_and_logs_each_norm(name, run, monkeypatch):
+    monkeypatch.setattr("looplm.train.trainer.VALIDATION_TOKENS", 1)  # at this depth it would take most of the time
     settings = {"loops": 64, "depth": "fixed", "dtype": "bfloat16", "batch": 1, "context": 24}
     (entry,) = log(run(name, steps=1, data="task:parity:length=12", **settings))
     assert len(entry["state_norms"]) == 64
