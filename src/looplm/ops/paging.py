@@ -7,6 +7,8 @@ A head's recurrent state is its matrix [key channel, value channel], then the la
 """
 
 import ctypes
+import struct
+from itertools import chain
 
 import numpy as np
 
@@ -30,16 +32,20 @@ class Views:
 
     def set(self, rows: list[tuple[int, int, int, int, int]], tails: list[int]) -> None:
         """Each row's TAIL is given as an index into `tails`."""
-        self.rows[: len(rows)] = rows
+        count = len(rows)
+        # Several times faster than NumPy's own reading of a list of tuples.
+        struct.pack_into(f"{count * VIEW_WORDS}q", self.rows, 0, *chain.from_iterable(rows))
         if tails:
             self.tails = np.array(tails, np.int64)
-            self.rows[: len(rows), TAIL] = self.tails.ctypes.data + 8 * self.rows[: len(rows), TAIL]
-        starts = [0]
+            self.rows[:count, TAIL] = self.tails.ctypes.data + 8 * self.rows[:count, TAIL]
+        starts: list[int] = []
+        team_table = None
         for index, row in enumerate(rows):
-            if row[TABLE] != rows[starts[-1]][TABLE] or index - starts[-1] == TEAM_ROWS:
+            if row[TABLE] != team_table or index - starts[-1] == TEAM_ROWS:
                 starts.append(index)
+                team_table = row[TABLE]
         self.teams[0] = len(starts)
-        self.team_starts[: len(starts) + 1] = [*starts, len(rows)]
+        self.team_starts[: len(starts) + 1] = [*starts, count]
 
 
 def host_words(address: int, count: int) -> np.ndarray:
