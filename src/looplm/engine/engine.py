@@ -26,7 +26,7 @@ from looplm.engine.speculation.tree import cache_share
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
 from looplm.ops.devices import explaining_memory
-from looplm.util.errors import LooplmError
+from looplm.util.errors import ContextFullError, LooplmError
 from looplm.util.machine import in_words
 
 MAX_CHUNK = PASS_ROWS
@@ -111,7 +111,7 @@ class Engine:
         prompt = len(request.prompt)
         asked = f"{prompt} prompt tokens and {request.max_tokens} new ones"
         if (prompt + request.max_tokens if request.max_tokens else request.last_position + 1) > self.spec.context:
-            raise LooplmError(f"{asked} are more than the model's context of {self.spec.context}")
+            raise ContextFullError(f"{asked} are more than the model's context of {self.spec.context}")
         needed = self.bytes_needed(request)
         if needed > self.budget:
             raise LooplmError(f"{asked} need {in_words(needed)} of cache memory, and there is {in_words(self.budget)}")
