@@ -15,6 +15,7 @@ from torch import Tensor
 from looplm.engine.admission import MAX_RUNNING, Admission
 from looplm.engine.cache import Budget, Cache, Prefixes
 from looplm.engine.drafter_file import Fitted
+from looplm.engine.node import Node
 from looplm.engine.predictor import Predictor
 from looplm.engine.programs import PASS_ROWS
 from looplm.engine.runner import Runner
@@ -149,6 +150,19 @@ class Engine:
     def reads_early_loops(self) -> bool:
         """Whether a tap can have a token's logits after each loop, and not only when it leaves."""
         return self.predictor.reads_early_loops
+
+    def expose(self, visits: list[int]) -> None:
+        """Let taps read the outputs of these visits, which count from 0 through the unrolled model.
+
+        A loop's last visit gives what the next loop starts from. No sequence may be running.
+        """
+        self.runner.expose(visits)
+        self.scheduler.on_commit = self._tell_tap
+
+    def _tell_tap(self, node: Node) -> None:
+        tap = node.sequence.tap
+        if tap and tap.reads_visits:
+            tap.on_visits(node.position, self.runner.exposed(node))
 
     # Weights and drafters
 

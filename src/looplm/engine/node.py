@@ -47,6 +47,7 @@ class Node:
         "state",
         "states",
         "token",
+        "visits",
     )
 
     def __init__(self, sequence: Sequence, token: int, position: int, parent: Node | None) -> None:
@@ -62,6 +63,7 @@ class Node:
         self.loop = 0  # how many it has run
         self.state: Array = None
         self.states: dict[int, Array] = {}  # after those loops that a tap or the next position will ask for
+        self.visits: list[Array] = []  # by loop: the outputs of the visits that the runner exposes
 
         # The predictor writes these.
         self.next: Token | None = None

@@ -6,7 +6,7 @@ on as many rows as there are. So the engine knows no design, and a user's part r
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -109,7 +109,10 @@ class Program:
 class StagePrograms:
     """A stage's three methods. Between them a row's state is its entries side by side."""
 
-    def __init__(self, stage: Stage, stores: list[Pages], width: int, backend: Backend) -> None:
+    def __init__(
+        self, stage: Stage, stores: list[Pages], width: int, backend: Backend, tapped: Sequence[int] = ()
+    ) -> None:
+        """After each step, `self.tapped` holds the outputs of those visits side by side."""
         self.looped = stage.spec.looped
         self.stores = stores
         self.columns: dict[str, slice] = {}
@@ -123,11 +126,19 @@ class StagePrograms:
                 start += value.width
             return self._joined(state, rows)
 
+        def step(x: Any, rows: Rows) -> Any:
+            rows.outputs = []
+            state = stage(self._split(x), rows)
+            if tapped:
+                rows.outputs[-1] = state["hidden"]  # as the next loop gets it
+                self.tapped = self.step.ops.pin(rows.ops.concat(*(rows.outputs[visit] for visit in tapped)))
+            return self._joined(state, rows)
+
         self.begin = Program(backend, 2 * width if takes_noise else width).record(begin)
         self.step = Program(backend, self.begin.result.width)
         self.memory = PagedMemory(self.step.ops, stage, stores)
         self.step.rows.memory = cast(Memory, self.memory)
-        self.step.record(lambda x, rows: self._joined(stage(self._split(x), rows), rows))
+        self.step.record(step)
         self.finish = Program(backend, self.begin.result.width).record(
             lambda x, rows: stage.finish(self._split(x), rows)
         )

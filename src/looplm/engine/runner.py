@@ -5,6 +5,7 @@ none, and entering runs every looped stage. What comes after the loop is the pre
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from looplm.model.network import Network
 from looplm.model.noise import state_noise
 from looplm.model.stage import Stage
 from looplm.ops.backend import Array
+from looplm.util.errors import LooplmError
 
 
 class Runner:
@@ -35,8 +37,32 @@ class Runner:
         # A GPU runs behind the host. Reading every row that may have left spares a wait to learn which have.
         self.defers_exits = backend.device.type != "cpu"
         self.undecided: tuple[list[Node], Array] | None = None  # the last pass's nodes, and their exit flags
+        self._exposed_loops: list[int] = []  # the loop of each exposed visit
         self._state_std = spec.state_std
         self._loops_at_once = spec.carry.from_previous_position
+
+    def expose(self, visits: Sequence[int]) -> None:
+        """Keep the outputs of these visits, which count from 0 through the unrolled model. They must be the core's."""
+        if not self.core or not self.core_module or self._loops_at_once:
+            raise LooplmError("taps on visits need a model whose tokens go through the whole loop one loop at a time")
+        first = sum(len(stage.order) for stage in self.spec.stages[: len(self.prelude)])
+        length = len(self.core_module.spec.order)
+        if not all(first <= visit < first + length * self.spec.loops for visit in visits):
+            inside = f"visits {first} to {first + length * self.spec.loops - 1}"
+            raise LooplmError(f"taps must lie in the loop, which is {inside}, and {list(visits)} do not")
+        self._exposed_loops = [(visit - first) // length for visit in visits]
+        within = [(visit - first) % length for visit in visits]
+        self.core = StagePrograms(self.core_module, self.core.stores, self.spec.width, self.backend, within)
+
+    def exposed(self, node: Node) -> Array:
+        """A node's exposed visits, side by side. The deepest loop that it has run stands in for those that it has not."""
+        width = self.spec.width
+        deepest = len(node.visits) - 1
+        parts = [
+            node.visits[min(loop, deepest)][index * width : (index + 1) * width]
+            for index, loop in enumerate(self._exposed_loops)
+        ]
+        return self.backend.stack(parts).reshape(-1)
 
     def run(self, batch: Batch) -> None:
         """Afterwards each node has run its loops, and is LOOPING, UNDECIDED or EXITED."""
@@ -131,6 +157,9 @@ class Runner:
         for _ in range(batch.passes):
             states = self.backend.copy(self.visit(core, nodes, loops, states))
             loops = [loop + 1 for loop in loops]
+            if self._exposed_loops:
+                for node, outputs in zip(nodes, self.backend.copy(core.tapped[: len(nodes)]), strict=True):
+                    node.visits.append(outputs)
             for row in watched:
                 self._keep_state(nodes[row], loops[row], states[row])
 

@@ -15,9 +15,13 @@ class Tap:
 
     state_loops: Collection[int] = ()
     logit_loops: Collection[int] = ()
+    reads_visits = False
 
     def on_states(self, position: int, states: dict[int, Array]) -> None:
         """A committed token's state after each of `state_loops` that it ran. Copy what you keep."""
+
+    def on_visits(self, position: int, states: Array) -> None:
+        """With `reads_visits`: a committed token's outputs of the visits given to `Engine.expose`, side by side."""
 
     def on_logits(self, position: int, loop: int, logits: np.ndarray) -> None:
         """What a token predicts, at each position from the request's `first_read` on. Copy what you keep.

@@ -31,6 +31,7 @@ class Rows:
     balance_losses: list[Tensor] | None = None  # collected here, since a second visit would overwrite a module's
     rotations: dict[str, Tensor] = field(default_factory=dict)  # shared by the blocks that turn their heads alike
     real: Tensor | None = None  # False at padding, which routers leave out of their counts
+    outputs: list[Tensor] | None = None  # each visit's, collected for a tap
     visit: int = 0  # within this pass through the stage
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:

@@ -67,6 +67,8 @@ class Stage(nn.Module):
         for step in body.steps:
             if isinstance(step, int):
                 hidden = self.blocks[step](hidden, replace(rows, visit=next(visits)))
+                if rows.outputs is not None:
+                    rows.outputs.append(hidden)
             else:
                 hidden, state = self._repeat(cast(InnerLoop, next(inner)), hidden, state, rows, visits)
         return hidden, state
