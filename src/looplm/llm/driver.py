@@ -9,12 +9,15 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from itertools import count
+from weakref import WeakSet
 
 from looplm.engine import Engine, Sequence
 from looplm.llm.results import Chunk, Transcript
 from looplm.util.errors import LooplmError
 
 type Listener = Callable[[int, Chunk], None]  # a transcript's index in its call, and what it has gained
+
+CLOSED = "this LLM has been closed"
 
 _clients = count(1)
 
@@ -32,15 +35,33 @@ class Call:
 
 
 class Driver:
-    """`complete` and `stream` may be called from any thread. The other methods need `lock`."""
+    """`complete`, `stream` and `close` may be called from any thread. The other methods need `lock`."""
 
     def __init__(self, engine: Engine) -> None:
         self.lock = threading.Lock()
-        self._engine = engine
+        self._engine_if_open: Engine | None = engine
+        self._submitted = WeakSet[Sequence]()
         self._calls: dict[Sequence, Call] = {}
         self._abandoned: deque[Call] = deque()
         self._was_interrupted = False
         self._weights_are_mixed = False
+
+    @property
+    def _engine(self) -> Engine:
+        if self._engine_if_open is None:
+            raise LooplmError(CLOSED)
+        return self._engine_if_open
+
+    def close(self) -> None:
+        """Fail the calls under way, and let go of the engine."""
+        with self.lock:
+            for call in set(self._calls.values()):
+                call.error = LooplmError(CLOSED)
+                self.cancel(call)
+            self._abandoned.clear()
+            for sequence in self._submitted:  # a caller may keep its transcript, and a tap holds the weights
+                sequence.tap = None
+            self._engine_if_open = None
 
     def complete(self, transcripts: list[Transcript]) -> None:
         for _ in self._drive(Call(transcripts), deque()):
@@ -64,6 +85,7 @@ class Driver:
                 sequence.client = client
                 call.unfinished[sequence] = index
                 self._calls[sequence] = call
+                self._submitted.add(sequence)
                 self._engine.add(sequence)
 
     def cancel(self, call: Call) -> None:

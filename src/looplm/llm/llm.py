@@ -1,17 +1,19 @@
 """`LLM`: generates text from a checkpoint, on the tuned kernels."""
 
+import gc
 import logging
 import os
 from collections import abc
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self, Unpack, overload
 
 import torch
 
 from looplm.checkpoint.model import Model
 from looplm.engine import MAX_CHUNK, Engine
 from looplm.engine.drafter_file import Fitted, read_drafter
-from looplm.llm.driver import Driver
+from looplm.llm.driver import CLOSED, Driver
+from looplm.llm.keywords import ChatKeywords, GenerateKeywords
 from looplm.llm.loading import LoadedModel
 from looplm.llm.requests import RequestBuilder, as_list
 from looplm.llm.results import Result, Stream, Transcript
@@ -24,6 +26,14 @@ type Prompt = str | abc.Sequence[int]
 type Messages = abc.Sequence[abc.Mapping[str, Any]]
 
 MAX_THREADS = 1024
+
+
+class _Parts(NamedTuple):
+    """All that holds an LLM's weights, cache or threads, and that `close` drops."""
+
+    loaded: LoadedModel
+    engine: Engine
+    requests: RequestBuilder
 
 
 class LLM:
@@ -53,7 +63,7 @@ class LLM:
         if cache_bytes is not None:
             _check_range("cache_bytes", cache_bytes, 1 << 60)
         choices = {"initial_state": initial_state, "halting": halting, "kv": kv}
-        self._loaded = loaded = LoadedModel(
+        loaded = LoadedModel(
             model,
             choices,
             dtype=dtype,
@@ -68,7 +78,7 @@ class LLM:
         self.weight_bytes = loaded.weight_bytes
         backend = loaded.backend
         with explaining_memory("try quantize int4, or device cpu"):
-            self.engine = Engine(
+            engine = Engine(
                 loaded.network,
                 backend,
                 weight_bits=loaded.bits,
@@ -78,47 +88,86 @@ class LLM:
                 chunk=prefill_chunk,
                 prefix_cache=prefix_cache,
             )
-        self.driver = Driver(self.engine)
+        self.driver = Driver(engine)
         self.running_on = f"{describe(backend.device)}, with {backend.kernels}"
         logging.getLogger("looplm").info("Running on %s.", self.running_on)
-        self._requests = RequestBuilder(self.engine, self.tokenizer, loaded.generation_config)
-        self.stop_ids = self._requests.stop_ids
+        requests = RequestBuilder(engine, self.tokenizer, loaded.generation_config)
+        self.stop_ids = requests.stop_ids
+        self._parts_if_open: _Parts | None = _Parts(loaded, engine, requests)
         if self.drafter_file and self.engine.can_use_drafter:
             fitted = read_drafter(self.drafter_file, self.spec)
             if fitted:
                 self.use_drafter(fitted)
+
+    def close(self) -> None:
+        """Free the weights, the cache and the threads now. Requests under way fail, as do later ones."""
+        parts = self._parts_if_open
+        if parts is None:
+            return
+        self._parts_if_open = None
+        self.driver.close()
+        backend = parts.engine.backend
+        del parts
+        gc.collect()  # the engine's parts refer to one another
+        backend.release_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _parts(self) -> _Parts:
+        parts = self._parts_if_open
+        if parts is None:
+            raise LooplmError(CLOSED)
+        return parts
+
+    @property
+    def _loaded(self) -> LoadedModel:
+        return self._parts.loaded
+
+    @property
+    def engine(self) -> Engine:
+        return self._parts.engine
 
     @property
     def drafter_file(self) -> Path | None:
         """Where `tune` keeps the drafter of these weights."""
         return self._loaded.drafter_file
 
-    def generate(self, prompts: Prompt | abc.Sequence[Prompt], **options: Any) -> list[Result]:
-        """Continue each prompt, a string or a list of token ids. For `options`, see `Options`."""
+    def generate(self, prompts: Prompt | abc.Sequence[Prompt], **options: Unpack[GenerateKeywords]) -> list[Result]:
+        """Continue each prompt, a string or a list of token ids."""
         prompts = as_list(prompts)
         single = isinstance(prompts, str) or (len(prompts) > 0 and not isinstance(prompts[0], abc.Iterable))
-        return self.complete(self._requests.prompts([prompts] if single else prompts, options))
+        return self.complete(self._parts.requests.prompts([prompts] if single else prompts, dict(options)))
 
-    def chat(self, messages: Messages | abc.Sequence[Messages], **options: Any) -> Any:
-        """The `Result` of one conversation, or a list for a list of them.
+    @overload
+    def chat(self, messages: Messages, **options: Unpack[ChatKeywords]) -> Result: ...
 
-        For `options`, see `ChatOptions`: they include `tools`, `response_format` and the chat template's variables.
-        """
+    @overload
+    def chat(self, messages: abc.Sequence[Messages], **options: Unpack[ChatKeywords]) -> list[Result]: ...
+
+    def chat(self, messages: Any, **options: Unpack[ChatKeywords]) -> Result | list[Result]:
+        """The `Result` of one conversation, or a list for a list of them."""
         messages = as_list(messages)
         many = len(messages) > 0 and isinstance(messages[0], list | tuple)
-        results = self.complete(self._requests.chats(messages if many else [messages], options))
+        results = self.complete(self._parts.requests.chats(messages if many else [messages], dict(options)))
         return results if many else results[0]
 
-    def stream(self, prompt: Prompt | Messages, **options: Any) -> Stream:
+    def stream(self, prompt: Prompt | Messages, **options: Unpack[ChatKeywords]) -> Stream:
         """Continue one prompt, or answer one conversation, chunk by chunk."""
         transcript = self.prepare(prompt, **options)
         return Stream(self.driver.stream(transcript), transcript.result)
 
-    def prepare(self, prompt: Prompt | Messages, **options: Any) -> Transcript:
+    def prepare(self, prompt: Prompt | Messages, **options: Unpack[ChatKeywords]) -> Transcript:
         """Check and tokenise one prompt or conversation, and run nothing yet."""
         given = as_list(prompt)
         is_chat = len(given) > 0 and isinstance(given[0], abc.Mapping)
-        return (self._requests.chats if is_chat else self._requests.prompts)([given], options)[0]
+        requests = self._parts.requests
+        build = requests.chats if is_chat else requests.prompts
+        return build([given], dict(options))[0]
 
     def complete(self, transcripts: list[Transcript]) -> list[Result]:
         """Run what `prepare` gave, in one batch. Each may have options of its own."""
