@@ -28,6 +28,7 @@ BENCHMARKS = {
     "evaluation": "benchmarks.evaluate.evaluation",
     "quantization": "benchmarks.evaluate.quantization",
     "breadth": "benchmarks.breadth.run",
+    "commits": "benchmarks.commits.compare",
     "gpu": "benchmarks.gpu",
 }
 

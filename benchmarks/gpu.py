@@ -30,7 +30,9 @@ from looplm.train.objective import NextToken
 from looplm.train.ranks import Ranks
 from looplm.train.unroll import Unrolling
 
-NEW_TOKENS, EAGER_TOKENS, TEST_SECONDS = 128, 32, 180
+NEW_TOKENS = 128
+EAGER_TOKENS = 32
+TEST_SECONDS = 180
 SHAPES = "Ouro-1.4B", "Nanbeige4.2-3B"
 TARGETS = [  # on an H100
     *((shape, "plain_share_of_bandwidth", 0.65) for shape in SHAPES),
@@ -66,10 +68,8 @@ def eager_speed(spec: ModelSpec, device: str) -> float:
         head_dim=mixer.head_dim,
     )
     with torch.device(device):
-        model, ids = (
-            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16),
-            torch.ones(1, 40).long(),
-        )
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        ids = torch.ones(1, 40).long()
 
     def generate(count: int) -> float:
         return seconds(lambda: model.generate(ids, min_new_tokens=count, max_new_tokens=count), device, 2)
@@ -86,7 +86,8 @@ def decoding(folder: Path, device: str) -> dict:
         prompts = [prompt_ids(llm, kind) for kind in PROMPTS]
         for seed in (1, 0):  # the first round captures the graphs
             results[speculate] = [llm.generate([prompt], **SAMPLED | {"seed": seed})[0] for prompt in prompts]
-    plain, default = (median(result.tokens_per_second for result in results[each]) for each in (False, True))
+    plain = median(result.tokens_per_second for result in results[False])
+    default = median(result.tokens_per_second for result in results[True])
     read = bytes_per_token(llm.spec, 16, median(map(len, prompts)) + NEW_TOKENS / 2, llm.spec.loops)
     return {
         "bandwidth": bandwidth,
@@ -101,7 +102,8 @@ def decoding(folder: Path, device: str) -> dict:
 
 def training(spec: ModelSpec, rows: int, context: int, peak_flops: float, device: str) -> dict:
     model = build(spec)
-    if compiled := device != "cpu":
+    compiled = device != "cpu"
+    if compiled:
         compile_blocks(model)
     learner = Learner(model, Ranks(device=torch.device(device)), dtype=torch.bfloat16)
     objective = NextToken(own_method(spec), Unrolling(spec.loops, compiled=compiled))
@@ -113,9 +115,8 @@ def training(spec: ModelSpec, rows: int, context: int, peak_flops: float, device
 
 def tests_pass() -> bool:
     command = [sys.executable, "-m", "pytest", "-q", "-n", "8", "-k", "not ahead_of_time", "tests/gpu"]
-    return (
-        subprocess.run(command, stdout=sys.stderr, cwd=Path(__file__).parents[1], timeout=TEST_SECONDS).returncode == 0
-    )
+    done = subprocess.run(command, stdout=sys.stderr, cwd=Path(__file__).parents[1], timeout=TEST_SECONDS)
+    return done.returncode == 0
 
 
 def targets(figures: dict) -> list[dict]:
@@ -135,7 +136,8 @@ def main() -> None:
     args = parser.parse_args()
     if not args.rehearse and not torch.cuda.is_available():
         sys.exit("PyTorch finds no CUDA card")
-    device, figures = "cpu" if args.rehearse else "cuda", {}
+    device = "cpu" if args.rehearse else "cuda"
+    figures = {}
     began = perf_counter()
 
     def record(name: str, function: Callable[..., object], *arguments: object) -> None:

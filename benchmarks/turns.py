@@ -10,10 +10,10 @@ from statistics import median
 from typing import Any
 
 
-def in_own_process[T](function: Callable[..., T], *arguments: Any) -> T:
+def in_own_process[T](function: Callable[..., T], *arguments: Any, **settings: Any) -> T:
     """No engine's threads or memory outlive its turn."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+        return pool.submit(function, *arguments, **settings).result()
 
 
 def _field(file: str, name: str) -> str | None:
@@ -37,4 +37,5 @@ def with_spread(values: Iterable[float], unit: str = "x") -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)) + "\n"
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)

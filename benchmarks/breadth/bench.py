@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.serve.client import Server, serving
 from benchmarks.standins.random_models import random_model
-from looplm.checkpoint.reader import Checkpoint
+from looplm.checkpoint.opening import open_source
 from looplm.export import export
 from looplm.plan import parameters
 from looplm.spec import design
@@ -31,7 +31,9 @@ class Row(NamedTuple):
 
 class Bench:
     def __init__(self, work: Path, text: str, python_only: bool) -> None:
-        self.work, self.text, self._python_only = work, text, python_only
+        self.work = work
+        self.text = text
+        self._python_only = python_only
         self.out = work / "out"  # it is gone before each job, as is the cache
 
     @cached_property
@@ -40,14 +42,16 @@ class Bench:
         folders = []
         for size, blocks in ((6, 4), (12, 14)):
             model = random_model(design("vanilla", size=size, shape={"core": blocks}, vocab_size=4096, context=4096))
-            model.companions = Checkpoint("demo").companions()
-            export(model, "hf", folder := self.work / f"llama-{size}")
+            model.companions = open_source("demo").companions
+            folder = self.work / f"llama-{size}"
+            export(model, "hf", folder)
             folders.append(folder)
         return folders
 
     @cached_property
     def model_sizes(self) -> str:
-        return " / ".join(f"{parameters(Checkpoint(each).spec).total / 1e6:.0f}M" for each in self.models) + " weights"
+        counts = [parameters(open_source(model).spec).total for model in self.models]
+        return " / ".join(f"{count / 1e6:.0f}M" for count in counts) + " weights"
 
     def file(self, name: str, text: str) -> Path:
         (self.work / name).write_text(text, encoding="utf-8")
@@ -67,7 +71,10 @@ class Bench:
 
     def _once(self, job: Callable[[Any], object], given: Any) -> float:
         for path in (self.out, self.work / "cache"):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
         began = perf_counter()
         job(given)
         return perf_counter() - began
@@ -85,8 +92,10 @@ class Bench:
         return self.python(lambda each: ["-m", "looplm", *arguments(each)], inputs)
 
     def server_start(self, models: Iterable[object]) -> list[float]:
+        if self._python_only:
+            return []
         times = []
-        for model in [] if self._python_only else models:
+        for model in models:
             began = perf_counter()
             with serving(model, log=subprocess.DEVNULL):
                 times.append(perf_counter() - began)

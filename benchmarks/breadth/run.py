@@ -41,9 +41,8 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(f"{processor()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}. Times are in seconds.\n")
-    print(
-        table(["Feature", "Small / large", "Python", "CLI", "HTTP", "Peer or limit", "Its time over ours"], []), end=""
-    )
+    header = ["Feature", "Small / large", "Python", "CLI", "HTTP", "Peer or limit", "Its time over ours"]
+    print(table(header, []), end="")
     with TemporaryDirectory() as work:
         os.environ["LOOPLM_CACHE"] = str(Path(work, "cache"))
         bench = Bench(Path(work), args.text.read_text(encoding="utf-8-sig"), args.python_only)

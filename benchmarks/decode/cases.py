@@ -7,9 +7,11 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -23,21 +25,29 @@ from benchmarks.standins.grow import SOURCES, grown
 from benchmarks.standins.scripted import script_drafts, script_text
 from benchmarks.turns import in_own_process, processor, table, with_spread
 from looplm import LLM, Result
-from looplm.checkpoint.reader import Checkpoint
+from looplm.checkpoint.opening import open_source
 from looplm.engine.drafter_file import read_drafter
 from looplm.engine.speculation import Speculator
 from looplm.engine.speculation.tree import cache_share
 from looplm.tune.drafter import fit_drafter
 from looplm.util.files import cache_root
 from looplm.util.machine import usable_cores
+lazy from benchmarks.peers.llama_cpp_cases import LlamaCppCases  # its threads stay out of our turns
 
 LONG_CONTEXT = 4096
 SAMPLED = {"max_tokens": NEW_TOKENS, "temperature": 0.7, "top_k": 0, "top_p": 1, "ignore_eos": True}
 LOOKUP = "its n-gram lookup"
-Figure = tuple[str, str, float, float, float | None]  # work, against what, the two speeds, our passes per token
 
 
-def engine(model, **settings) -> LLM:
+class Figure(NamedTuple):
+    work: str
+    against: str
+    speed: float
+    other_speed: float
+    passes_per_token: float | None
+
+
+def in_int8(model, **settings) -> LLM:
     return LLM(model, quantize="int8", device="cpu", **settings)
 
 
@@ -59,8 +69,6 @@ def plain_speed(llm: LLM, prompt: list[int], seed: int, tokens: int = STEADY_TOK
 
 
 def _peer_turn(folder: Path, work: Path, *arguments) -> list[float]:
-    from benchmarks.peers.llama_cpp_cases import LlamaCppCases  # its threads stay out of our turns
-
     return LlamaCppCases(folder, "Q8_0", usable_cores(), work).speeds(*arguments)
 
 
@@ -75,15 +83,21 @@ def beside_peer(what: str, result: Result, theirs: list[float]) -> Iterator[Figu
 
 
 def figure(work: str, against: str, result: Result, other: float) -> Figure:
-    return work, against, result.tokens_per_second, other, result.passes_per_token
+    return Figure(work, against, result.tokens_per_second, other, result.passes_per_token)
+
+
+def _from_script(script: list, start: int, position: int, _loop: int) -> tuple[int, list[float]]:
+    return script[(start + position) % len(script)]
 
 
 def tuned(work: Path) -> Iterator[Figure]:
-    folder, drafts = grown("Nanbeige4.2-3B", work), real_drafts(work)["drafts"]
-    llm = engine(folder)
+    folder = grown("Nanbeige4.2-3B", work)
+    drafts = real_drafts(work)["drafts"]
+    llm = in_int8(folder)
     llm.drafter_file = work / llm.drafter_file.name  # other benchmarks time the model as it comes
     if not llm.drafter_file.exists():
-        began, prompts = perf_counter(), [llm.tokenizer.encode_chat([{"role": "user", "content": x}]) for x in FITTING]
+        began = perf_counter()
+        prompts = [llm.tokenizer.encode_chat([{"role": "user", "content": text}]) for text in FITTING]
         print(fit_drafter(llm, prompts), f"in {perf_counter() - began:.0f} s", file=sys.stderr)
     fitted = read_drafter(llm.drafter_file, llm.spec)
     ways = {  # name -> the drafter, and whose drafts stand for its own
@@ -96,15 +110,15 @@ def tuned(work: Path) -> Iterator[Figure]:
         "before `tune`, drafts as SmolLM2's": (None, drafts["no map"]),
     }
     for seed, kind in enumerate(PROMPTS):
-        prompt, results, text = prompt_ids(llm, kind), {}, None
+        prompt = prompt_ids(llm, kind)
+        results = {}
+        text = None
         for name, (drafter, script) in ways.items():
             cold(llm)
             if drafter:
                 llm.use_drafter(drafter)
             if script:
-                script_drafts(
-                    llm, prompt + text, lambda at, _, script=script, seed=seed: script[(at + 300 * seed) % len(script)]
-                )
+                script_drafts(llm, prompt + text, partial(_from_script, script, 300 * seed))
             results[name] = run(llm, prompt, seed)
             text = text or results[name].token_ids
             assert results[name].token_ids == text, "speculation changed the tokens"
@@ -115,22 +129,26 @@ def tuned(work: Path) -> Iterator[Figure]:
 
 
 def editing(work: Path) -> Iterator[Figure]:
-    llm = engine(folder := grown("Nanbeige4.2-3B", work))
-    for seed, (prompt, answer) in enumerate(real_drafts(work)["edits"][name] for name in EDITS):
+    folder = grown("Nanbeige4.2-3B", work)
+    llm = in_int8(folder)
+    edits = real_drafts(work)["edits"]
+    for seed, name in enumerate(EDITS):
+        prompt, answer = edits[name]
         script_text(cold(llm), prompt + answer)
-        result, what = run(llm, prompt, seed, max_tokens=len(answer)), "Nanbeige shape, SmolLM2's edits (a projection)"
+        result = run(llm, prompt, seed, max_tokens=len(answer))
+        what = "Nanbeige shape, SmolLM2's edits (a projection)"
         assert result.token_ids == answer
         yield figure(what, "our plain decoding", result, plain_speed(llm, prompt, seed))
         yield from beside_peer(what, result, peer(folder, work, prompt, answer))
 
 
 def long(work: Path) -> Iterator[Figure]:
-    folder, small = grown("Ouro-1.4B", work), LLM(SOURCES["Ouro-1.4B"][0], device="cpu")
-    pieces = small.complete(
-        [small.prepare(PROMPTS["prose"], seed=n, **SAMPLED) for n in range(LONG_CONTEXT // NEW_TOKENS)]
-    )
+    folder = grown("Ouro-1.4B", work)
+    small = LLM(SOURCES["Ouro-1.4B"][0], device="cpu")
+    seeds = range(LONG_CONTEXT // NEW_TOKENS)
+    pieces = small.complete([small.prepare(PROMPTS["prose"], seed=seed, **SAMPLED) for seed in seeds])
     prompt = [token for piece in pieces for token in piece.token_ids]
-    llms = {"": engine(folder), ", int8 cache": engine(folder, cache_dtype="int8")}
+    llms = {"": in_int8(folder), ", int8 cache": in_int8(folder, cache_dtype="int8")}
     for llm in llms.values():
         llm.engine.prefixes.limit = 1 << 40  # one prefill serves all rounds
     for seed in range(len(PROMPTS)):
@@ -141,31 +159,39 @@ def long(work: Path) -> Iterator[Figure]:
 
 
 def _against_peer(what: str, folder: Path, work: Path, steps: int = STEADY_TOKENS) -> Iterator[Figure]:
-    llm = engine(folder)
+    llm = in_int8(folder)
     for seed, kind in enumerate(PROMPTS):
-        result = run(cold(llm), prompt := prompt_ids(llm, kind), seed)
+        prompt = prompt_ids(llm, kind)
+        result = run(cold(llm), prompt, seed)
         yield from beside_peer(what, result, peer(folder, work, prompt, result.token_ids, steps))
 
 
 def avx2(work: Path) -> Iterator[Figure]:
-    assert "avx2 kernels" in engine("demo").running_on
+    assert "avx2 kernels" in in_int8("demo").running_on
     return _against_peer("Ouro shape, both limited to AVX2", grown("Ouro-1.4B", work), work)
 
 
 def unlooped(work: Path) -> Iterator[Figure]:
-    return _against_peer("SmolLM2-135M-Instruct, real weights", Checkpoint(SMOLLM).folder, work, NEW_TOKENS)
+    return _against_peer("SmolLM2-135M-Instruct, real weights", open_source(SMOLLM).folder, work, NEW_TOKENS)
+
+
+def _settling(settles: np.ndarray, position: int, loop: int) -> tuple[int, None]:
+    """A draft misses until the loop at which its position settles, and is right from then on."""
+    return (99 if loop < settles[position] else 0), None
 
 
 def deep(_work: Path) -> Iterator[Figure]:
-    llm = engine(grow_huginn.grown_huginn(**grow_huginn.RELEASED))
+    llm = in_int8(grow_huginn.grown_huginn(**grow_huginn.RELEASED))
     grow_huginn.check(llm)
     for seed, kind in enumerate(PROMPTS):
-        prompt, what = prompt_ids(llm, kind)[-24:], "Huginn-0125 shape, 32 loops"
-        result, plain = run(cold(llm), prompt, seed), plain_speed(llm, prompt[-4:], seed, 6)
+        prompt = prompt_ids(llm, kind)[-24:]
+        what = "Huginn-0125 shape, 32 loops"
+        result = run(cold(llm), prompt, seed)
+        plain = plain_speed(llm, prompt[-4:], seed, 6)
         assert max(result.token_ids) < llm.tokenizer.size, "a spare word was sampled"
         yield figure(what, "our plain decoding", result, plain)
-        settles = 0.53 / np.random.default_rng(seed).random(len(prompt) + NEW_TOKENS)  # right from this loop on
-        script_drafts(cold(llm), prompt + result.token_ids, lambda at, loop, s=settles: (99 * (loop < s[at]), None))
+        settles = 0.53 / np.random.default_rng(seed).random(len(prompt) + NEW_TOKENS)
+        script_drafts(cold(llm), prompt + result.token_ids, partial(_settling, settles))
         yield figure(f"{what}, loop r wrong on 0.53 / r", "our plain decoding", run(llm, prompt, seed), plain)
 
 
@@ -180,13 +206,13 @@ def _rival() -> Iterator[None]:
 
 def busy(work: Path) -> Iterator[Figure]:
     for name, model in (("Ouro shape", grown("Ouro-1.4B", work)), ("SmolLM2", SMOLLM), ("`demo`", "demo")):
-        llm = engine(model)
+        llm = in_int8(model)
         for seed, kind in enumerate(PROMPTS):
-            quiet = run(cold(llm), prompt := prompt_ids(llm, kind), seed).tokens_per_second
+            prompt = prompt_ids(llm, kind)
+            quiet = run(cold(llm), prompt, seed).tokens_per_second
             with _rival():
-                yield figure(
-                    f"{name}, one other busy process", "the quiet machine", run(cold(llm), prompt, seed), quiet
-                )
+                result = run(cold(llm), prompt, seed)
+            yield figure(f"{name}, one other busy process", "the quiet machine", result, quiet)
 
 
 CASES = {case.__name__: case for case in (tuned, editing, long, deep, avx2, unlooped, busy)}
@@ -197,15 +223,15 @@ def _figures(name: str, work: Path) -> list[Figure]:
 
 
 def report(figures: list[Figure]) -> str:
-    rounds: dict[tuple[str, str], list] = {}
-    for what, against, *numbers in figures:
-        rounds.setdefault((what, against), []).append(numbers)
+    grouped: dict[tuple[str, str], list[Figure]] = {}
+    for each in figures:
+        grouped.setdefault((each.work, each.against), []).append(each)
     rows = []
-    for (what, against), numbers in rounds.items():
-        (ours, theirs, passes), ratio = (
-            map(median, zip(*numbers, strict=True)),
-            with_spread(a / b for a, b, _ in numbers),
-        )
+    for (what, against), rounds in grouped.items():
+        ours = median(each.speed for each in rounds)
+        theirs = median(each.other_speed for each in rounds)
+        passes = median(each.passes_per_token for each in rounds)
+        ratio = with_spread(each.speed / each.other_speed for each in rounds)
         if against == LOOKUP:
             rows[-1][-1] = ratio
         else:
@@ -219,6 +245,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=cache_root() / "benchmarks", help="for models and results")
     parser.add_argument("--avx2-peer", type=Path, help="a folder with llama.cpp's libraries, built for AVX2")
     args = parser.parse_args()
+    args.work.mkdir(parents=True, exist_ok=True)
     print(f"{processor()}, {usable_cores()} threads.\n")
     for name in args.cases:
         if name == "avx2" and not args.avx2_peer:

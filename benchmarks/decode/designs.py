@@ -16,8 +16,11 @@ from looplm import LLM, PRESETS, Model, ModelSpec
 from looplm.llm.results import Stream
 from looplm.util.files import cache_root
 from looplm.util.machine import usable_cores
+lazy from benchmarks.peers.llama_cpp_peer import LlamaCpp  # its threads stay out of our turns
 
-ROUNDS, TURN_TOKENS, SHORT_CONTEXT = 11, 4, 256
+ROUNDS = 11
+TURN_TOKENS = 4
+SHORT_CONTEXT = 256
 LOOPIE_6B = ModelSpec(
     vocab_size=151_936,
     width=1536,
@@ -27,10 +30,10 @@ LOOPIE_6B = ModelSpec(
     mlp={"kind": "experts", "width": 576, "count": 128, "top_k": 8},
     loops=2,
 )
-Row = tuple[str, str]
+type Row = tuple[str, str]
 
 
-def engine(model: Model | ModelSpec, **settings) -> LLM:
+def in_int8(model: Model | ModelSpec, **settings) -> LLM:
     model = random_model(model) if isinstance(model, ModelSpec) else model
     return LLM(model, device="cpu", quantize="int8", speculate=False, prefix_cache=False, **settings)
 
@@ -54,20 +57,24 @@ def against_first(*streams: Stream) -> list[list[float]]:
 
 def plt(_work: Path) -> Iterator[Row]:
     spec = near_a_billion("plt")
-    llms = [engine(each) for each in (spec.replace(loops=1, carry="none", kv="per-loop"), spec, spec.replace(loops=3))]
+    unlooped = spec.replace(loops=1, carry="none", kv="per-loop")
+    llms = [in_int8(each) for each in (unlooped, spec, spec.replace(loops=3))]
     streams = [started(llm, 4096) for llm in llms]
     for llm, ratios in zip(llms[1:], against_first(*streams), strict=True):
         what = f"PLT with {llm.spec.loops} loops at 4,096 tokens, against the unlooped model"
         yield f"{what}: latency", with_spread(ratios)
-        yield f"{what}: cache", f"{llm.engine.cache.bytes_in_use / llms[0].engine.cache.bytes_in_use:.3f}x"
+        cache_ratio = llm.engine.statistics().cache_bytes / llms[0].engine.statistics().cache_bytes
+        yield f"{what}: cache", f"{cache_ratio:.3f}x"
 
 
 def exits(_work: Path) -> Iterator[Row]:
     model = random_model(near_a_billion("ouro"))
     with torch.no_grad():  # each loop takes half of the probability left, so a threshold of 0.7 exits at loop 2
         model.stages[0].halting.weight.zero_()
-    full, early = started(engine(model), SHORT_CONTEXT), started(engine(model), SHORT_CONTEXT, exit_threshold=0.7)
-    early_time, gateless_time = against_first(full, early, started(engine(model, halting="fixed"), SHORT_CONTEXT))
+    full = started(in_int8(model), SHORT_CONTEXT)
+    early = started(in_int8(model), SHORT_CONTEXT, exit_threshold=0.7)
+    gateless = started(in_int8(model, halting="fixed"), SHORT_CONTEXT)
+    early_time, gateless_time = against_first(full, early, gateless)
     assert set(early.result.loops[1:]) == {2}
     yield "Exit at loop 2 of 4, against full depth: speed", with_spread(1 / ratio for ratio in early_time)
     yield "A gate at threshold 1.0, against no gate: time", with_spread(1 / ratio for ratio in gateless_time)
@@ -75,7 +82,7 @@ def exits(_work: Path) -> Iterator[Row]:
 
 def hybrid(_work: Path) -> Iterator[Row]:
     spec = near_a_billion("lt2-hybrid")
-    streams = [started(engine(each), 16_384) for each in (spec, spec.replace(mixers=spec.mixers[-1:]))]
+    streams = [started(in_int8(each), 16_384) for each in (spec, spec.replace(mixers=spec.mixers[-1:]))]
     yield "`lt2-hybrid` at 16,384 tokens, against looped full attention: speed", with_spread(*against_first(*streams))
 
 
@@ -83,10 +90,8 @@ def _loopie_turn(work: Path | None) -> float:
     """Seconds per token for 128 tokens; with `work`, the peer's."""
     prompt = torch.randint(LOOPIE_6B.vocab_size, (32,), generator=torch.Generator().manual_seed(0)).tolist()
     if work:
-        from benchmarks.peers.llama_cpp_peer import LlamaCpp
-
         return LlamaCpp(LOOPIE_6B, "Q8_0", usable_cores(), work).run(prompt, 128).decode_seconds / 127
-    return 1 / engine(LOOPIE_6B).generate([prompt], max_tokens=128, temperature=1, seed=0)[0].tokens_per_second
+    return 1 / in_int8(LOOPIE_6B).generate([prompt], max_tokens=128, temperature=1, seed=0)[0].tokens_per_second
 
 
 def loopie(work: Path) -> Iterator[Row]:
@@ -96,7 +101,7 @@ def loopie(work: Path) -> Iterator[Row]:
 
 def _preset(name: str) -> list[str]:
     spec = near_a_billion(name)
-    stream = started(engine(spec), SHORT_CONTEXT)
+    stream = started(in_int8(spec), SHORT_CONTEXT)
     turn(stream)
     seconds = median(turn(stream) for _ in range(5))
     loops = mean(stream.result.loops[-5 * TURN_TOKENS :])
@@ -118,7 +123,8 @@ def _compare(name: str, work: Path) -> list[Row]:
 
 
 def main() -> None:
-    parser, everything = argparse.ArgumentParser(description=__doc__), [*COMPARISONS, "presets"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    everything = [*COMPARISONS, "presets"]
     parser.add_argument("parts", nargs="*", default=everything, help=f"some of {', '.join(everything)}")
     parser.add_argument("--work", type=Path, default=cache_root() / "benchmarks", help="for the peer's model")
     args = parser.parse_args()

@@ -18,16 +18,19 @@ from benchmarks.standins.grow import SOURCES, grown
 from benchmarks.standins.spoil import Drafts
 from benchmarks.turns import in_own_process, peak_memory, processor
 from looplm import LLM
-from looplm.checkpoint.reader import Checkpoint
+from looplm.checkpoint.opening import open_source
 from looplm.util.files import cache_root
 from looplm.util.machine import usable_cores
+lazy from benchmarks.peers.llama_cpp_cases import LlamaCppCases  # its threads stay out of our turns
 
 PRECISIONS = {  # name -> bits, looplm's settings, llama.cpp's formats
     "int8": (8, {"quantize": "int8"}, ["Q8_0"]),
     "int4": (4, {"quantize": "int4"}, ["Q4_0"]),
     "bf16": (16, {"dtype": "bfloat16"}, ["BF16", "F16"]),
 }
-PREFILL_TOKENS, EAGER_TOKENS, TRIAL_TOKENS = 256, 8, 16
+PREFILL_TOKENS = 256
+EAGER_TOKENS = 8
+TRIAL_TOKENS = 16
 SPOILED_RATES = (0.75, 0.6, 0.4, 0.2)
 
 
@@ -41,11 +44,12 @@ def looplm_turn(folder: Path, precision: str, threads: int, kind: str, seed: int
         return LLM(folder, device="cpu", threads=threads, speculate=speculate, **settings)
 
     llm = fresh()
-    prompt, spec = prompt_ids(llm, kind), llm.spec
+    prompt = prompt_ids(llm, kind)
+    spec = llm.spec
     (text,) = llm.generate([prompt], **sampled)
     figures = {"prompt": prompt, "answers": [], "decode": text.tokens_per_second, "passes": text.passes_per_token}
     stream = llm.stream(list(islice(cycle(text.token_ids), PREFILL_TOKENS)), **sampled | {"max_tokens": 2})
-    in_use = llm.weight_bytes + max(llm.engine.cache.bytes_in_use for _ in stream)
+    in_use = llm.weight_bytes + max(llm.engine.statistics().cache_bytes for _ in stream)
     figures |= {"prefill": PREFILL_TOKENS / stream.result.stats.prefill_seconds}
     figures |= {"in use": in_use, "peak": peak_memory()}
     del llm, stream
@@ -68,23 +72,27 @@ def looplm_turn(folder: Path, precision: str, threads: int, kind: str, seed: int
         return figures
     drafts = Drafts(fresh(), prompt, sampled)
     figures["agreement"] = drafts.agreements()
-    for rate in [None, *(rate for rate in SPOILED_RATES if rate < min(drafts.agreements(), default=0))]:
-        llm = fresh()
-        if rate is None:
-            llm.engine.scheduler.speculator.ngrams.is_on = False
-            figures["no n-grams"] = speed(llm)
-        else:
-            drafts.spoil(llm, strengths := drafts.strengths(rate))
+    llm = fresh()
+    llm.engine.scheduler.speculator.ngrams.is_on = False
+    figures["no n-grams"] = speed(llm)
+    del llm
+    for rate in SPOILED_RATES:
+        if rate < min(figures["agreement"], default=0):
+            llm = fresh()
+            strengths = drafts.strengths(rate)
+            drafts.spoil(llm, strengths)
             figures["spoiled"][str(rate)] = {"decode": speed(llm), "agreement": drafts.agreements(strengths)}
-        del llm
+            del llm
     return figures
 
 
-def peer_turn(folder: Path, kind: str, threads: int, work: Path, job: tuple, prefill: bool) -> dict:
-    from benchmarks.peers.llama_cpp_cases import LlamaCppCases  # its threads stay out of the other turns
-
-    peer, prompt = LlamaCppCases(folder, kind, threads, work), job[0]
-    figures = {"format": kind} | dict(zip(("decode", "lookup", "greedy lookup"), peer.speeds(*job), strict=False))
+def peer_turn(
+    folder: Path, form: str, threads: int, work: Path, prompt: list[int], answers: list, steps: int, prefill: bool
+) -> dict:
+    """Its n-gram lookup is timed on each of our `answers`."""
+    peer = LlamaCppCases(folder, form, threads, work)
+    speeds = peer.speeds(prompt, answers, steps)
+    figures = {"format": form} | dict(zip(("decode", "lookup", "greedy lookup"), speeds, strict=False))
     if prefill:
         figures["prefill"] = PREFILL_TOKENS / peer.run(list(islice(cycle(prompt), PREFILL_TOKENS)), 1).prefill_seconds
     return figures
@@ -104,24 +112,27 @@ def warm_up(folder: Path, precision: str) -> None:
 
 def prepare(folder: Path, threads: int, work: Path) -> dict:
     formats = {}
-    for precision, (_, _, kinds) in PRECISIONS.items():
+    for precision, (_, _, forms) in PRECISIONS.items():
         in_own_process(warm_up, folder, precision)
         trials = [
-            in_own_process(peer_turn, folder, kind, threads, work, ([1], [], TRIAL_TOKENS), False) for kind in kinds
+            in_own_process(peer_turn, folder, form, threads, work, [1], [], TRIAL_TOKENS, False) for form in forms
         ]
         formats[precision] = max(trials, key=lambda trial: trial["decode"])["format"]
     return {"processor": processor(), "threads": threads, "formats": formats, "rounds": []}
 
 
 def one_round(folder: Path, run: dict, work: Path) -> dict:
-    index, threads = len(run["rounds"]), run["threads"]
-    kind, found = list(PROMPTS)[index % len(PROMPTS)], {}
+    index = len(run["rounds"])
+    threads = run["threads"]
+    kind = list(PROMPTS)[index % len(PROMPTS)]
+    found = {}
     for precision, peer_format in run["formats"].items():
         print(f"round {index + 1}, {kind}, {precision}", file=sys.stderr)
         ours = in_own_process(looplm_turn, folder, precision, threads, kind, index)
-        job = (ours.pop("prompt"), ours.pop("answers"), STEADY_TOKENS), precision != "bf16"
+        prompt = ours.pop("prompt")
+        job = (prompt, ours.pop("answers"), STEADY_TOKENS, precision != "bf16")
         found[precision] = {"looplm": ours, "peer": in_own_process(peer_turn, folder, peer_format, threads, work, *job)}
-    return found | {"eager": in_own_process(eager_turn, folder, threads, job[0][0])}
+    return found | {"eager": in_own_process(eager_turn, folder, threads, prompt)}
 
 
 def main() -> None:
@@ -134,8 +145,9 @@ def main() -> None:
     args = parser.parse_args()
     for model in args.models:
         is_grown = model in SOURCES and not Path(model).exists()
-        folder = in_own_process(grown, model, args.work) if is_grown else Checkpoint(model).folder
-        saved = args.work / f"{Path(model).name}{'-grown' * is_grown}.json"
+        folder = in_own_process(grown, model, args.work) if is_grown else open_source(model).folder
+        name = f"{model}-grown" if is_grown else Path(model).name
+        saved = args.work / f"{name}.json"
         run = json.loads(saved.read_text()) if saved.exists() and not args.restart else {}
         if (run.get("processor"), run.get("threads")) != (processor(), args.threads):
             run = prepare(folder, args.threads, args.work)

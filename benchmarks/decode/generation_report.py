@@ -3,6 +3,8 @@
 from pathlib import Path
 from statistics import mean, median
 
+lazy from matplotlib.figure import Figure
+
 from benchmarks.turns import table, with_spread
 
 PUBLISHED_AGREEMENT = {"Ouro-1.4B": "0.91-0.98", "Nanbeige4.2-3B": "0.03-0.04, in one informal report"}
@@ -23,7 +25,8 @@ def _row(work: str, precision: str, pairs: list[tuple[float, float]]) -> list[st
 
 def _spoiled(run: dict) -> dict[str, list[tuple[dict, float]]]:
     found: dict[str, list[tuple[dict, float]]] = {}
-    for turn in (each["int8"] for each in run["rounds"]):
+    for each in run["rounds"]:
+        turn = each["int8"]
         for rate, figures in turn["looplm"]["spoiled"].items():
             found.setdefault(rate, []).append((figures, turn["peer"]["decode"]))
     return found
@@ -34,7 +37,9 @@ def _rates(agreements: list[list[float]]) -> str:
 
 
 def report(model: str, run: dict, is_grown: bool) -> str:
-    rounds, speeds, limits = run["rounds"], [], []
+    rounds = run["rounds"]
+    speeds = []
+    limits = []
     for work, (key, peer_key) in WORK.items():
         for precision, peer_format in run["formats"].items():
             turns = [each[precision] for each in rounds]
@@ -50,7 +55,8 @@ def report(model: str, run: dict, is_grown: bool) -> str:
 
     for precision in run["formats"]:
         turns = [each[precision]["looplm"] for each in rounds]
-        passes, share = (median(turn[key] for turn in turns) for key in ("passes", "share"))
+        passes = median(turn["passes"] for turn in turns)
+        share = median(turn["share"] for turn in turns)
         worst = max(turns, key=lambda turn: turn["peak"] / turn["in use"])
         sizes = worst["in use"], worst["peak"], 1.15 * worst["in use"] + 0.6e9
         limits.append([precision, f"{passes:.2f}", f"{share:.0%}", *(f"{size / 1e9:.2f}" for size in sizes)])
@@ -60,8 +66,9 @@ def report(model: str, run: dict, is_grown: bool) -> str:
     if is_grown:
         agreement += f" These are a tiny model's rates; the real one's first loop has {PUBLISHED_AGREEMENT[model]}."
     memory = ["Weights + cache, GB", "Peak, GB", "1.15 x that + 0.6"]
+    title = f"{model} shape" if is_grown else model
     parts = [
-        f"## {model}{' shape' * is_grown}\n\n{run['processor']}, {run['threads']} threads, {len(rounds)} rounds.\n",
+        f"## {title}\n\n{run['processor']}, {run['threads']} threads, {len(rounds)} rounds.\n",
         table(["Work", "Weights", "looplm, tokens/s", "Peer, tokens/s", "Ratio (range)"], speeds),
         table(["Weights", "Passes per token", "Plain decode's share of bandwidth", *memory], limits),
         agreement + "\n",
@@ -71,16 +78,18 @@ def report(model: str, run: dict, is_grown: bool) -> str:
 
 def plot(run: dict, path: Path) -> bool:
     """Draws nothing where the first loop drafts too badly to be spoiled."""
-    from matplotlib.figure import Figure
-
     turns = [each["int8"] for each in run["rounds"]]
-    if not (spoiled := [pair for pairs in _spoiled(run).values() for pair in pairs]):
+    spoiled = [pair for pairs in _spoiled(run).values() for pair in pairs]
+    if not spoiled:
         return False
     figure = Figure((6, 3.4), layout="constrained")
     axes = figure.subplots()
-    for label, pairs in (("with noise", spoiled), ("as drafted", [(t["looplm"], t["peer"]["decode"]) for t in turns])):
-        axes.scatter([x["agreement"][0] for x, _ in pairs], [x["decode"] / peer for x, peer in pairs], label=label)
-    axes.axhline(median(t["looplm"]["plain"] / t["peer"]["decode"] for t in turns), c="grey", label="no speculation")
+    drafted = [(turn["looplm"], turn["peer"]["decode"]) for turn in turns]
+    for label, pairs in (("with noise", spoiled), ("as drafted", drafted)):
+        agreements = [ours["agreement"][0] for ours, _ in pairs]
+        axes.scatter(agreements, [ours["decode"] / peer for ours, peer in pairs], label=label)
+    plain = median(turn["looplm"]["plain"] / turn["peer"]["decode"] for turn in turns)
+    axes.axhline(plain, c="grey", label="no speculation")
     axes.set(xlabel="Share of first-loop drafts that are right", ylabel="int8 speed / llama.cpp Q8_0", xlim=(0, 1))
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.3)

@@ -17,7 +17,8 @@ from looplm.tune.drafter import SHORTLIST_WORDS, TOP
 from looplm.util.files import cache_root
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEMPERATURE, HELD_OUT_PROMPTS = 0.7, 6
+TEMPERATURE = 0.7
+HELD_OUT_PROMPTS = 6
 
 
 def real_drafts(work: Path) -> dict:
@@ -41,7 +42,8 @@ def _drafts(llm: looplm.LLM) -> dict[str, list[tuple[int, list[float]]]]:
     sampled = {"max_tokens": 224, "temperature": TEMPERATURE, "top_k": 0, "top_p": 1}
     answers = llm.complete([llm.prepare(prompt, seed=seed, **sampled) for seed, prompt in enumerate(prompts)])
     pairs = [_states(model, prompt, answer.token_ids) for prompt, answer in zip(prompts, answers, strict=True)]
-    (early, last), (unseen, right) = torch.cat(pairs[:-HELD_OUT_PROMPTS], 1), torch.cat(pairs[-HELD_OUT_PROMPTS:], 1)
+    early, last = torch.cat(pairs[:-HELD_OUT_PROMPTS], 1)
+    unseen, right = torch.cat(pairs[-HELD_OUT_PROMPTS:], 1)
 
     def logits(x: Tensor) -> Tensor:
         return (x.bfloat16() @ model.head.weight.T).float()
@@ -59,7 +61,8 @@ def _drafts(llm: looplm.LLM) -> dict[str, list[tuple[int, list[float]]]]:
     found = {"no map": drafts(unseen)}
     for count in (128, 1024, 4096):
         found[f"map from {count:,} tokens"] = drafts(ridge.fit(early[:count], last[:count])(unseen))
-    found[f"map from {len(early):,} tokens"] = drafts(mapped := ridge.fit(early, last)(unseen))
+    mapped = ridge.fit(early, last)(unseen)
+    found[f"map from {len(early):,} tokens"] = drafts(mapped)
     mass = sum(logits(part).softmax(1).sum(0) for part in last[::8].split(256))
     for words in (1024, 4096, SHORTLIST_WORDS):
         found[f"that, shortlist of {words:,}"] = drafts(mapped, mass.topk(words).indices)
@@ -68,7 +71,8 @@ def _drafts(llm: looplm.LLM) -> dict[str, list[tuple[int, list[float]]]]:
 
 def _states(model: looplm.Model, prompt: list[int], answer: list[int]) -> Tensor:
     """What the head would be given at half depth and at full depth: [2, token of the answer, width]."""
-    seen, blocks = [], model.spec.shape.core
+    seen = []
+    blocks = model.spec.shape.core
     with hook(model, (0, blocks // 2 - 1, 0), seen.append), hook(model, (0, blocks - 1, 0), seen.append):
         model(torch.tensor([prompt + answer]))
     states = torch.cat(seen)[:, len(prompt) - 1 : -1].float()

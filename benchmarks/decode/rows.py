@@ -1,8 +1,6 @@
-"""What more rows cost the linear kernel, on each instruction set that this processor can run.
+"""What more rows cost the linear kernel, on each instruction set that this processor can run."""
 
-python -m benchmarks rows
-"""
-
+import argparse
 import os
 import subprocess
 import sys
@@ -14,18 +12,23 @@ from looplm.ops.cpu.backend import CpuBackend
 from looplm.ops.cpu.memory import allocate
 from looplm.ops.cpu.target import MACHINE
 
-LESSER = ("+avx2,+fma,+avxvnni", "+avx2,+fma")
-ROWS, WIDTH, MATRICES = (1, 2, 4, 6, 8, 48), 2048, 96  # far more bytes than any cache holds
+OLDER_FEATURES = ("+avx2,+fma,+avxvnni", "+avx2,+fma")
+ROWS = (1, 2, 4, 6, 8, 48)
+WIDTH = 2048
+MATRICES = 96  # far more bytes than any cache holds
 
 
 def measure() -> None:
     backend = CpuBackend(1)
     for bits in (8, 4):
-        ops, first = backend.recorder(max(ROWS)), backend.packed(torch.randn(WIDTH, WIDTH), bits)
-        ops.pin(x := ops.new(WIDTH))[:] = torch.randn(max(ROWS), WIDTH).numpy()
+        ops = backend.recorder(max(ROWS))
+        first = backend.packed(torch.randn(WIDTH, WIDTH), bits)
+        x = ops.new(WIDTH)
+        ops.pin(x)[:] = torch.randn(max(ROWS), WIDTH).numpy()
         for data in allocate(MATRICES * first.size).reshape(MATRICES, -1):
             matrix = backend.matrix(first.shape, bits)
-            matrix.data, data[:] = data, first.data
+            data[:] = first.data
+            matrix.data = data
             ops.linear(x, matrix)
         ops.seal()
         best = dict.fromkeys(ROWS, float("inf"))
@@ -38,8 +41,11 @@ def measure() -> None:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     measure()
-    for features in () if "NUMBA_CPU_FEATURES" in os.environ else LESSER:
+    if "NUMBA_CPU_FEATURES" in os.environ:
+        return
+    for features in OLDER_FEATURES:
         if set(features.split(",")) <= set(MACHINE[2].split(",")):
             limit = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
             subprocess.run([sys.executable, "-m", "benchmarks", "rows"], env=os.environ | limit, check=True)

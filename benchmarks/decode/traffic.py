@@ -16,7 +16,8 @@ from looplm.spec.cache import stores
 @numba.njit(nogil=True)
 def _sum(words: np.ndarray, streams: int) -> int:
     """Reads 512 bytes of each stream in turn. Several streams keep more of the processor's prefetchers busy."""
-    total, lanes = 0, words.reshape(streams, -1, 64)
+    total = 0
+    lanes = words.reshape(streams, -1, 64)
     for step in range(lanes.shape[1]):
         for stream in range(streams):
             for index in range(64):
@@ -26,7 +27,8 @@ def _sum(words: np.ndarray, streams: int) -> int:
 
 def bandwidth(threads: int) -> float:
     """Bytes per second: the best of a few sweeps over about 1 GB."""
-    parts = allocate(threads * (1 + 512 // threads) << 21).view(np.int64).reshape(threads, -1)
+    huge_pages = threads * (1 + 512 // threads)
+    parts = allocate(huge_pages << 21).view(np.int64).reshape(threads, -1)
     parts[:] = 1
     best = 0.0
     with ThreadPoolExecutor(threads) as pool:
@@ -53,7 +55,7 @@ def bytes_per_token(spec: ModelSpec, bits: int, context: float, loops: float) ->
     total = weights(network.head)
     for stage in network.stages:
         visits = loops if stage.spec.looped else 1
-        reads = 1 if stage.carry.from_previous_position else visits  # its loops share one pass
+        reads = 1 if stage.spec.carry.from_previous_position else visits  # its loops share one pass
         total += reads * weights(stage)
         for store in stores(stage.spec):
             size = 2 * store.size * min(context, store.window or context) if store.kv else 4 * store.size

@@ -5,14 +5,21 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
 from time import perf_counter
 
 import torch
+lazy from lm_eval import simple_evaluate
+lazy from lm_eval.models.huggingface import HFLM
+lazy from lm_eval.tasks import TaskManager
+lazy from transformers import PreTrainedTokenizerFast
 
 from benchmarks.turns import in_own_process, processor, table, with_spread
-from looplm.evaluate import Loss, grid, sweep
+from looplm.evaluate import Loss, Setting, grid, sweep
+lazy from looplm.evaluate.harness_model import HarnessModel
 
 
 def depths(args: argparse.Namespace) -> None:
@@ -43,18 +50,16 @@ def depths(args: argparse.Namespace) -> None:
 
 def write_tasks(gsm8k: Path, folder: Path) -> dict[str, str]:
     """The harness's own gsm8k on local files, and a task of each other kind made from the same problems."""
-    import lm_eval.tasks
-
-    files = {split: str(gsm8k.resolve() / f"{split}.jsonl") for split in ("train", "test")}
+    data_files = {split: str(gsm8k.resolve() / f"{split}.jsonl") for split in ("train", "test")}
     local = {
         "dataset_path": "json",
         "dataset_name": None,
-        "dataset_kwargs": {"data_files": files},
+        "dataset_kwargs": {"data_files": data_files},
         "test_split": "test",
     }
     number = "answer.split('#### ')[1].replace(',', '') | int"
     tasks = {
-        "generation": {"include": str(Path(lm_eval.tasks.__file__).parent / "gsm8k/gsm8k.yaml")},
+        "generation": {"include": str(files("lm_eval.tasks") / "gsm8k/gsm8k.yaml")},
         "log-likelihood": {
             "output_type": "multiple_choice",
             "doc_to_text": "Question: {{question}}\nAnswer:",
@@ -74,14 +79,6 @@ def write_tasks(gsm8k: Path, folder: Path) -> dict[str, str]:
 
 def harness_turn(model: str, dtype: str, batch_size: int | None, tasks: dict[str, tuple[str, int]]) -> dict:
     """Without a batch size it is looplm's turn. Only the back end's own calls are timed."""
-    from lm_eval import simple_evaluate
-    from lm_eval.models.huggingface import HFLM
-    from lm_eval.tasks import TaskManager
-    from transformers import PreTrainedTokenizerFast
-
-    from looplm.evaluate import Setting
-    from looplm.evaluate.harness_model import HarnessModel
-
     if batch_size:
         tokenizer = PreTrainedTokenizerFast.from_pretrained(model)  # as tokenizer.json has it
         backend = HFLM(model, tokenizer=tokenizer, dtype=dtype, device="cpu", batch_size=batch_size)
@@ -90,17 +87,18 @@ def harness_turn(model: str, dtype: str, batch_size: int | None, tasks: dict[str
         backend = HarnessModel(Setting(model, dtype).open())
     methods = {"generation": "generate_until", "log-likelihood": "loglikelihood", "rolling": "loglikelihood_rolling"}
     figures = {}
+
+    def timed(kind: str, method: Callable[[list], list], requests: list) -> list:
+        start = perf_counter()
+        answers = method(requests)
+        figures[kind] = {"seconds": perf_counter() - start, "answers": answers}
+        return answers
+
     for kind, (task, limit) in tasks.items():
-
-        def timed(requests: list, kind: str = kind, method=getattr(backend, methods[kind])) -> list:  # noqa: B008
-            start = perf_counter()
-            answers = method(requests)
-            figures[kind] = {"seconds": perf_counter() - start, "answers": answers}
-            return answers
-
-        setattr(backend, methods[kind], timed)
+        setattr(backend, methods[kind], partial(timed, kind, getattr(backend, methods[kind])))
         output = simple_evaluate(backend, tasks=[task], limit=limit, task_manager=TaskManager(include_defaults=False))
-        figures[kind]["scores"] = {k: v for k, v in output["results"][kind].items() if "," in k and "stderr" not in k}
+        scores = output["results"][kind]
+        figures[kind]["scores"] = {key: scores[key] for key in scores if "," in key and "stderr" not in key}
     return figures
 
 
@@ -124,7 +122,8 @@ def harness(args: argparse.Namespace) -> None:
     rows = []
     for kind in tasks:
         best = min(range(1, len(sizes)), key=lambda index: sum(turns[index][kind]["seconds"] for turns in rounds))
-        ours, theirs = rounds[0][0][kind], rounds[0][best][kind]
+        ours = rounds[0][0][kind]
+        theirs = rounds[0][best][kind]
         seconds = ", ".join(
             f"{size or 'looplm'}: {turn[kind]['seconds']:.1f}" for size, turn in zip(sizes, rounds[0], strict=True)
         )
@@ -137,19 +136,20 @@ def harness(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    first, second = commands.add_parser("depths"), commands.add_parser("harness")
-    first.add_argument("models", nargs="+")
-    first.add_argument("--data", required=True)
-    first.add_argument("--limit", type=int, default=20, help="windows of text")
-    second.add_argument("gsm8k", type=Path, help="a folder with GSM8K's train.jsonl and test.jsonl")
-    second.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    second.add_argument("--dtype", default="float32")
-    second.add_argument("--generate", type=int, default=16, help="problems to answer")
-    second.add_argument("--score", type=int, default=32, help="problems to score")
-    second.add_argument(
+    depths_parser = commands.add_parser("depths")
+    harness_parser = commands.add_parser("harness")
+    depths_parser.add_argument("models", nargs="+")
+    depths_parser.add_argument("--data", required=True)
+    depths_parser.add_argument("--limit", type=int, default=20, help="windows of text")
+    harness_parser.add_argument("gsm8k", type=Path, help="a folder with GSM8K's train.jsonl and test.jsonl")
+    harness_parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    harness_parser.add_argument("--dtype", default="float32")
+    harness_parser.add_argument("--generate", type=int, default=16, help="problems to answer")
+    harness_parser.add_argument("--score", type=int, default=32, help="problems to score")
+    harness_parser.add_argument(
         "--batch-sizes", type=int, nargs="+", default=[1, 4, 16], help="for the peer, whose best counts"
     )
-    for command, function in [(first, depths), (second, harness)]:
+    for command, function in [(depths_parser, depths), (harness_parser, harness)]:
         command.add_argument("--rounds", type=int, default=3)
         command.set_defaults(run=function)
     args = parser.parse_args()

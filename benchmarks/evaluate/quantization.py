@@ -12,29 +12,31 @@ import torch
 
 import looplm
 from benchmarks.peers.llama_cpp_logits import modelled_logits, real_logits
-from looplm.checkpoint.reader import Checkpoint
+from benchmarks.standins.grow import FIXTURES
+from looplm.checkpoint.opening import open_source
 from looplm.evaluate.measurement import mean_interval
 from looplm.export.gguf_architectures import refusal
-from looplm.text import Tokenizer
 from looplm.tune.calibration import calibrate
 from looplm.tune.predictions import divergences, log_probabilities
 from looplm.tune.texts import own_texts
 from looplm.tune.tuning import CALIBRATION_TOKENS
 
-FIXTURES = Path(__file__).parents[2] / "tests" / "fixtures"
 MODELS = [str(FIXTURES / "trained-ouro"), str(FIXTURES / "trained-nanbeige"), "HuggingFaceTB/SmolLM2-135M-Instruct"]
 ROW_TOKENS = 128
 
 
 def compare(name: str, text: str, tokens: int, work: Path) -> None:
-    checkpoint, model = Checkpoint(name), looplm.load(name)
-    tokenizer = Tokenizer.from_folder(checkpoint.folder)
-    ids, count = tokenizer.encode(text), tokens // ROW_TOKENS
-    rows = [ids[start : start + ROW_TOKENS + 1] for start in range(0, len(ids), len(ids) // (count + 1))[1 : count + 1]]
+    source = open_source(name)
+    model = looplm.load(name)
+    ids = source.tokenizer.encode(text)
+    count = tokens // ROW_TOKENS
+    starts = range(0, len(ids), len(ids) // (count + 1))[1 : count + 1]
+    rows = [ids[start : start + ROW_TOKENS + 1] for start in starts]
     with torch.no_grad():
         exact = torch.cat([model(torch.tensor([row[:-1]])).logits[0] for row in rows])
     # As `looplm tune` does it: on the model's own text, and so not on what is scored.
-    calibrate(checkpoint, own_texts(model.spec, tokenizer, 64).rows, True, CALIBRATION_TOKENS, torch.get_num_threads())
+    own_rows = own_texts(model.spec, source.tokenizer, 64).rows
+    calibrate(source, own_rows, True, CALIBRATION_TOKENS, torch.get_num_threads())
 
     def line(label: str, logits: torch.Tensor, peer: torch.Tensor | None = None) -> torch.Tensor:
         kl = divergences(exact, logits)
@@ -50,14 +52,15 @@ def compare(name: str, text: str, tokens: int, work: Path) -> None:
             peer = line(f"{kind}, modelled", modelled_logits(model, kind, rows))
         else:
             peer = line(kind, real_logits(model, kind, rows, work))
-            if checkpoint.folder.is_relative_to(FIXTURES):
+            if source.folder.resolve().is_relative_to(FIXTURES):
                 line(f"{kind}, modelled", modelled_logits(model, kind, rows), peer)
             if kind == "Q4_0":
                 line("Q4_0 with llama.cpp's larger head", real_logits(model, kind, rows, work, mixed=True), peer)
         for quantize in (ours, f"{ours}-calibrated"):
             llm = looplm.LLM(name, quantize=quantize, device="cpu", store_quantized=False)
-            texts = [row[:1] for row in rows], [row[1:] for row in rows]
-            line(quantize, log_probabilities(llm, *texts, [llm.spec.loops])[0], peer)
+            prompts = [row[:1] for row in rows]
+            answers = [row[1:] for row in rows]
+            line(quantize, log_probabilities(llm, prompts, answers, [llm.spec.loops])[0], peer)
 
 
 def main() -> None:

@@ -14,7 +14,8 @@ from benchmarks.peers.timing import Timing
 
 MODEL_TYPES = ("ouro", "nanbeige", "llama", "qwen3")
 
-Cache = dict[tuple[int, int], tuple[Tensor, Tensor]]  # (layer, loop) -> keys, values: (1, kv heads, tokens, head_dim)
+# (layer, loop) -> keys and values, each (1, kv heads, tokens, head_dim)
+type Cache = dict[tuple[int, int], tuple[Tensor, Tensor]]
 
 
 def loop_count(config: dict) -> int:
@@ -29,7 +30,8 @@ def head_size(config: dict) -> int:
 
 def rope_frequencies(config: dict) -> Tensor:
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    theta, size = float(rope.get("rope_theta", config.get("rope_theta", 10_000))), head_size(config)
+    theta = float(rope.get("rope_theta", config.get("rope_theta", 10_000)))
+    size = head_size(config)
     frequencies = 1 / theta ** (torch.arange(0, size, 2) / size)
     scaling = rope.get("rope_type", rope.get("type", "default"))
     if scaling == "llama3":
@@ -51,7 +53,8 @@ class Eager:
 
     def __init__(self, folder: Path, dtype: torch.dtype, *, cast_on_use: bool = False) -> None:
         self.config = json.loads((folder / "config.json").read_text())
-        if (model_type := self.config.get("model_type")) not in MODEL_TYPES:
+        model_type = self.config.get("model_type")
+        if model_type not in MODEL_TYPES:
             raise ValueError(f"the eager baseline runs {', '.join(MODEL_TYPES)}, not {model_type!r}")
         self.dtype = dtype
         self.frequencies = rope_frequencies(self.config)
@@ -98,7 +101,8 @@ class Eager:
         return hidden
 
     def _attention(self, x: Tensor, layer: int, loop: int, rope: tuple[Tensor, Tensor], cache: Cache) -> Tensor:
-        name, tokens = f"layers.{layer}.self_attn", len(x)
+        name = f"layers.{layer}.self_attn"
+        tokens = len(x)
         q, k, v = (
             self._linear(x, f"{name}.{part}_proj").view(1, tokens, -1, head_size(self.config)).transpose(1, 2)
             for part in "qkv"
@@ -106,7 +110,8 @@ class Eager:
         q = rotate(self._norm_if_present(q, f"{name}.q_norm"), *rope)
         k = rotate(self._norm_if_present(k, f"{name}.k_norm"), *rope)
         if past := cache.get((layer, loop)):
-            k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)
+            k = torch.cat([past[0], k], dim=2)
+            v = torch.cat([past[1], v], dim=2)
         cache[layer, loop] = k, v
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=tokens > 1, enable_gqa=True)
         return self._linear(mixed.transpose(1, 2).reshape(tokens, -1), f"{name}.o_proj")

@@ -4,7 +4,7 @@ from time import perf_counter
 
 import llama_cpp
 
-from benchmarks.peers.llama_cpp_peer import LlamaCpp
+from benchmarks.peers.llama_cpp_peer import LlamaCpp, decode, set_row
 
 
 class LlamaCppBatch(LlamaCpp):
@@ -27,8 +27,5 @@ class LlamaCppBatch(LlamaCpp):
 
     def _step(self, batch: llama_cpp.llama_batch, position: int) -> None:
         for row in range(batch.n_tokens):
-            batch.token[row], batch.pos[row], batch.logits[row] = row + position, position, True
-            batch.n_seq_id[row], batch.seq_id[row][0] = 1, row
-        if status := llama_cpp.llama_decode(self.context, batch):
-            raise RuntimeError(f"llama_decode failed with status {status}")
-        llama_cpp.llama_synchronize(self.context)
+            set_row(batch, row, token=row + position, position=position, sequence=row)
+        decode(self.context, batch)

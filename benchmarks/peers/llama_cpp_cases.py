@@ -1,16 +1,16 @@
 """llama.cpp with its n-gram lookup, and at a long context."""
 
 import ctypes
-from itertools import product, takewhile
-from operator import eq
+from itertools import product
 from time import perf_counter
 
 import llama_cpp
 import numpy as np
 
-from benchmarks.peers.llama_cpp_peer import LlamaCpp
+from benchmarks.peers.llama_cpp_peer import LlamaCpp, decode, set_row
 
-_NGRAM_SIZES, _DRAFT_LENGTHS = (1, 2, 3, 4, 6, 12), (1, 2, 3, 7, 11)
+_NGRAM_SIZES = (1, 2, 3, 4, 6, 12)
+_DRAFT_LENGTHS = (1, 2, 3, 7, 11)
 _PASS_ROWS = (1, 2, 3, 4, 8, 12)
 
 
@@ -44,23 +44,20 @@ class LlamaCppCases(LlamaCpp):
         batch = llama_cpp.llama_batch_init(rows, 0, 1)
         batch.n_tokens = rows
         for row in range(rows):
-            batch.token[row], batch.pos[row], batch.logits[row] = 7 + row, position + row, True
-            batch.n_seq_id[row], batch.seq_id[row][0] = 1, 0
+            set_row(batch, row, token=7 + row, position=position + row)
         began = perf_counter()
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, position, -1)
-        status = llama_cpp.llama_decode(self.context, batch)
-        llama_cpp.llama_synchronize(self.context)
+        decode(self.context, batch)
         seconds = perf_counter() - began
         llama_cpp.llama_batch_free(batch)
-        if status:
-            raise RuntimeError(f"llama_decode failed with status {status}")
         return seconds
 
     def _skip_to(self, tokens: int, more: int, flash: bool) -> None:
         """A cache of so many tokens, with no prefill: a callback ends each graph at its first node."""
         settings = self._settings(tokens + more, flash)
         skipping = type(settings).from_buffer_copy(settings)
-        skipping.cb_eval = stop = llama_cpp.ggml_backend_sched_eval_callback(lambda _node, asking, _data: asking)
+        stop = llama_cpp.ggml_backend_sched_eval_callback(lambda _node, asking, _data: asking)
+        skipping.cb_eval = stop
         self._open(skipping)
         self._decode([7] * tokens)
         state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(self.context, 0))()
@@ -73,12 +70,17 @@ class LlamaCppCases(LlamaCpp):
 
 def _lookup_passes(prompt: list[int], answer: list[int], ngram: int, length: int) -> list[int]:
     """The rows of each pass that writes `answer`. The guesses are what followed the last `ngram` tokens last time."""
-    text, known, passes = prompt + answer, len(prompt) + 1, []
+    text = prompt + answer
+    known = len(prompt) + 1
+    passes = []
     while known < len(text):
-        ends = (
-            end for end in range(known - 1, ngram - 1, -1) if text[end - ngram : end] == text[known - ngram : known]
-        )
-        guesses = text[next(ends, known) : known][: min(length, len(text) - known - 1)]
+        recent = text[known - ngram : known]
+        earlier_ends = (end for end in range(known - 1, ngram - 1, -1) if text[end - ngram : end] == recent)
+        guesses = text[next(earlier_ends, known) : known][: min(length, len(text) - known - 1)]
         passes.append(1 + len(guesses))
-        known += 1 + len(list(takewhile(bool, map(eq, guesses, text[known:], strict=False))))
+        for guess in guesses:
+            if guess != text[known]:
+                break
+            known += 1
+        known += 1
     return passes

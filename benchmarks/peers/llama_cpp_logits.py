@@ -10,10 +10,12 @@ import gguf
 import numpy as np
 import torch
 from torch import Tensor
+lazy import llama_cpp
 
 from looplm import Model
 from looplm.export import export
 from looplm.ops import reference
+lazy from benchmarks.peers.llama_cpp_peer import decode, set_row
 
 
 def untied(model: Model) -> Model:
@@ -25,42 +27,35 @@ def untied(model: Model) -> Model:
 
 def real_logits(model: Model, kind: str, rows: list[list[int]], work: Path, mixed: bool = False) -> Tensor:
     """Every matrix is `kind`, unless `mixed` lets llama.cpp give the head more bits, as it does by default."""
-    import llama_cpp
-
     logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
     llama_cpp.llama_backend_init()
-    exact, quantized = work / "exact.gguf", work / "quantized.gguf"
+    exact = work / "exact.gguf"
+    quantized = work / "quantized.gguf"
     if not exact.exists():
         export(untied(model), "gguf", exact, dtype="float32")
     rules = llama_cpp.llama_model_quantize_default_params()
-    rules.ftype, rules.pure, rules.nthread = gguf.LlamaFileType[f"MOSTLY_{kind}"], not mixed, torch.get_num_threads()
+    rules.ftype = gguf.LlamaFileType[f"MOSTLY_{kind}"]
+    rules.pure = not mixed
+    rules.nthread = torch.get_num_threads()
     rules.token_embedding_type = llama_cpp.GGML_TYPE_F32
     if llama_cpp.llama_model_quantize(bytes(exact), bytes(quantized), ctypes.byref(rules)):
         raise RuntimeError(f"llama.cpp could not quantise to {kind}")
 
     peer = llama_cpp.llama_model_load_from_file(bytes(quantized), llama_cpp.llama_model_default_params())
     settings = llama_cpp.llama_context_default_params()
-    settings.n_ctx = settings.n_batch = longest = max(map(len, rows))
+    longest = max(map(len, rows))
+    settings.n_ctx = settings.n_batch = longest
     settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
     settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED  # which may sum in float16
-    context, batch, found = (
-        llama_cpp.llama_init_from_model(peer, settings),
-        llama_cpp.llama_batch_init(longest, 0, 1),
-        [],
-    )
+    context = llama_cpp.llama_init_from_model(peer, settings)
+    batch = llama_cpp.llama_batch_init(longest, 0, 1)
+    found = []
     for row in rows:
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
         batch.n_tokens = len(row) - 1
-        for at, token in enumerate(row[:-1]):
-            batch.token[at], batch.pos[at], batch.n_seq_id[at], batch.seq_id[at][0], batch.logits[at] = (
-                token,
-                at,
-                1,
-                0,
-                1,
-            )
-        if status := llama_cpp.llama_decode(context, batch):
-            raise RuntimeError(f"llama_decode failed with status {status}")
+        for position, token in enumerate(row[:-1]):
+            set_row(batch, position, token, position)
+        decode(context, batch)
         shape = len(row) - 1, model.spec.vocab_size
         found.append(torch.tensor(np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), shape)))
     llama_cpp.llama_batch_free(batch)
@@ -77,7 +72,9 @@ def _rounded(x: Tensor, kind: str) -> Tensor:
 @torch.no_grad()
 def modelled_logits(model: Model, kind: str, rows: list[list[int]]) -> Tensor:
     """Weights rounded by the gguf library, inputs in Q8_0, and keys and values in float16."""
-    peer, linear, attend = copy.deepcopy(untied(model)), reference.linear, reference.attend
+    peer = copy.deepcopy(untied(model))
+    linear = reference.linear
+    attend = reference.attend
     peer.head.weight = torch.nn.Parameter(peer.head.weight.clone())
     for _, part, attribute in peer.places():
         if attribute in part.matrices and not part.precise:

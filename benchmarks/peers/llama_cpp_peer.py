@@ -72,6 +72,22 @@ def cached_gguf(spec: ModelSpec, kind: str, work: Path) -> Path:
     return path
 
 
+def set_row(batch: llama_cpp.llama_batch, row: int, token: int, position: int, sequence: int = 0) -> None:
+    """A token whose logits are wanted."""
+    batch.token[row] = token
+    batch.pos[row] = position
+    batch.logits[row] = True
+    batch.n_seq_id[row] = 1
+    batch.seq_id[row][0] = sequence
+
+
+def decode(context: llama_cpp.llama_context_p, batch: llama_cpp.llama_batch) -> None:
+    status = llama_cpp.llama_decode(context, batch)
+    if status:
+        raise RuntimeError(f"llama_decode failed with status {status}")
+    llama_cpp.llama_synchronize(context)
+
+
 class LlamaCpp:
     """Drives the C interface directly, so that no wrapper's work and no sampling is charged to the peer.
 
@@ -139,6 +155,4 @@ class LlamaCpp:
     def _decode(self, ids: list[int]) -> None:
         tokens = (llama_cpp.llama_token * len(ids))(*ids)
         # A batch made this way asks for the last position's logits only.
-        if status := llama_cpp.llama_decode(self.context, llama_cpp.llama_batch_get_one(tokens, len(ids))):
-            raise RuntimeError(f"llama_decode failed with status {status}")
-        llama_cpp.llama_synchronize(self.context)
+        decode(self.context, llama_cpp.llama_batch_get_one(tokens, len(ids)))

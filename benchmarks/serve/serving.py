@@ -17,11 +17,15 @@ from benchmarks.serve.client import Server, events, serving
 from benchmarks.standins.grow import SOURCES, grown
 from benchmarks.turns import in_own_process, processor, table, with_spread
 from looplm import LLM
-from looplm.text import Tokenizer
+from looplm.checkpoint.opening import open_source
 from looplm.util.files import cache_root
 from looplm.util.machine import usable_cores
+lazy from benchmarks.peers.llama_cpp_batch import LlamaCppBatch  # its threads stay out of our turns
 
-CLIENTS, MEAN_DEPTH, HISTORY_TOKENS, PEER_STEPS = (1, 4, 8), 2.5, 2000, 10
+CLIENTS = (1, 4, 8)
+MEAN_DEPTH = 2.5
+HISTORY_TOKENS = 2000
+PEER_STEPS = 10
 SAMPLING = {"temperature": 0.7, "max_tokens": 128, "ignore_eos": True}
 
 
@@ -44,15 +48,20 @@ def over_http(server: Server, requests: list[dict], path: str = "/v1/completions
         began = perf_counter()
         streams = list(pool.map(client, requests))
     times = [[time for time, _ in stream] for stream in streams]
-    start, end = max(each[0] for each in times), max(each[-1] for each in times)
+    start = max(each[0] for each in times)
+    end = max(each[-1] for each in times)
     return {
         "seconds": end,
         "rate": sum(time > start for each in times for time in each) / max(end - start, 1e-9),  # after the last prefill
         "first": [each[0] for each in times],
         "gaps": [later - earlier for each in times for earlier, later in pairwise(each)],
         "depth": mean(choice["loops"][0] for stream in streams for _, choice in stream),
-        "texts": ["".join(c.get("text") or c.get("delta", {}).get("content", "") for _, c in each) for each in streams],
+        "texts": ["".join(_text_of(choice) for _, choice in stream) for stream in streams],
     }
+
+
+def _text_of(choice: dict) -> str:
+    return choice.get("text") or choice.get("delta", {}).get("content", "")
 
 
 def in_python(llm: LLM, requests: list[dict]) -> tuple[float, list[str]]:
@@ -62,8 +71,6 @@ def in_python(llm: LLM, requests: list[dict]) -> tuple[float, list[str]]:
 
 
 def peer_rates(folder: Path, threads: int, work: Path) -> dict[int, float]:
-    from benchmarks.peers.llama_cpp_batch import LlamaCppBatch
-
     peer = LlamaCppBatch(folder, "Q8_0", threads, work)
     return {clients: peer.tokens_per_second(clients, PEER_STEPS) for clients in CLIENTS}
 
@@ -80,16 +87,20 @@ def throughput(folder: Path, args: argparse.Namespace) -> str:
             peer = in_own_process(peer_rates, folder, args.threads, args.work)
             for clients in CLIENTS:
                 requests = requests_for(llm, clients, turn)
-                if turn % 2:
-                    (seconds, texts), served = in_python(llm, requests), over_http(server, requests)
+                if turn % 2:  # each side goes first in turn
+                    seconds, texts = in_python(llm, requests)
+                    served = over_http(server, requests)
                 else:
-                    served, (seconds, texts) = over_http(server, requests), in_python(llm, requests)
+                    served = over_http(server, requests)
+                    seconds, texts = in_python(llm, requests)
                 assert served["texts"] == texts, "the server changed the text"
                 figures = {"ours": served["rate"], "peer": peer[clients], "gain": served["rate"] / peer[clients]}
                 figures["share"] = 100 * seconds / served["seconds"]
                 print(clients, json.dumps(figures), file=sys.stderr)
-                for name, values in (figures | {"first": served["first"], "gaps": served["gaps"]}).items():
-                    found[clients, name] += values if isinstance(values, list) else [values]
+                for name, value in figures.items():
+                    found[clients, name].append(value)
+                found[clients, "first"] += served["first"]
+                found[clients, "gaps"] += served["gaps"]
 
     def row(clients: int) -> list[object]:
         rates = [f"{median(found[clients, name]):.1f}" for name in ("ours", "peer")]
@@ -103,12 +114,15 @@ def throughput(folder: Path, args: argparse.Namespace) -> str:
 
 def threshold_for(small: LLM, requests: list[dict]) -> float:
     """Found on the small model, which exits as the grown one does."""
-    low, high = 0.0, 1.0
+    low = 0.0
+    high = 1.0
     for _ in range(10):
         middle = (low + high) / 2
         results = small.complete([small.prepare(**request, exit_threshold=middle) for request in requests])
-        too_deep = mean(loops for result in results for loops in result.loops) > MEAN_DEPTH
-        low, high = (low, middle) if too_deep else (middle, high)
+        if mean(loops for result in results for loops in result.loops) > MEAN_DEPTH:
+            high = middle
+        else:
+            low = middle
     return high
 
 
@@ -128,7 +142,8 @@ def early_exit(folder: Path, args: argparse.Namespace) -> str:
 
     def row(name: str) -> list[object]:
         gains = [ours["rate"] / theirs["rate"] for ours, theirs in zip(runs[name], base, strict=True)]
-        depth, rate = (median(run[key] for run in runs[name]) for key in ("depth", "rate"))
+        depth = median(run["depth"] for run in runs[name])
+        rate = median(run["rate"] for run in runs[name])
         return [name, f"{depth:.2f}", f"{rate:.1f}", with_spread(gains)]
 
     return table([f"{CLIENTS[-1]} clients", "Mean depth", "Tokens/s", "Gain"], map(row, runs))
@@ -140,8 +155,10 @@ def chat(server: Server, messages: list[dict], tokens: int) -> dict:
 
 
 def second_turn(folder: Path, args: argparse.Namespace) -> str:
-    options, tokenizer = [folder, "--quantize", "int8", "--threads", args.threads], Tokenizer.from_folder(folder)
-    turns, cached = [], []
+    options = [folder, "--quantize", "int8", "--threads", args.threads]
+    tokenizer = open_source(folder).tokenizer
+    turns = []
+    cached = []
     with serving(*options) as server:
         for turn in range(args.rounds):
             first = [{"role": "user", "content": f"Letter {turn}."}]
@@ -153,7 +170,8 @@ def second_turn(folder: Path, args: argparse.Namespace) -> str:
     with serving(*options, "--no-prefix-cache") as server:
         plain = [chat(server, messages, 2) for messages in turns]
     assert [run["texts"] for run in cached] == [run["texts"] for run in plain], "the prefix cache changed the text"
-    ours, theirs = ([run["first"][0] for run in runs] for runs in (cached, plain))
+    ours = [run["first"][0] for run in cached]
+    theirs = [run["first"][0] for run in plain]
     tokens = median(len(tokenizer.encode_chat(messages)) for messages in turns)
     row = [f"{tokens:.0f}", f"{median(ours):.2f} s", f"{median(theirs):.2f} s", with_spread(np.divide(theirs, ours))]
     return table(["Tokens in the second turn", "First token", "Without the prefix cache", "Gain"], [row])

@@ -79,7 +79,8 @@ def grow(small: Path, config: dict, never_row: Tensor, out: Path) -> None:
         folder = Path(staging) / out.name
         shutil.copytree(small, folder, ignore=shutil.ignore_patterns("model*"))
         (folder / "config.json").write_text(json.dumps(config, indent=2))
-        weight_map, total_size = {}, 0
+        weight_map = {}
+        total_size = 0
         shards = _shards(load_file(small / "model.safetensors"), small_config, config, never_row)
         for number, tensors in enumerate(shards, 1):
             file = f"model-{number:05}-of-{config['num_hidden_layers'] + 1:05}.safetensors"
@@ -96,7 +97,8 @@ def _shards(weights: dict[str, Tensor], small: dict, large: dict, never_row: Ten
     generator = torch.Generator().manual_seed(0)
 
     def padded(name: str, spare_layer: bool = False) -> Tensor:
-        tensor, module = weights[name], name.split(".")[-2]
+        tensor = weights[name]
+        module = name.split(".")[-2]
         if name.endswith(".bias"):
             return tensor.bfloat16()
         result = torch.zeros(_axes(module, large), dtype=torch.bfloat16)
@@ -126,7 +128,9 @@ def _shards(weights: dict[str, Tensor], small: dict, large: dict, never_row: Ten
 
 def _axes(module: str, config: dict) -> tuple[int, ...]:
     """A weight's shape, with query heads split by KV head: in a corner of this, each head keeps its KV head."""
-    width, inner, kv_heads = config["hidden_size"], config["intermediate_size"], config["num_key_value_heads"]
+    width = config["hidden_size"]
+    inner = config["intermediate_size"]
+    kv_heads = config["num_key_value_heads"]
     queries = (kv_heads, config["num_attention_heads"] // kv_heads, config["head_dim"])
     if "norm" in module:
         return (width,)

@@ -1,6 +1,7 @@
 """Grow the small trained Huginn to Huginn-0125's shape, in memory, keeping its logits. The method is `grow`'s."""
 
 import math
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from benchmarks.standins.grow import FIXTURES, LOGIT_TOLERANCE, SAME_ARGMAX_SHAR
 from looplm import LLM, Model
 from looplm.model.noise import position_key, state_noise
 
-SMALL, LOOPS = FIXTURES / "trained-huginn", 32
+SMALL = FIXTURES / "trained-huginn"
+LOOPS = 32
 RELEASED = {"width": 5280, "heads": 55, "inner": 17_920, "vocab_size": 65_536}
 
 
@@ -19,7 +21,8 @@ RELEASED = {"width": 5280, "heads": 55, "inner": 17_920, "vocab_size": 65_536}
 def grown_huginn(width: int, heads: int, inner: int, vocab_size: int) -> Model:
     """The blocks are as many as the small model's, since a spare one would still norm the residual stream."""
     small = looplm.load(SMALL, device="cpu")
-    spec, generator = small.spec, torch.Generator().manual_seed(0)
+    spec = small.spec
+    generator = torch.Generator().manual_seed(0)
     large = Model(
         spec.replace(
             width=width,
@@ -31,10 +34,13 @@ def grown_huginn(width: int, heads: int, inner: int, vocab_size: int) -> Model:
         ),
         small.companions,
     )
-    noise, never_row = torch.randn(1_000_003, generator=generator), _never_row(small)
+    noise = torch.randn(1_000_003, generator=generator)
+    never_row = _never_row(small)
 
     def padded(name: str) -> Tensor:
-        tensor, shape, module = small.get_parameter(name), large.get_parameter(name).shape, name.split(".")[-2:][0]
+        tensor = small.get_parameter(name)
+        shape = large.get_parameter(name).shape
+        module = name.split(".")[-2] if "." in name else name
         result = torch.zeros(shape, dtype=torch.bfloat16)
         if "norm" in name:
             tensor = tensor * math.sqrt(spec.width / width)
@@ -57,12 +63,14 @@ def _never_row(small: Model) -> Tensor:
     """A row of the head whose logit is far below the others' on the small model's own text and on random words."""
     (text,) = LLM(SMALL, device="cpu").generate(PROMPTS["prose"], max_tokens=4000, seed=0, ignore_eos=True)
     every_word = torch.randperm(small.spec.vocab_size, generator=torch.Generator().manual_seed(0))
-    ids, seen = torch.cat([torch.tensor(text.token_ids), every_word]).view(-1, 32), []
+    ids = torch.cat([torch.tensor(text.token_ids), every_word]).view(-1, 32)
+    seen = []
     with small.head.register_forward_hook(lambda _head, inputs, _logits: seen.append(inputs[0].flatten(0, 1))):
         for loops in (1, 3):
             small(ids, loops)
     x = torch.cat(seen)
-    row, close = torch.zeros(x.shape[1]), torch.ones(len(x), dtype=torch.bool)
+    row = torch.zeros(x.shape[1])
+    close = torch.ones(len(x), dtype=torch.bool)
     for _ in range(30):  # least squares on the states that are not yet far enough
         row = torch.linalg.solve(x[close].T @ x[close] + 1e-2 * torch.eye(x.shape[1]), -x[close].sum(0)).lerp(row, 0.5)
         close = x @ row > -1
@@ -71,16 +79,25 @@ def _never_row(small: Model) -> Tensor:
 
 def check(large: LLM, tolerance: float = LOGIT_TOLERANCE) -> None:
     """Assert that the engine, on the grown model, predicts as the small model's plain forward pass does."""
-    small, ids = looplm.load(SMALL, device="cpu"), large.tokenizer.encode(PROMPTS["prose"])[:34]
-    spec, words = small.spec, small.spec.vocab_size
+    small = looplm.load(SMALL, device="cpu")
+    ids = large.tokenizer.encode(PROMPTS["prose"])[:34]
+    spec = small.spec
+    words = small.spec.vocab_size
     states = [state_noise(position_key(0, 0, at), large.spec.width)[: spec.width] for at in range(len(ids))]
     start = spec.state_std * torch.stack(list(map(torch.from_numpy, states)))
     with torch.no_grad():
         wanted = small(torch.tensor([ids]), LOOPS, initial_state=start[None]).logits[0, :-1].log_softmax(1)
-    seen, logits_of = [], large.engine.predictor.head.logits
-    large.engine.predictor.head.logits = lambda *rows: seen.append(torch.tensor(logits := logits_of(*rows))) or logits
-    large.generate([ids], max_tokens=0, prompt_logprobs=0, seed=0)
-    large.engine.predictor.head.logits = logits_of
+    head = large.engine.predictor.head
+    logits_of = head.logits
+    seen = []
+
+    def recording(nodes, x):
+        logits = logits_of(nodes, x)
+        seen.append(torch.tensor(logits))
+        return logits
+
+    with patch.object(head, "logits", recording):
+        large.generate([ids], max_tokens=0, prompt_logprobs=0, seed=0)
     real, spare = torch.cat(seen).tensor_split([words], 1)
     error = (wanted.exp() * (wanted - real.log_softmax(1)).abs()).sum(1).max()
     agreement = (real.topk(2).indices == wanted.argmax(1, keepdim=True)).any(1).float().mean()

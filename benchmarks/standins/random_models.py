@@ -21,14 +21,17 @@ def near_a_billion(name: str) -> ModelSpec:
 def random_model(spec: ModelSpec) -> Model:
     """Its matrices are views of one run of noise. The engine packs each into memory of its own."""
     torch.manual_seed(0)
-    model, noise = Model(spec), 0.015 * torch.randn(1_000_003)
+    model = Model(spec)
+    noise = 0.015 * torch.randn(1_000_003)
     noise = noise.bfloat16().repeat(2 + max(parameter.numel() for parameter in model.parameters()) // len(noise))
     owners = {name: (part, attribute) for name, part, attribute in model.places()}
 
     def value(name: str) -> torch.Tensor:
-        shape, (part, attribute) = model.get_parameter(name).shape, owners[name]
+        shape = model.get_parameter(name).shape
+        part, attribute = owners[name]
         if shape.numel() < 10_000:
-            part.initializers[attribute](small := torch.empty(shape))
+            small = torch.empty(shape)
+            part.initializers[attribute](small)
             return small.bfloat16()
         start = int(torch.randint(1_000_000, ()))
         return noise[start : start + shape.numel()].view(shape)
@@ -43,6 +46,8 @@ def decoding_after(llm: LLM, context: int, new_tokens: int, **options) -> Stream
     stream = llm.stream(prompt, max_tokens=new_tokens + 1, temperature=1, seed=0, ignore_eos=True, **options)
     with patch("looplm.ops.cpu.pool.Pool.run"):
         next(stream)
-    for slab in (slab for stage in llm.engine.cache.stages for pages in stage for slab in pages.slabs.values()):
-        slab.memory[:] = 0x3C  # about 0.01, in bfloat16 and in float32
+    for stage in llm.engine.cache.stages:
+        for pages in stage:
+            for slab in pages.slabs.values():
+                slab.memory[:] = 0x3C  # about 0.01, in bfloat16 and in float32
     return stream

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from looplm import LLM
 
-Outcome = Callable[[int, int], tuple[int, list[float] | None]]  # (position, loop) -> the right token's rank, scores
+# (position, loop) -> the right token's rank, and the scores if they are to be replaced too
+type Outcome = Callable[[int, int], tuple[int, list[float] | None]]
 
 
 def script_text(llm: LLM, text: list[int]) -> None:

@@ -32,7 +32,8 @@ class Drafts:
         speculator.worth_reading = lambda nodes, _head_is_read: [node for node in nodes if node.only_drafts]
         speculator.fitter = None  # these are the loops' own drafts
         llm.generate([prompt], **options)
-        self._vocab, self._temperature = llm.spec.vocab_size, options["temperature"]
+        self._vocab = llm.spec.vocab_size
+        self._temperature = options["temperature"]
         self._noise = np.random.default_rng(0).standard_normal(2 * self._vocab, np.float32)
         self._by_loop = defaultdict(list)
         for node, loop, logits in seen:
@@ -45,8 +46,11 @@ class Drafts:
         return self._noise[start : start + self._vocab]
 
     def agreement(self, loop: int, strength: float = 0.0) -> float:
-        drafts = self._by_loop[loop]
-        return float(np.mean([(x + strength * self._noise_at(at, loop)).argmax() == right for at, x, right in drafts]))
+        hits = []
+        for position, scores, right in self._by_loop[loop]:
+            noisy = scores + strength * self._noise_at(position, loop)
+            hits.append(noisy.argmax() == right)
+        return float(np.mean(hits))
 
     def agreements(self, strengths: dict[int, float] | None = None) -> list[float]:
         return [self.agreement(loop, strengths[loop] if strengths else 0) for loop in sorted(self._by_loop)]
@@ -55,10 +59,15 @@ class Drafts:
         """For each loop, the least noise that brings it down to its rate when the first loop's is `first`."""
         found = {}
         for loop in self._by_loop:
-            rate, low, high = 1 - (1 - first) * _STILL_MISSED[min(loop, len(_STILL_MISSED)) - 1], 0.0, 16.0
+            rate = 1 - (1 - first) * _STILL_MISSED[min(loop, len(_STILL_MISSED)) - 1]
+            low = 0.0
+            high = 16.0
             for _ in range(10):
                 middle = (low + high) / 2
-                low, high = (middle, high) if self.agreement(loop, middle) > rate else (low, middle)
+                if self.agreement(loop, middle) > rate:
+                    low = middle
+                else:
+                    high = middle
             found[loop] = high
         return found
 

@@ -20,7 +20,8 @@ CONVERSIONS = {
     "retrofit": "--method retrofit --core 11",
     "tie": "--method tie",
 }
-REPAIR, SCORING = "--lora 32 --batch 2 --context 256 --no-sample", "--context 256 --limit 12"
+REPAIR = "--lora 32 --batch 2 --context 256 --no-sample"
+SCORING = "--context 256 --limit 12"
 
 
 def looplm(*arguments: object, options: str) -> dict:
@@ -35,13 +36,16 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--methods", nargs="+", choices=CONVERSIONS, default=list(CONVERSIONS))
     parser.add_argument("--work", type=Path, default=Path("build/converting"), help="finished parts are reused")
-    given, rows = parser.parse_args(), []
-    for name in given.methods:
-        converted, repaired = given.work / name if CONVERSIONS[name] else MODEL, given.work / f"{name}-{given.steps}"
-        if (options := CONVERSIONS[name]) and not Path(converted).exists():
+    args = parser.parse_args()
+    rows = []
+    for name in args.methods:
+        options = CONVERSIONS[name]
+        converted = args.work / name if options else MODEL
+        repaired = args.work / f"{name}-{args.steps}"
+        if options and not Path(converted).exists():
             looplm("convert", MODEL, "--out", converted, options=options)
-        looplm("train", converted, "--data", given.train, "--out", repaired, "--steps", given.steps, options=REPAIR)
+        looplm("train", converted, "--data", args.train, "--out", repaired, "--steps", args.steps, options=REPAIR)
         plan = looplm("plan", converted, options="")
-        losses = (looplm("eval", each, "--data", given.test, options=SCORING)["loss"] for each in (converted, repaired))
+        losses = (looplm("eval", each, "--data", args.test, options=SCORING)["loss"] for each in (converted, repaired))
         rows.append([name, f"{plan['parameters']:,}", plan["block_applications"], *(f"{loss:.2f}" for loss in losses)])
     print(processor(), table(["Method", "Parameters", "Block applications", "Loss", "Repaired"], rows), sep="\n\n")

@@ -15,10 +15,13 @@ WELL_FORMED = re.compile(r"\d+[-+*/]\d+=\d+,\d+[-+*/]\d+=\d+")
 
 def misleading(problem: Problem) -> str:
     """The same numbers, with a target drawn anew. A model that ignores the target loses nothing by it."""
-    numbers, random = problem.prompt.partition(" from ")[2], Random(problem.prompt)
-    while (target := play([int(each) for each in numbers[:-1].split()], random)[0]) > TASK.target:
-        pass
-    return f"make {target} from {numbers}"
+    listed = problem.prompt.partition(" from ")[2]
+    numbers = [int(each) for each in listed[:-1].split()]
+    random = Random(problem.prompt)
+    while True:
+        target, _ = play(numbers, random)
+        if target <= TASK.target:
+            return f"make {target} from {listed}"
 
 
 def shares(llm: LLM, problems: list[Problem]) -> list[str]:
@@ -40,7 +43,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--draws", type=int, default=30_000, help="of each stream of training problems")
-    args, problems = parser.parse_args(), TASK.problems("test", 0, 1000)
+    args = parser.parse_args()
+    problems = TASK.problems("test", 0, 1000)
     rows = [[model, *shares(LLM(model), problems)] for model in args.models]
     print(table(["Model", "Well formed", "Legal", "Accuracy", "Shown another target"], rows))
     streams = [(open_task("countdown:aimless=true"), 0), *((TASK, seed) for seed in range(3))]

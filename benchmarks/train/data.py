@@ -3,26 +3,30 @@
 import argparse
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
+# Each side's process loads only its own libraries, since its peak memory is measured.
+lazy import datasets
+lazy from transformers import PreTrainedTokenizerFast
+
 from benchmarks.turns import in_own_process, peak_memory, processor, table, with_spread
+lazy from looplm.checkpoint.opening import open_source
+lazy from looplm.data import longest_example, open_data
 
 
 def looplm_turn(model: str, path: Path, cache: str) -> tuple[float, float]:
-    from looplm.checkpoint.reader import Checkpoint
-    from looplm.data import longest_example, open_data
-
     os.environ["LOOPLM_CACHE"] = cache
-    companions, start = Checkpoint(model).companions(), perf_counter()
-    open_data(path, companions, longest_example(path, companions))
+    companions = open_source(model).companions
+    prepare = partial(open_data, path, companions)  # which imports it, off the clock
+    start = perf_counter()
+    prepare(longest_example(path, companions))
     return perf_counter() - start, peak_memory()
 
 
 def peer_turn(model: str, path: Path, cache: str) -> tuple[float, float]:
     """It only tokenises, in batches: it finds no loss mask, and packs nothing."""
-    import datasets
-    from transformers import PreTrainedTokenizerFast
 
     def tokenise(batch: dict) -> dict:
         pairs = zip(batch["question"], batch["answer"], strict=True)
@@ -30,7 +34,8 @@ def peer_turn(model: str, path: Path, cache: str) -> tuple[float, float]:
         return {"input_ids": tokenizer.apply_chat_template(chats)["input_ids"]}
 
     datasets.disable_progress_bars()
-    tokenizer, start = PreTrainedTokenizerFast.from_pretrained(model), perf_counter()
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
+    start = perf_counter()
     rows = datasets.Dataset.from_json(str(path), cache_dir=cache)
     rows.map(tokenise, batched=True, remove_columns=rows.column_names)
     return perf_counter() - start, peak_memory()
@@ -42,7 +47,8 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--copies", type=int, nargs="+", default=[1, 10], help="of the file, for each size of corpus")
     parser.add_argument("--rounds", type=int, default=3)
-    args, rows = parser.parse_args(), []
+    args = parser.parse_args()
+    rows = []
     for copies in args.copies:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "data.jsonl")
@@ -54,8 +60,7 @@ def main() -> None:
             again = in_own_process(looplm_turn, args.model, path, f"{folder}/0")[0]
         speed = with_spread((size / ours[0] for ours, _ in rounds), " MB/s")
         memory = " / ".join(f"{peak / 1e6:.0f} MB" for _, peak in rounds[0])
-        rows.append(
-            [f"{size:.0f} MB", speed, with_spread(peer[0] / ours[0] for ours, peer in rounds), memory, f"{again:.2f} s"]
-        )
+        gain = with_spread(peer[0] / ours[0] for ours, peer in rounds)
+        rows.append([f"{size:.0f} MB", speed, gain, memory, f"{again:.2f} s"])
     print(f"{processor()}, {args.rounds} rounds.\n")
     print(table(["Corpus", "looplm", "Speed-up", "Peak memory, looplm / peer", "From the cache"], rows))

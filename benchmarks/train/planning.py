@@ -1,8 +1,6 @@
-"""How long `looplm plan` takes, and how well `--match` estimates step times.
+"""How long `looplm plan` takes, and how well `--match` estimates step times."""
 
-python -m benchmarks planning
-"""
-
+import argparse
 import json
 import subprocess
 import sys
@@ -27,11 +25,13 @@ def seconds(*arguments: object) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     commands = [[folder] for folder in sorted(RELEASED.iterdir())] + [["loopie", "--size", 48], MATCH]
     rows = [[Path(each[0]).name, with_spread((seconds(*each) for _ in range(3)), " s")] for each in commands]
     print(processor(), table(["looplm plan", "Time"], rows), sep="\n\n")
 
-    began, measured = perf_counter(), json.loads(plan(*MATCH, "--measure", "--json"))
+    began = perf_counter()
+    measured = json.loads(plan(*MATCH, "--measure", "--json"))
     print(f"--measure took {perf_counter() - began:.0f} s, and chose {measured['best']}\n")
     shapes = {f"{each['width']}x{each['blocks']}": each["step_time"] for each in measured["candidates"]}
     estimated = json.loads(plan(*MATCH, "--json", *(f"--candidate={shape}" for shape in shapes)))

@@ -10,6 +10,8 @@ from statistics import median
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
+lazy from transformers import LlamaConfig, LlamaForCausalLM
 
 import looplm
 from benchmarks.prompts import EDITS
@@ -17,7 +19,9 @@ from benchmarks.turns import in_own_process, processor, table, with_spread
 from looplm.rl import reinforce
 from looplm.text import Tokenizer
 
-GROUP, UPDATES, MICRO_TOKENS = 8, 2, 2048
+GROUP = 8
+UPDATES = 2
+MICRO_TOKENS = 2048
 
 
 class Work(NamedTuple):
@@ -72,11 +76,16 @@ def ours(work: Work, folder: Path, steps: int, dtype: str, cpu_time: bool) -> li
 
 def unrolled(spec: looplm.ModelSpec, dtype: torch.dtype) -> torch.nn.Module:
     """A layer for each visit. The visits of a block share its weights, so the peer stores and updates no more."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    (mixer,), sizes = spec.mixers, {"hidden_size": spec.width, "intermediate_size": spec.mlp.width}
-    sizes |= {"num_hidden_layers": spec.blocks * spec.loops, "num_attention_heads": mixer.heads}
-    config = LlamaConfig(vocab_size=spec.vocab_size, head_dim=mixer.head_dim, eos_token_id=None, **sizes)
+    (mixer,) = spec.mixers
+    config = LlamaConfig(
+        vocab_size=spec.vocab_size,
+        hidden_size=spec.width,
+        intermediate_size=spec.mlp.width,
+        num_hidden_layers=spec.blocks * spec.loops,
+        num_attention_heads=mixer.heads,
+        head_dim=mixer.head_dim,
+        eos_token_id=None,
+    )
     llama = LlamaForCausalLM(config).to(dtype)
     for index, layer in enumerate(llama.model.layers):
         for own, first in zip(layer.modules(), llama.model.layers[index % spec.blocks].modules(), strict=True):
@@ -86,31 +95,35 @@ def unrolled(spec: looplm.ModelSpec, dtype: torch.dtype) -> torch.nn.Module:
 
 
 def peer(work: Work, folder: Path, steps: int, dtype: str, cpu_time: bool) -> list[tuple[float, float]]:
-    clock, precision = time.process_time if cpu_time else time.perf_counter, getattr(torch, dtype)
-    spec, prompts = looplm.load(folder / "model").spec, torch.tensor(json.loads((folder / "ids.json").read_text()))
-    policy, sampler = unrolled(spec, torch.float32), unrolled(spec, precision).eval()
-    optimizer, new = torch.optim.AdamW(policy.parameters(), 1e-5, fused=True), work.new_tokens
+    clock = time.process_time if cpu_time else time.perf_counter
+    precision = getattr(torch, dtype)
+    spec = looplm.load(folder / "model").spec
+    prompts = torch.tensor(json.loads((folder / "ids.json").read_text()))
+    policy = unrolled(spec, torch.float32)
+    sampler = unrolled(spec, precision).eval()
+    optimizer = torch.optim.AdamW(policy.parameters(), 1e-5, fused=True)
+    new = work.new_tokens
 
     def log_probabilities(ids: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == torch.bfloat16):
             logits = policy(ids[:, :-1], use_cache=False, logits_to_keep=new).logits
-        losses = torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1).float(), ids[:, -new:].flatten(), reduction="none"
-        )
+        targets = ids[:, -new:].flatten()
+        losses = F.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="none")
         return -losses.view(-1, new).mean(1)
 
     times = []
     for _ in range(steps):
-        began, asked = clock(), prompts[torch.randperm(len(prompts))[: work.prompts]]
+        began = clock()
+        asked = prompts[torch.randperm(len(prompts))[: work.prompts]]
         options = {"do_sample": True, "top_k": 0, "max_new_tokens": new, "num_return_sequences": GROUP}
         ids = sampler.generate(asked, attention_mask=torch.ones_like(asked), pad_token_id=0, **options)
-        sampled, rewards = clock(), torch.rand(work.prompts, GROUP)
+        sampled = clock()
+        rewards = torch.rand(work.prompts, GROUP)
         advantages = ((rewards - rewards.mean(1, keepdim=True)) / rewards.std(1, keepdim=True)).flatten()
         parts = [rows.split(max(1, MICRO_TOKENS // ids.shape[1])) for rows in torch.arange(len(ids)).chunk(UPDATES)]
         with torch.no_grad():  # as in looplm, the first update needs no old policy
-            olds = [
-                [log_probabilities(ids[rows]) if index else None for rows in part] for index, part in enumerate(parts)
-            ]
+            olds = [[None] * len(parts[0])]
+            olds += [[log_probabilities(ids[rows]) for rows in part] for part in parts[1:]]
         for part, old in zip(parts, olds, strict=True):
             for rows, before in zip(part, old, strict=True):
                 now = log_probabilities(ids[rows])
@@ -133,16 +146,19 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1, help="timed in a turn, after one that is not")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
-    args, rows = parser.parse_args(), []
+    args = parser.parse_args()
+    rows = []
     for name in args.works:
-        work, turns = WORKS[name], {ours: [], peer: []}
+        work = WORKS[name]
+        turns = {ours: [], peer: []}
         with tempfile.TemporaryDirectory() as folder:
             prepare(work, Path(folder))
             for side in [ours, peer] * args.rounds:
                 turns[side] += in_own_process(side, work, Path(folder), 1 + args.steps, args.dtype, args.cpu_time)[1:]
         row = [name, f"{work.prompts} x {GROUP}, {work.prompt_tokens} + {work.new_tokens}"]
         for part in range(2):
-            own, theirs = ([times[part] for times in turns[side]] for side in (ours, peer))
+            own = [times[part] for times in turns[ours]]
+            theirs = [times[part] for times in turns[peer]]
             ratios = (slow / fast for fast, slow in zip(own, theirs, strict=True))
             row += [f"{median(own):.2f} / {median(theirs):.2f}", with_spread(ratios)]
         rows.append(row)

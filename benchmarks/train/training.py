@@ -7,24 +7,27 @@ Every run has a process of its own, so that neither side inherits the other's al
 
 import argparse
 import json
-import resource
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.turns import in_own_process, peak_memory
 from looplm.data import open_data, train_tokenizer
 from looplm.plan import parameters
 from looplm.spec import ModelSpec, design
+lazy from benchmarks.peers.training_baseline import LoopedLlama, adamw  # or it would count in our peak memory
+lazy from looplm.train import train
 
-CONTEXT, MICRO_BATCH, WARMUP, DECAY, VALIDATION_ROWS = 256, 8, 0.1, 0.6, 32
+CONTEXT = 256
+MICRO_BATCH = 8
+WARMUP = 0.1
+DECAY = 0.6
+VALIDATION_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Work:
 class Measured(NamedTuple):
     step_seconds: list[float]
     validation_loss: float
-    peak_bytes: int
+    peak_bytes: float
 
     @property
     def steady(self) -> float:
@@ -60,11 +63,10 @@ class Measured(NamedTuple):
 
 
 def baseline(work: Work, lr: float = 1e-3) -> Measured:
-    from benchmarks.peers.training_baseline import LoopedLlama, adamw
-
     corpus = open_data(work.data, train_tokenizer(work.data, work.vocab_size), CONTEXT)
     torch.manual_seed(0)
-    model, seconds = LoopedLlama(work.spec), []
+    model = LoopedLlama(work.spec)
+    seconds = []
     optimizer = adamw(model)
 
     def run(split: Any, first: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -84,40 +86,33 @@ def baseline(work: Work, lr: float = 1e-3) -> Measured:
         seconds.append(time.perf_counter() - began)
     with torch.no_grad():
         losses = [float(run(corpus.validation, first)[1]) for first in range(0, VALIDATION_ROWS, MICRO_BATCH)]
-    return Measured(seconds, sum(losses) / len(losses), _peak())
+    return Measured(seconds, sum(losses) / len(losses), peak_memory())
 
 
 def ours(work: Work, **settings: Any) -> Measured:
-    from looplm.train import train
-
     with tempfile.TemporaryDirectory() as folder:
-        fields = {"preset": "ouro"} | work.design | ({"carry": settings.pop("carry")} if "carry" in settings else {})
+        fields = {"preset": "ouro"} | work.design
+        if "carry" in settings:
+            fields["carry"] = settings.pop("carry")
         lines = [f"{key} = {json.dumps(value, separators=(', ', ' = '))}\n" for key, value in fields.items()]
-        (recipe := Path(folder, "design.toml")).write_text("".join(lines))
+        recipe = Path(folder, "design.toml")
+        recipe.write_text("".join(lines))
         shared = {name: getattr(work, name) for name in ("data", "batch", "steps", "dtype")}
         train(recipe, Path(folder, "run"), sample=False, quiet=True, context=CONTEXT, **shared, **settings)
         log = [json.loads(line) for line in Path(folder, "run", "log.jsonl").read_text().splitlines()]
-    return Measured([entry["seconds"] for entry in log], log[-1]["validation"]["loss"], _peak())
-
-
-def _peak() -> int:
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def apart(function: Callable[..., Measured], *arguments: Any, **settings: Any) -> Measured:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments, **settings).result()
+    return Measured([entry["seconds"] for entry in log], log[-1]["validation"]["loss"], peak_memory())
 
 
 def speed(work: Work, turns: int, eager: bool) -> None:
     tokens = work.batch * CONTEXT
     print(f"{parameters(work.spec).total:,} parameters, {tokens} tokens a step, {work.dtype}")
     for _ in range(turns):
-        theirs = apart(baseline, work).steady
+        theirs = in_own_process(baseline, work).steady
         print(f"baseline: {tokens / theirs:.0f} tokens/s", flush=True)
         for compiled in (True, False) if eager else (True,):
-            run = apart(ours, work, compile=compiled)
-            rate, first = f"{tokens / run.steady:.0f} tokens/s, {theirs / run.steady:.2f}x", run.step_seconds[0]
+            run = in_own_process(ours, work, compile=compiled)
+            rate = f"{tokens / run.steady:.0f} tokens/s, {theirs / run.steady:.2f}x"
+            first = run.step_seconds[0]
             print(f"looplm, {'compiled' if compiled else 'eager'}: {rate}; first step {first:.1f} s", flush=True)
 
 
@@ -125,11 +120,13 @@ def time_to_loss(work: Work, rates: list[float], shares: list[float]) -> None:
     """Our runs are whole ones, with their own decay, at rising shares of the baseline's steps until one is as good."""
     runs = []
     for lr in rates:
-        runs.append(run := apart(baseline, work, lr))
+        run = in_own_process(baseline, work, lr)
+        runs.append(run)
         print(f"baseline at {lr}: loss {run.validation_loss:.3f} in {sum(run.step_seconds):.0f} s", flush=True)
     best = min(runs, key=lambda run: run.validation_loss)
     for share in shares:
-        run = apart(ours, shorter := replace(work, steps=round(share * work.steps)))
+        shorter = replace(work, steps=round(share * work.steps))
+        run = in_own_process(ours, shorter)
         seconds = sum(run.step_seconds)
         figures = f"loss {run.validation_loss:.3f} in {seconds:.0f} s, the first step {run.step_seconds[0]:.0f} s"
         print(f"looplm, {shorter.steps} steps: {figures}", flush=True)
@@ -139,13 +136,15 @@ def time_to_loss(work: Work, rates: list[float], shares: list[float]) -> None:
 
 
 def memory(work: Work) -> None:
-    theirs = apart(baseline, work).peak_bytes
+    theirs = in_own_process(baseline, work).peak_bytes
     print(f"baseline: {theirs / 1e9:.2f} GB", flush=True)
     for settings in ({"compile": True}, {"compile": True, "recompute": True}):
-        peak = apart(ours, work, **settings).peak_bytes
+        peak = in_own_process(ours, work, **settings).peak_bytes
         print(f"looplm, {settings}: {peak / 1e9:.2f} GB, {peak / theirs:.2f} of the baseline's", flush=True)
     for loops in (8, 32):
-        peak = apart(ours, replace(work, loops=loops), carry="input", backprop_loops=4, compile=False).peak_bytes
+        peak = in_own_process(
+            ours, replace(work, loops=loops), carry="input", backprop_loops=4, compile=False
+        ).peak_bytes
         print(f"looplm, {loops} loops with gradients through 4: {peak / 1e9:.2f} GB", flush=True)
 
 
@@ -158,14 +157,14 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=50, help="of the baseline, for `loss`")
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3])
     parser.add_argument("--shares", type=float, nargs="+", default=[0.2, 0.25, 0.33, 0.5, 1])
-    given = parser.parse_args()
-    work = Work(given.data, dtype=given.dtype)
+    args = parser.parse_args()
+    work = Work(args.data, dtype=args.dtype)
     print(f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    if given.part == "small":
-        speed(work, given.turns, eager=True)
-    elif given.part == "large":
-        speed(replace(work, size=12, blocks=12, vocab_size=8192, batch=32, steps=2), given.turns, eager=False)
-    elif given.part == "loss":
-        time_to_loss(replace(work, steps=given.steps), given.rates, given.shares)
+    if args.part == "small":
+        speed(work, args.turns, eager=True)
+    elif args.part == "large":
+        speed(replace(work, size=12, blocks=12, vocab_size=8192, batch=32, steps=2), args.turns, eager=False)
+    elif args.part == "loss":
+        time_to_loss(replace(work, steps=args.steps), args.rates, args.shares)
     else:
         memory(replace(work, vocab_size=49152, loops=8, batch=MICRO_BATCH, steps=2))

@@ -21,7 +21,9 @@ def test_logits_match_the_authors_code(name: str) -> None:
 @pytest.mark.parametrize("name", ["ouro", "nanbeige"])
 def test_cached_decoding_gives_the_recorded_greedy_tokens(name: str) -> None:
     expected = load_file(FIXTURES / f"expected/{name}.safetensors")["greedy_ids"].tolist()
-    model, ids, cache = Eager(FIXTURES / name, torch.float32), expected[:8], {}
+    model = Eager(FIXTURES / name, torch.float32)
+    ids = expected[:8]
+    cache = {}
     start = 0
     while len(ids) < len(expected):
         ids.append(int(model.next_logits(ids[start:], start, cache).argmax()))
@@ -30,7 +32,8 @@ def test_cached_decoding_gives_the_recorded_greedy_tokens(name: str) -> None:
 
 
 def test_run_is_one_prefill_and_then_single_tokens(monkeypatch: pytest.MonkeyPatch) -> None:
-    model, calls = Eager(FIXTURES / "ouro", torch.bfloat16), []
+    model = Eager(FIXTURES / "ouro", torch.bfloat16)
+    calls = []
     next_logits = model.next_logits
 
     def recorded(ids: list[int], start: int, cache: dict) -> torch.Tensor:

@@ -17,7 +17,8 @@ def read_config(folder: Path) -> dict:
 
 def grow_a_little(name: str, out: Path, **changes: int) -> tuple[Path, list[int]]:
     small, recorded = grow.SOURCES[name]
-    config, expected = read_config(small), load_file(recorded)
+    config = read_config(small)
+    expected = load_file(recorded)
     # Three query heads to a KV head is more than either small model has, so Ouro's second head must move.
     shape = {"hidden_size": 384, "intermediate_size": 800, "num_attention_heads": 6, "num_key_value_heads": 2}
     config |= shape | {"num_hidden_layers": config["num_hidden_layers"] + 1, "vocab_size": 4200} | changes
