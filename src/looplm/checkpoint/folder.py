@@ -8,6 +8,7 @@ import glob
 import json
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,21 +36,25 @@ def folder_source(model: str | os.PathLike[str]) -> ModelSource:
         translation = _settle_ties(translate(config, tensors, files.folder), tensors)
         shapes = parameter_shapes(translation.spec)
         sources = translation.sources or {name: [Piece(name)] for name in shapes}
-        _check_tensors(files.folder, tensors, sources, shapes, translation.derived)
+        check_tensors(files.folder, tensors, sources, shapes, translation.derived)
         companions = _companions(files, config, translation)
     name_unknown_keys(translation, files.folder)
 
     def read(name: str) -> Tensor:
-        parts = [tensors[piece.name].read() for piece in sources[name]]
-        joined = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return joined[: shapes[name].numel()].view(shapes[name])
+        return read_pieces(tensors, sources[name], shapes[name])
 
     numbers = Counter[torch.dtype]()
     for pieces in sources.values():
         for piece in pieces:
             numbers[tensors[piece.name].dtype] += tensors[piece.name].numbers
     dtype = numbers.most_common(1)[0][0]
-    return ModelSource(translation.spec, read, dtype, companions, _origin(files, config, tensors))
+    return ModelSource(translation.spec, read, dtype, companions, origin_of(files, config, tensors))
+
+
+def read_pieces(tensors: dict[str, Stored], pieces: Sequence[Piece], shape: torch.Size) -> Tensor:
+    parts = [tensors[piece.name].read() for piece in pieces]
+    joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+    return joined[: shape.numel()].view(shape)
 
 
 def weights_file(config: dict[str, Any]) -> str:
@@ -65,8 +70,12 @@ def _fetch(model: str | os.PathLike[str]) -> Path:
     folder = locate(model, [CONFIG])
     config = read_config(folder)
     translate(config, folder=folder)  # a config that we refuse should cost no download of weights
-    single = weights_file(config)
-    files = Snapshot(locate(model, [CONFIG, INDEX, glob.escape(single), *COMPANION_FILES]))
+    return fetch_weights(model, weights_file(config), COMPANION_FILES)
+
+
+def fetch_weights(model: str | os.PathLike[str], single: str, others: Sequence[str]) -> Path:
+    """The folder, with its one file of weights or all its shards, and the files that match `others`."""
+    files = Snapshot(locate(model, [CONFIG, INDEX, glob.escape(single), *others]))
     if files.has(single) or not files.has(INDEX):
         return files.folder
     return locate(model, [CONFIG, *map(glob.escape, sorted(set(read_index(files).values())))])
@@ -88,7 +97,7 @@ def _settle_ties(translation: Translation, tensors: dict[str, Stored]) -> Transl
     return replace(translation, spec=translation.spec.replace(tied_head=False), sources=sources, tied_head=None)
 
 
-def _check_tensors(
+def check_tensors(
     folder: Path, tensors: dict[str, Stored], sources: Sources, shapes: dict[str, torch.Size], derived: tuple[str, ...]
 ) -> None:
     wanted = {piece.name: piece.shape or tuple(shapes[name]) for name, pieces in sources.items() for piece in pieces}
@@ -119,7 +128,7 @@ def _companions(files: Snapshot, config: dict[str, Any], translation: Translatio
     return companions
 
 
-def _origin(files: Snapshot, config: dict[str, Any], tensors: dict[str, Stored]) -> Origin:
+def origin_of(files: Snapshot, config: dict[str, Any], tensors: dict[str, Stored]) -> Origin:
     def states(*names: str) -> list[FileState]:
         return [state for state in map(files.state, names) if state]
 

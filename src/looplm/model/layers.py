@@ -1,7 +1,7 @@
 """Linear maps and norms, shared by all loops or relaxed with a small part for each."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from looplm.model.rows import Rows
 from looplm.spec.costs import Count
+from looplm.util.errors import LooplmError
 
 type Initializer = Callable[[Tensor], object]
 
@@ -44,6 +45,38 @@ class Part(nn.Module):
     def output_weights(self) -> list[Tensor]:
         """Those that, scaled together, scale its output by as much. A part that promises none has an empty list."""
         return []
+
+
+class Assembly(Part):
+    """A whole of parts, made without values: `initialize` or `assign` gives them."""
+
+    def places(self) -> Iterator[tuple[str, Part, str]]:
+        """(name, owner, attribute) for each use of a parameter. A tied one has the same name at each."""
+        names = {id(parameter): name for name, parameter in self.named_parameters()}
+        uses = [(part, *entry) for part in self.modules() for entry in part.named_parameters(recurse=False)]
+        for part, attribute, parameter in uses:
+            name = names[id(parameter)]
+            if not isinstance(part, Part):
+                advice = "make it with `site.linear`, `site.norm` or a Part's `declare`"
+                raise LooplmError(f"the parameter {name} belongs to a {type(part).__name__}, not a Part; {advice}")
+            yield name, part, attribute
+
+    def assign(self, value: Callable[[str], Tensor]) -> None:
+        """Set each parameter to value(name), keeping ties."""
+        made: dict[str, nn.Parameter] = {}
+        for name, part, attribute in self.places():
+            if name not in made:
+                made[name] = nn.Parameter(value(name))
+            setattr(part, attribute, made[name])
+
+    def initialize(self, seed: int) -> None:
+        self.assign(lambda name: torch.empty(self.get_parameter(name).shape))
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(seed)
+            for name, part, attribute in self.places():
+                if attribute not in part.initializers:
+                    raise LooplmError(f"the parameter {name} has no initializer; make it with `declare`")
+                part.initializers[attribute](getattr(part, attribute))
 
 
 class Linear(Part):

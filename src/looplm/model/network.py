@@ -1,13 +1,13 @@
 """The whole model: embedding, stages and head."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from looplm.model.forward import Output, Readout, Run
-from looplm.model.layers import Linear, Norm, Part, fan_in
+from looplm.model.layers import Assembly, Linear, Norm, fan_in
 from looplm.model.noise import position_key, state_noise
 from looplm.model.rows import Rows
 from looplm.model.stage import Stage
@@ -18,9 +18,7 @@ from looplm.spec.choice import MAX_LOOPS
 from looplm.util.errors import LooplmError
 
 
-class Network(Part):
-    """Made without values: `initialize` or `assign` gives them."""
-
+class Network(Assembly):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec
@@ -33,34 +31,6 @@ class Network(Part):
         if spec.tied_head:
             self.head.weight = self.embedding
         self.logit_rule = spec.halting.logit_rule()
-
-    def places(self) -> Iterator[tuple[str, Part, str]]:
-        """(name, owner, attribute) for each use of a parameter. A tied one has the same name at each."""
-        names = {id(parameter): name for name, parameter in self.named_parameters()}
-        uses = [(part, *entry) for part in self.modules() for entry in part.named_parameters(recurse=False)]
-        for part, attribute, parameter in uses:
-            name = names[id(parameter)]
-            if not isinstance(part, Part):
-                advice = "make it with `site.linear`, `site.norm` or a Part's `declare`"
-                raise LooplmError(f"the parameter {name} belongs to a {type(part).__name__}, not a Part; {advice}")
-            yield name, part, attribute
-
-    def assign(self, value: Callable[[str], Tensor]) -> None:
-        """Set each parameter to value(name), keeping ties."""
-        made: dict[str, nn.Parameter] = {}
-        for name, part, attribute in self.places():
-            if name not in made:
-                made[name] = nn.Parameter(value(name))
-            setattr(part, attribute, made[name])
-
-    def initialize(self, seed: int) -> None:
-        self.assign(lambda name: torch.empty(self.get_parameter(name).shape))
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.default_generator.manual_seed(seed)
-            for name, part, attribute in self.places():
-                if attribute not in part.initializers:
-                    raise LooplmError(f"the parameter {name} has no initializer; make it with `declare`")
-                part.initializers[attribute](getattr(part, attribute))
 
     def embed(self, tokens: Tensor, rows: Rows) -> Tensor:
         x = rows.ops.lookup(self.embedding, tokens)

@@ -103,6 +103,11 @@ class ModelSpec(Frozen):
     def stages(self) -> tuple[StageSpec, ...]:
         return _stages(self)
 
+    @property
+    def visits(self) -> int:
+        """How many blocks a token passes through at the model's own depth."""
+        return sum(len(stage.order) * (self.loops if stage.looped else 1) for stage in self.stages)
+
     def site(self, stage: StageSpec, block: BlockSpec) -> Site:
         return Site(self.width, self.norm_eps, block.positions, stage.kv, self.loops, stage.conditioning.lora_rank)
 

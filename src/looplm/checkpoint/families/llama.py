@@ -128,8 +128,8 @@ def _attention(mixer: Mixer, width: int, prefix: str, qk_norm_name: str) -> Sour
     assert isinstance(mixer, Attention)
     heads = {"q": mixer.heads, "k": mixer.kv_heads, "v": mixer.kv_heads}
     rows = {f"{prefix}.{name}_proj": count * mixer.head_dim for name, count in heads.items()}
-    sources = _stacked("mixer.qkv", rows, width, mixer.qkv_bias)
-    sources |= _stacked("mixer.out", {f"{prefix}.o_proj": width}, mixer.heads * mixer.head_dim, mixer.out_bias)
+    sources = stacked("mixer.qkv", rows, width, mixer.qkv_bias)
+    sources |= stacked("mixer.out", {f"{prefix}.o_proj": width}, mixer.heads * mixer.head_dim, mixer.out_bias)
     if mixer.qk_norm != "none":
         sources |= {f"mixer.{name}_norm.weight": [Piece(f"{prefix}.{name}_{qk_norm_name}.weight")] for name in "qk"}
     return sources
@@ -146,8 +146,8 @@ def _norms(block: BlockSpec, layer: str) -> Sources:
 
 def _dense(mlp: Mlp, width: int, prefix: str) -> Sources:
     assert isinstance(mlp, Dense)
-    up = _stacked("mlp.up", {f"{prefix}.gate_proj": mlp.width, f"{prefix}.up_proj": mlp.width}, width, mlp.bias)
-    return up | _stacked("mlp.down", {f"{prefix}.down_proj": width}, mlp.width, mlp.bias)
+    up = stacked("mlp.up", {f"{prefix}.gate_proj": mlp.width, f"{prefix}.up_proj": mlp.width}, width, mlp.bias)
+    return up | stacked("mlp.down", {f"{prefix}.down_proj": width}, mlp.width, mlp.bias)
 
 
 def _experts(mlp: Experts, width: int, prefix: str, tensors: Collection[str]) -> Sources:
@@ -161,7 +161,7 @@ def _experts(mlp: Experts, width: int, prefix: str, tensors: Collection[str]) ->
     return {"mlp.up": up, "mlp.down": down, "mlp.router.weight": [Piece(f"{prefix}.gate.weight")]}
 
 
-def _stacked(ours: str, rows: dict[str, int], inputs: int, bias: bool) -> Sources:
+def stacked(ours: str, rows: dict[str, int], inputs: int, bias: bool) -> Sources:
     """One of our linear maps, which is the stored ones on top of each other. `rows` has the outputs of each."""
     sources: Sources = {f"{ours}.weight": [Piece(f"{name}.weight", (count, inputs)) for name, count in rows.items()]}
     if bias:
