@@ -196,6 +196,22 @@ def test_a_short_prompt_does_not_wait_for_long_ones(client):
     assert toy.steps <= 5 and not long[0].output
 
 
+def test_a_short_prompt_does_not_wait_for_a_long_one_with_the_same_system_prompt():
+    toy = Toy(chunk=128)
+    long = toy.add([3] * 40 + [5] * 6000, 2)
+    toy.step()
+    short = toy.add([3] * 40 + [7] * 10, 4, client=1, stops=False)
+    toy.run(until=lambda: short.finish_reason)
+    assert toy.steps <= 6 and not long.output
+
+
+def test_prompts_of_like_lengths_read_their_shared_start_once():
+    toy = Toy(chunk=128)
+    sequences = [toy.add([3] * 100 + [last] * (400 - 50 * last), 2, client=last) for last in (0, 1, 2)]
+    toy.run()
+    assert [each.stats.cached_tokens for each in sequences] == [0, 100, 100]
+
+
 def test_short_prompts_cannot_hold_up_a_long_one_for_ever():
     toy = Toy(chunk=32, reuse=False)
     long = toy.add([5] * 200, 1)

@@ -103,7 +103,7 @@ class Driver:
     def resume(self, call: Call) -> None:
         if call.is_paused:
             call.is_paused = False
-            for sequence in call.unfinished:
+            for sequence in reversed(call.unfinished):  # each goes to the front of its queue
                 self._engine.add(sequence)
 
     def step(self) -> list[Call]:

@@ -73,7 +73,10 @@ class Prefixes:
             return False
         settings = self._settings(request)
         start = request.prompt[:end]
-        others = (other.request for other in running if not other.output and not other.leader)
+        # A prefix is kept only once the whole prompt is read, so a short request must not wait for a long one's.
+        most_unread = 2 * (len(request.prompt) - cached)
+        readers = (other for other in running if not other.output and not other.leader)
+        others = (other.request for other in readers if len(other.tokens) - len(other.depths) <= most_unread)
         return any(other.prompt[:end] == start and self._settings(other) == settings for other in others)
 
     def keep(self, sequence: Sequence, room: int) -> None:
