@@ -20,6 +20,7 @@ _COMMA = "{{ '' if loop.last else ', ' }}"
 _ONE_ONLY = "{% if calls | length > 1 %}{{ raise_exception('one call at a time') }}{% endif %}"
 _PARAMETERS = '{"name": "{{ c.name }}", "parameters": {{ c.arguments | tojson }}}'
 _XML_PAIRS = _PAIRS % ("<parameter={{ key }}>\n" + _BARE + "\n</parameter>\n")
+_TYPED_PAIRS = _PAIRS % ('<arg name="{{ key }}" string="{{ (value is string) | tojson }}">' + _BARE + "</arg>\n")
 _CALLS = {
     "hermes": _EACH % "<tool_call>\n{{ c | tojson }}\n</tool_call>",
     "xml": _EACH % ("<tool_call>\n<function={{ c.name }}>\n" + _XML_PAIRS + "</function>\n</tool_call>"),
@@ -28,6 +29,7 @@ _CALLS = {
     "invoke": "<calls>"
     + _EACH % ('<invoke name="{{ c.name }}">' + _PAIRS % ('<arg name="{{ key }}">' + _BARE + "</arg>") + "</invoke>")
     + "</calls>",
+    "typed": "<calls>\n" + _EACH % ('<invoke name="{{ c.name }}">\n' + _TYPED_PAIRS + "</invoke>\n") + "</calls>",
     "bare": _ONE_ONLY + _EACH % _PARAMETERS,
     "python-tag": _ONE_ONLY + "<|python_tag|>" + _EACH % _PARAMETERS + "<|eom|>",
     "array": "[TOOL_CALLS] [{% for c in m.tool_calls %}"

@@ -169,6 +169,12 @@ def test_bare_json_is_a_call_only_of_a_declared_tool(text, is_call, kind):
     assert read(tokenizer, prepared(tokenizer), tokenizer.encode(text)) == expected
 
 
+def test_a_form_that_marks_its_strings_needs_no_schema():
+    tokenizer = tokenizer_of("typed")
+    call = Call("tide", {"code": "7", "count": 7})
+    assert read(tokenizer, prepared(tokenizer), written(tokenizer, [call])) == Piece("", "", (call,))
+
+
 def test_other_json_is_not_held_back():
     turn = prepared(tokenizer_of("bare")).turn
     assert "".join(CallParser(turn.tools, turn.forms).push('{"height": [3,')) == '{"height": [3,'

@@ -91,12 +91,13 @@ class PythonBody:
 
 @dataclass(frozen=True)
 class TaggedBody:
-    """NAME><parameter=KEY>VALUE</parameter>, where strings are bare, so that the tool's schema decides each type."""
+    """NAME><parameter=KEY>VALUE</parameter>, where strings are bare, so a mark or the tool's schema tells each type."""
 
     after_name: str
     before_key: str
     before_value: str
     after_value: str
+    before_json: str = ""  # in place of `before_value`, where the form itself marks a value that is not a string
 
     def read(self, cursor: Cursor, tools: Tools, form: CallForm) -> Call:
         name = cursor.take(_NAME)
@@ -105,10 +106,16 @@ class TaggedBody:
         arguments = {}
         while cursor.accept(self.before_key):
             key = cursor.take(_KEY)
-            cursor.expect(self.before_value)
+            is_json = bool(self.before_json) and cursor.accept(self.before_json)
+            if not is_json:
+                cursor.expect(self.before_value)
             if self.before_value.endswith("\n"):
                 cursor.skip_newline()
-            arguments[key] = tool.typed(key, cursor.take_until(self._value_end(form)))
+            text = cursor.take_until(self._value_end(form))
+            if self.before_json:
+                arguments[key] = _literal(text) if is_json else text
+            else:
+                arguments[key] = tool.typed(key, text)
         return Call(name, arguments)
 
     def _value_end(self, form: CallForm) -> re.Pattern[str]:
@@ -201,7 +208,7 @@ def _as_object(value: Any) -> dict[str, Any]:
 
 
 def _literal(text: str) -> Any:
-    """Templates with Python's form of call write its values as Python's or as JSON."""
+    """Templates write a value as Python's or as JSON."""
     try:
         return finite_json(text)
     except ValueError:

@@ -129,20 +129,21 @@ class _Writer:
         parts = [_with_ids(tool.name + body.after_name)]
         for key in tool.properties:
             values = dict.fromkeys(self._tagged_value(body, tool, branch) for branch in tool.branches(key))
-            opening = _literal(body.before_key + key + body.before_value)
+            opening = _literal(body.before_key + key)
             parts.append(_optional(f"{opening} ({' | '.join(values)})", key not in required))
         return " ".join(parts)
 
     def _tagged_value(self, body: TaggedBody, tool: Tool, branch: Schema) -> str:
         values = listed_values(branch)
         if values:
-            return self._counted(" | ".join(_literal(_spelling(value) + body.after_value) for value in values))
+            return self._counted(" | ".join(_literal(_tagged_spelling(body, value)) for value in values))
         if admits(branch, "") and not tool.is_quoted(branch):
             rule = f"bare_value[lazy]: TEXT {_literal(body.after_value)}"
             if rule not in self.rules:
                 self.rules.append(rule)
-            return self._counted("bare_value")
-        return f"{self.json(_self_contained(branch, tool), tool.strict)} {_literal(body.after_value)}"
+            return self._counted(f"{_literal(body.before_value)} bare_value")
+        value = self.json(_self_contained(branch, tool), tool.strict)
+        return f"{_literal(body.before_json or body.before_value)} {value} {_literal(body.after_value)}"
 
     def _counted(self, text: str) -> str:
         self._spent += len(text)
@@ -189,5 +190,7 @@ def _self_contained(branch: Schema, tool: Tool) -> Schema:
     return json.loads(root) | {"$defs": definitions}
 
 
-def _spelling(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _tagged_spelling(body: TaggedBody, value: Any) -> str:
+    if isinstance(value, str):
+        return body.before_value + value + body.after_value
+    return (body.before_json or body.before_value) + json.dumps(value, ensure_ascii=False) + body.after_value

@@ -26,7 +26,10 @@ _LONG_ID = "call_" + 24 * "0"
 
 _CALL = Call(_NAME, _ARGUMENTS)
 _OTHER_CALL = Call(_OTHER_NAME, {"probeKeyB": "7"})
+_NUMBER = 86421
+_NUMBER_CALL = Call(_NAME, {"probeKeyC": _NUMBER})
 _PROPERTIES = {key: {"type": "string", "description": "A word."} for key in _ARGUMENTS}
+_PROPERTIES["probeKeyC"] = {"type": "integer", "description": "A number."}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
 _TOOLS = [
     {"type": "function", "function": {"name": name, "description": "Does it.", "parameters": _PARAMETERS}}
@@ -95,13 +98,16 @@ class TemplateProbe:
     def call_form(self) -> CallForm | None:
         """None if the template writes no calls, or writes them in a way that none of our bodies describes."""
         text = self._written(_CALL)
-        form = _json_form(text) or _python_form(text) or _tagged_form(text, self._written(Call(_NAME, {})))
-        if form is None or not self._reads_back(form, _OTHER_CALL):
+        form = _json_form(text) or _python_form(text) or self._tagged_form(text)
+        if form is None or not all(self._reads_back(form, call) for call in (_OTHER_CALL, _NUMBER_CALL)):
             return None
         if not form.has_tag:
             form = replace(form, after_text=bool(form.initial) and self._writes_text_before_calls())
         several = replace(form, between=_between(form, text, self._written(_CALL, _CALL)))
         return several if self._reads_back(several, _CALL, _OTHER_CALL) else replace(form, several=False)
+
+    def _tagged_form(self, text: str) -> CallForm | None:
+        return _tagged_form(text, self._written(Call(_NAME, {})), self._written(_NUMBER_CALL))
 
     def _written(self, *calls: Call) -> str:
         return self._calls_text(calls, self.wants_arguments_as_text)
@@ -189,7 +195,7 @@ def _python_form(text: str) -> CallForm | None:
     return CallForm(text[: found.start()], PythonBody(), text[found.end() :]) if found else None
 
 
-def _tagged_form(text: str, without_arguments: str) -> CallForm | None:
+def _tagged_form(text: str, without_arguments: str, with_number: str) -> CallForm | None:
     parts = [_NAME, *(word for argument in _ARGUMENTS.items() for word in argument)]
     found = re.fullmatch(f"(.*?){'(.*?)'.join(parts)}(.*)", text, re.DOTALL)
     if not found:
@@ -203,7 +209,9 @@ def _tagged_form(text: str, without_arguments: str) -> CallForm | None:
     closing = to_end.removeprefix(after_value)
     if not all(literal.strip() for literal in (before_key, before_value, after_value, closing)):
         return None
-    return CallForm(opening, TaggedBody(after_name, before_key, before_value, after_value), closing)
+    before_number = with_number.partition("probeKeyC")[2].partition(str(_NUMBER))[0]
+    before_json = "" if before_number == before_value else before_number
+    return CallForm(opening, TaggedBody(after_name, before_key, before_value, after_value, before_json), closing)
 
 
 def _between(form: CallForm, one_call: str, two_calls: str) -> str | None:
