@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from looplm.model.carry import CarryModule
-from looplm.model.layers import Part
-from looplm.model.network import Network
+from looplm.model.layers import Assembly, Part
 from looplm.train.muon import Muon
 from looplm.train.ranks import Ranks, whole
 from looplm.train.sharding import Shards
@@ -34,7 +33,7 @@ class Score(NamedTuple):
     metrics: dict[str, Tensor]  # sums too, of one number or a list
 
 
-type Objective = Callable[[Network, Any], Score]
+type Objective = Callable[[Any, Any], Score]  # of the model and a batch
 type Metrics = dict[str, Any]
 
 
@@ -45,11 +44,11 @@ class Diverged(ArithmeticError):
 class _Scorer(nn.Module):
     """DDP and FSDP see only what passes through `forward`, so the objective runs inside it."""
 
-    def __init__(self, model: Network) -> None:
+    def __init__(self, model: Assembly) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, score: Callable[[Network], Score]) -> Score:
+    def forward(self, score: Callable[[Assembly], Score]) -> Score:
         return score(self.model)
 
 
@@ -58,7 +57,7 @@ class Learner:
 
     def __init__(
         self,
-        model: Network,
+        model: Assembly,
         ranks: Ranks | None = None,
         *,
         muon: bool = True,
@@ -72,7 +71,7 @@ class Learner:
         `table_boost` multiplies the rate of the embedding, and `carry_boost` that of the matrices in a loop's carry.
         """
         self.model = model
-        self.ranks = ranks or Ranks(device=model.embedding.device)
+        self.ranks = ranks or Ranks(device=next(model.parameters()).device)
         self.dtype = dtype
         self.scorer: nn.Module = _Scorer(model)
         self.shards: Shards | None = None

@@ -19,6 +19,13 @@ CONTEXT = 256
 _SIGMA = 0.5  # of the logarithm of a log-normal-Poisson depth's rate
 
 
+def rate_share(step: int, steps: int, warmup: float, decay: float) -> float:
+    """Warm-up, a stable phase, and a straight decay toward zero. `warmup` and `decay` are shares of the steps."""
+    rising = (step + 1) / max(1, warmup * steps)
+    falling = (steps - step) / max(1, decay * steps)
+    return min(1, rising, falling)
+
+
 @dataclass(frozen=True)
 class Schedule:
     name: str | None
@@ -42,10 +49,8 @@ class Schedule:
     regather: bool = False
 
     def rate(self, step: int) -> float:
-        """Warm-up, a stable phase, and a straight decay toward zero. Steps count from 0 within the stage."""
-        rising = (step + 1) / max(1, self.warmup * self.steps)
-        falling = (self.steps - step) / max(1, self.decay * self.steps)
-        return self.lr * min(1, rising, falling)
+        """Steps count from 0 within the stage."""
+        return self.lr * rate_share(step, self.steps, self.warmup, self.decay)
 
     def draw_depth(self, step: int, *key: int) -> int:
         """It depends on `key` and the step alone, so every rank draws the same, before and after resuming."""
