@@ -155,3 +155,23 @@ def test_a_mix_takes_its_share_and_leaves_the_others_as_they_were(write, compani
         open_data(large, companions, 8, mix={more: 0.5, small: 0.5})
     with pytest.raises(LooplmError, match="in both data and mix"):
         open_data(large, companions, 8, mix={large: 0.5})
+
+
+@pytest.mark.parametrize("form", ["text", "examples"])
+def test_a_stage_does_not_validate_on_what_an_earlier_one_trains_on(form, write, companions, marks):
+    def source(name, numbers):
+        return write(f"{name}.txt", numbered(numbers)) if form == "text" else write(f"{name}.jsonl", birds(numbers))
+
+    data = source("data", range(1000))
+    checks = source("checks", range(500, 1500))
+    other = source("other", range(2000, 2100))
+    first = open_data(data, companions, 64)
+    with pytest.warns(LooplmWarning, match="an earlier stage trains on"):
+        _, held = marks(open_data(other, companions, 64, validation=checks, after=[first]))
+    assert held.isdisjoint(marks(first)[0])
+    assert len(held & set(range(1000, 1500))) > 400
+    assert marks(open_data(data, companions, 64, after=[first])) == marks(first)
+
+    with pytest.warns(LooplmWarning, match="are left out of training"):
+        first = open_data(data, companions, 64, validation=checks)
+    assert marks(open_data(other, companions, 64, validation=checks, after=[first]))[1] == marks(first)[1]

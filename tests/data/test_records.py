@@ -122,6 +122,12 @@ def test_a_role_that_the_template_passes_over_is_named(learned):
         learned([{"messages": [SYSTEM, *CHAT]}], template)
 
 
+@pytest.mark.parametrize("record", [{"text": "Dull.", "label": "negative"}, {"messages": CHAT, "label": 0}])
+def test_any_other_label_is_named(record, write, companions):
+    with pytest.warns(LooplmWarning, match="line 1: the field 'label' is not used"):
+        open_data(write("a.jsonl", [record]), companions, 512)
+
+
 def test_a_reply_that_is_labelled_bad_is_not_learned(learned):
     records = [{"prompt": CHAT[:1], "completion": [reply(text)], "label": text == "A"} for text in "AB"]
     with pytest.warns(LooplmWarning, match="line 2: examples whose 'label' is false are left out"):

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from looplm.util.errors import LooplmError
 
-_LAYOUT = 2  # part of every folder's name. Raise it whenever the same data would give other files
+_LAYOUT = 3  # part of every folder's name. Raise it whenever the same data would give other files
 _MANIFEST = "manifest.json"
 
 

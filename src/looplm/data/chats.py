@@ -47,7 +47,7 @@ class _Renderer:
         # Tools may add and merge messages. Without them each message stands alone, so it is checked only once.
         uses_tools = any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
         self._is_prepared = not self._variables and not uses_tools
-        self.messages = encoder.prepared_messages(chat.messages) if self._is_prepared else chat.messages
+        self.messages = encoder.prepared_messages(chat.messages, {}) if self._is_prepared else chat.messages
 
     def render(self, messages: Sequence[Any], as_prompt: bool = False) -> str:
         """`messages` are taken from `self.messages`."""

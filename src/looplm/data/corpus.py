@@ -5,13 +5,13 @@ Each source is tokenised (`store.py`), divided between training and validation (
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from looplm.data.cache import digest
 from looplm.data.encoder import Encoder
-from looplm.data.holdout import Division, Selection, hold_out_parts, hold_out_sources, whole
+from looplm.data.holdout import Division, Selection, hold_out_parts, hold_out_sources, whole, without_trained
 from looplm.data.rows import ExampleRows, Rows, TaskRows, TextRows, task_lengths
 from looplm.data.sources import Sources, open_sources
 from looplm.data.split import Split
@@ -33,6 +33,7 @@ class Corpus:
     sources: tuple[str, ...]  # a fingerprint of each training source
     revised: bool  # whether releases up to 0.2.1 may have given the same data another fingerprint
     summary: str  # one line for the user
+    division: Division  # what each split has of each file
 
 
 def open_data(
@@ -44,12 +45,14 @@ def open_data(
     validation: Sources | None = None,
     overlong: Overlong = "refuse",
     mix: Mapping[str, float] | None = None,
+    after: Sequence[Corpus] = (),
 ) -> Corpus:
     """Rows of `context` positions, in the tokens of a model's `companions`. Every record is checked before it returns.
 
     A part of each source is held out, the same for every seed, unless `validation` names other data.
     `overlong` says what becomes of an example that does not fit in a row.
     `mix` names more sources, each with its share of the rows. `sources` share the rest as they would share all.
+    `after` are the corpora of earlier stages. What they train on is left out of this one's validation.
     """
     if isinstance(context, bool) or not isinstance(context, int) or context < 1:
         raise LooplmError(f"context must be a whole number above 0, not {context!r:.40}")
@@ -60,7 +63,8 @@ def open_data(
     mixed, shares = _mixed_in(mix, given, encoder)
     others = [] if validation is None else tokenised(validation, encoder)[0]
     trained = given + mixed
-    train, held = _Cutter(encoder, context, seed, overlong).cut(trained, others)
+    cutter = _Cutter(encoder, context, seed, overlong)
+    train, held, division = cutter.cut(trained, others, [corpus.division for corpus in after])
 
     by_size = weights is None and all(isinstance(source, Store) for source in given)
     named_weights: Any
@@ -73,6 +77,7 @@ def open_data(
             weights = _beside(weights or [1.0] * len(given), shares)
         named_weights = weights and [weight / sum(weights) for weight in weights]
     names = [_fingerprint(source) for source in trained]
+    # A source is `plain` if it needs nothing that has been added to the reading of data since 0.2.1.
     plain = all(source.plain if isinstance(source, Store) else encoder.plain for source in trained + others)
     parts = [part for parts in train for part in parts]
     return Corpus(
@@ -82,6 +87,7 @@ def open_data(
         sources=tuple(names),
         revised=not plain or (bool(mixed) and len(given) > 1),
         summary=_summary(parts, held),
+        division=division,
     )
 
 
@@ -154,8 +160,10 @@ class _Cutter:
         self._seed = seed
         self._overlong = overlong
 
-    def cut(self, sources: list[Store | Task], validation: list[Store | Task]) -> tuple[list[list[Rows]], list[Rows]]:
-        """Each source's rows for training, and all those for validation."""
+    def cut(
+        self, sources: list[Store | Task], validation: list[Store | Task], earlier: list[Division]
+    ) -> tuple[list[list[Rows]], list[Rows], Division]:
+        """Each source's rows for training, all those for validation, and the division that they follow."""
         stores = [source for source in sources if isinstance(source, Store)]
         validating = validation or sources
         task_rows = {
@@ -178,7 +186,7 @@ class _Cutter:
         elif validation:
             _warn_of_overlap(division.train)
 
-        held_selections = {selection.store: selection for selection in division.validation}
+        held_selections = {selection.store: self._unseen(selection, earlier) for selection in division.validation}
         held: list[Rows] = []
         for source in validating:
             held += [task_rows[source]] if isinstance(source, Task) else self._rows(held_selections[source], None)
@@ -189,7 +197,16 @@ class _Cutter:
                 train.append([TaskRows(source, "train", self._encoder, self._context, self._seed, division.held_keys)])
             else:
                 train.append(self._rows(train_selections[source], f"{self._seed} {source.facts.fingerprint}"))
-        return train, held
+        return train, held, division
+
+    def _unseen(self, held: Selection, earlier: list[Division]) -> Selection:
+        unseen = held
+        for division in earlier:
+            unseen = without_trained(unseen, division, self._encoder.opening_id)
+        if len(unseen.text) < len(held.text) or unseen.example_count < held.example_count:
+            message = f"{held.store.name}: what an earlier stage trains on is left out of a later one's validation"
+            warnings.warn(message, LooplmWarning, 2)
+        return unseen
 
     def _rows(self, chosen: Selection, seed: str | None) -> list[Rows]:
         """Those for validation have no seed."""

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -85,10 +85,6 @@ class Encoder(Tokenizer):
             len(self.visible_bytes(token)) * count
             for token, count in zip(tokens.tolist(), counts.tolist(), strict=True)
         )
-
-    def prepared_messages(self, messages: Sequence[Mapping[str, Any]]) -> list[Any]:
-        """What `render_chat` gives the template for a chat without tools or variables."""
-        return [self._escape_message(message) for message in self.template.fitted(messages, {})]
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]

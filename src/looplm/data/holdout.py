@@ -67,7 +67,7 @@ def hold_out_parts(stores: list[Store], reserved: set[int], opening_id: int) -> 
         repeats = [span for other in beginnings for span in _shared((store, ending), other, opening_id)[0]]
         held_text = Excerpt(ending, repeats)
         if len(held_text) < _FEWEST_HELD_TOKENS:
-            held_text = Excerpt(Stretch(store.text, 0, 0), [])
+            held_text = _no_text(store)
         division.validation.append(Selection(store, held_text, _examples_with(store, keys), inverted=False))
         left_out = _examples_with(store, keys | reserved)
         division.train.append(Selection(store, Excerpt(beginning, []), left_out, inverted=True))
@@ -85,6 +85,32 @@ def hold_out_sources(stores: list[Store], validation: list[Store], reserved: set
             repeats += _shared((held, _all_text(held)), (store, text), opening_id)[1]
         train.append(Selection(store, Excerpt(text, repeats), _examples_with(store, keys | reserved), inverted=True))
     return Division(train, [whole(store) for store in validation], keys)
+
+
+def without_trained(held: Selection, earlier: Division, opening_id: int) -> Selection:
+    """What is left of `held` once all that an earlier stage has trained on is taken out."""
+    store = held.store
+    was_held = any(each.store.facts.fingerprint == store.facts.fingerprint for each in earlier.validation)
+    cuts = list(held.text.cuts)
+    for trained in earlier.train:
+        if not (was_held and trained.text.cuts):  # or else those cuts are what the two share
+            cuts += _shared((store, held.text.stretch), (trained.store, trained.text.stretch), opening_id)[0]
+    text = Excerpt(held.text.stretch, cuts)
+    if len(text) < min(len(held.text), _FEWEST_HELD_TOKENS):
+        text = _no_text(store)
+
+    indices = list(held.example_indices())
+    keys = _identifying_keys([store.keys[indices]], [trained.store for trained in earlier.train])
+    learned: set[int] = set()
+    for trained in earlier.train:
+        left_out = set(trained.examples)
+        learned.update(key for index, key in _matches(trained.store, keys) if index not in left_out)
+    seen = set(_examples_with(store, learned))
+    return Selection(store, text, [index for index in indices if index not in seen], inverted=False)
+
+
+def _no_text(store: Store) -> Excerpt:
+    return Excerpt(Stretch(store.text, 0, 0), [])
 
 
 def _all_text(store: Store) -> Stretch:

@@ -32,7 +32,8 @@ class Excerpt:
     """A stretch with some spans cut out. It copies no tokens."""
 
     def __init__(self, stretch: Stretch, cuts: list[Span]) -> None:
-        self._tokens = stretch.tokens
+        self.stretch = stretch
+        self.cuts = cuts
         starts = []
         lengths = []
         start = stretch.start
@@ -50,7 +51,7 @@ class Excerpt:
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         spans = np.searchsorted(self._offsets, positions, side="right") - 1
-        return self._tokens[positions + self._shifts[spans]]
+        return self.stretch.tokens[positions + self._shifts[spans]]
 
 
 def shared_passages(held: Stretch, trained: Stretch, opening_id: int) -> tuple[list[Span], list[Span]]:

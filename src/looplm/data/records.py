@@ -82,7 +82,7 @@ PROMPT_FIELDS = ("prompt", "question", "problem", "instruction", "messages", "co
 # Fields that describe a record and are no part of it.
 _METADATA = re.compile(
     r"(.*[_ ])?(id|uuid|idx|index|hash|url|source|dataset|split|subset|category|type|topic|domain|tags?|lang|language"
-    r"|licen[cs]e|date|timestamp|meta|metadata|model|label|score|count|length|path)|unnamed: \d+|__.*__|"
+    r"|licen[cs]e|date|timestamp|meta|metadata|model|score|count|length|path)|unnamed: \d+|__.*__|"
 )
 
 
@@ -115,13 +115,16 @@ def interpret(value: Any, place: str) -> Iterator[Record]:
         record = _take_record(fields, place)
     except ValueError as error:
         raise LooplmError(f"{place}: {error}") from None
+    label = str(fields.get("label")).strip().lower()  # unpaired preference data marks a reply as good or bad
     if isinstance(record, str):
         yield from pieces_of(record)
-    elif str(fields.get("label")).lower() == "false":  # how unpaired preference data marks a bad reply
+    elif label == "false":
         yield Omission(place, "examples whose 'label' is false are left out", whole_record=True)
         return
     else:
         yield record
+        if label == "true":
+            del fields["label"]
     for name, field in fields.items():
         if not is_empty(field) and not _METADATA.fullmatch(name):
             yield Omission(place, f"the field {name!r:.40} is not used")

@@ -83,11 +83,15 @@ class Tokenizer:
         """
         if variables:
             check_nesting(variables)
-        escaped = [self._escape_message(message) for message in self.template.fitted(messages, variables)]
+        escaped = self.prepared_messages(messages, variables)
         data = {key: self._escaper.escape(value) for key, value in variables.items() if not key.endswith("_token")}
         text = self.template.render(escaped, variables | data)
         _check_unicode(text)
         return text
+
+    def prepared_messages(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[Any]:
+        """The messages as the template gets them: checked, fitted to it, and escaped."""
+        return [self._escape_message(message) for message in self.template.fitted(messages, variables)]
 
     def is_escaped(self, rendered: str) -> bool:
         """If not, `backend` encodes it as `encode_rendered` does."""
