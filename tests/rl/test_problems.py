@@ -70,7 +70,7 @@ def test_a_part_of_the_question_that_is_not_shown_is_named(tmp_path):
 
 def test_nothing_that_is_held_out_is_trained_on(run, tmp_path):
     asked = []
-    held_out = saved(tmp_path / "held.jsonl", [{"question": f" Q{n}\n", "prompt": None} for n in range(6)])
+    held_out = saved(tmp_path / "held.jsonl", [{"question": f" q {n}\n", "prompt": None} for n in range(6)])
     task = numbered(tmp_path / "task.jsonl", range(8))
     run(task=task, validation=held_out, reward=lambda row, text: "prompt" in row and noting(asked)(row, text))
     assert set(asked) == {"Q6", "Q7"}
@@ -81,7 +81,7 @@ def test_nothing_that_is_held_out_is_trained_on(run, tmp_path):
 def test_a_generated_task_passes_over_problems_that_are_held_out():
     problems = open_problems("addition")
     first, second = (problems.example(index, 0) for index in range(2))
-    problems.hold_out({first.question})
+    problems.hold_out({first.key})
     assert problems.example(0, 0) != first and problems.example(1, 0) == second
 
 
@@ -101,6 +101,24 @@ def test_an_extension_goes_on_to_new_problems_by_the_same_method(run, tmp_path):
     assert (entry["loops"], entry["responses"]) == (1, 9) and summary.validation_reward is not None
     with pytest.raises(LooplmError, match="from the function 'reward'; give --reward"):
         reinforce(tmp_path / "2", tmp_path / "3", **common)
+
+
+def test_a_summary_compares_rewards_on_the_same_problems(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("looplm.rl.logs.RewardLogs.plot", lambda self: None)
+    recipe = ""
+    for first in (100, 200):
+        task = numbered(tmp_path / f"task{first}.jsonl", [first])
+        held_out = numbered(tmp_path / f"held{first}.jsonl", [first + 10])
+        recipe += f"[[stages]]\ntask = '{task}'\nvalidation = '{held_out}'\n"
+    (tmp_path / "stages.toml").write_text(recipe)
+
+    def reward(row, text):
+        return row["answer"] + sum(text.encode()) / 1e4
+
+    small = {"steps": 2, "batch": 1, "group": 4, "max_tokens": 3, "dtype": "float32", "quiet": True}
+    summary = reinforce(start, tmp_path / "run", recipe=tmp_path / "stages.toml", reward=reward, **small)
+    assert round(summary.start_validation_reward) == round(summary.validation_reward) == 210
+    assert round(summary.first_reward) == round(summary.last_reward) == 200
 
 
 def test_a_run_does_not_write_among_its_problems(run, tmp_path):

@@ -90,14 +90,26 @@ def test_a_trained_carry_moves_slower_than_the_blocks(rank, run, tmp_path, monke
     assert moved[f"stages.1.blocks.0.mixer.out.{weight}"] == pytest.approx(0.01, rel=0.01)
 
 
-def test_a_run_that_did_not_ask_to_compile_goes_on_when_compiling_fails(run, monkeypatch, capsys):
+def test_a_run_goes_on_eagerly_where_it_cannot_compile(run, monkeypatch):
     def broken():
         raise OSError(30, "Read-only file system")
 
     want = (run(out="eager") / "model.safetensors").read_bytes()
-    monkeypatch.setattr("looplm.train.trainer.should_compile", lambda *_: True)
     monkeypatch.setattr(compiling, "_compiled", broken)
-    assert (run() / "model.safetensors").read_bytes() == want
-    assert "torch.compile failed" in capsys.readouterr().err
-    with pytest.raises(looplm.LooplmError, match="Read-only file system; pass --no-compile"):
-        run(out="asked", compile=True)
+    monkeypatch.setattr(compiling, "can_compile", lambda _: True)
+    with pytest.warns(looplm.LooplmWarning, match="Read-only file system; training goes on without compiling"):
+        assert (run(out="failing", compile=True) / "model.safetensors").read_bytes() == want
+
+    monkeypatch.setattr(compiling, "can_compile", lambda _: False)
+    monkeypatch.setattr("looplm.train.fitting._FLOPS_WORTH_COMPILING", {"cpu": 0})
+    for asked in (True, None):
+        with pytest.warns(looplm.LooplmWarning, match="needs a C.. compiler .* goes on without compiling"):
+            assert (run(out=f"lacking {asked}", compile=asked) / "model.safetensors").read_bytes() == want
+
+
+def test_a_later_stage_gives_no_validation_loss_on_what_an_earlier_one_learned(run, chats, book, tmp_path):
+    stages = f"[[stages]]\ndata = '{chats}'\n[[stages]]\ndata = '{book}'\nvalidation = '{chats}'\n"
+    (tmp_path / "a.toml").write_text(f"preset = 'ouro'\nsize = 1\n{stages}")
+    with pytest.warns(looplm.LooplmWarning, match="an earlier stage trains on"):
+        folder = run(tmp_path / "a.toml", data=None, steps=2, context=64)
+    assert "validation" not in (folder / "log.jsonl").read_text()

@@ -69,10 +69,10 @@ class CodeReward:
         batches = batched((tests for _, tests in to_try), _TRIED_AT_ONCE, strict=False)
         pool = ThreadPoolExecutor(usable_cores())
         try:
-            verdicts = chain.from_iterable(pool.map(self._sandbox.without_a_program, batches))
-            for (place, _), verdict in zip(to_try, verdicts, strict=True):
-                if verdict != FAILED:
-                    cause = "they pass without one" if verdict == PASSED else verdict
+            outcomes = chain.from_iterable(pool.map(self._sandbox.without_a_program, batches))
+            for (place, _), outcome in zip(to_try, outcomes, strict=True):
+                if outcome != FAILED:
+                    cause = "they pass without one" if outcome == PASSED else outcome
                     raise LooplmError(f"{place}: the tests cannot judge a program: {cause}")
         finally:
             pool.shutdown(cancel_futures=True)

@@ -6,17 +6,15 @@ draws the problems that would have come next.
 
 import os
 from pathlib import Path
-from typing import Any
 
 from looplm.rl.problems import Problems, names_a_task
 from looplm.rl.recipe import Recipe, RlStage
 from looplm.rl.rewards import open_reward
-from looplm.spec.axes import Frozen
 from looplm.spec.recipe_file import Table
 from looplm.tasks import TASKS
+from looplm.train.inheriting import left_open
 from looplm.train.logs import Logs
 from looplm.train.record import Inherited, RunRecord, chosen_settings, stage_settings
-from looplm.train.stages import checked
 from looplm.util.errors import LooplmError
 
 OPTIMIZER_PREFIX = "gspo with "  # in a record, which tells a run of RL from one of `train`
@@ -51,8 +49,8 @@ def inherit(recipe: Recipe, problems: list[Problems], earlier: RunRecord | None)
                 offered.pop(dependent, None)
         if recipe.run.model_fields_set & {"lora", "optimizer"}:
             offered.pop("lr", None)
-        stages.append(_left_open(offered, stage))
-    return Inherited(run=_left_open(run, recipe.run), stages=stages)
+        stages.append(left_open(offered, stage))
+    return Inherited(run=left_open(run, recipe.run), stages=stages)
 
 
 def _extending(stage: RlStage, problems: Problems, earlier: RunRecord, number: int) -> Table:
@@ -66,11 +64,6 @@ def _extending(stage: RlStage, problems: Problems, earlier: RunRecord, number: i
         # A folder may come from anyone, so no code is run because it says so.
         raise LooplmError(f"MODEL learned these problems from the function {reward!r:.40}; give --reward FILE.py:NAME")
     return offered
-
-
-def with_inherited(recipe: Recipe, inherited: Inherited) -> Recipe:
-    stages = [_completed(stage, kept) for stage, kept in zip(recipe.stages, inherited["stages"], strict=False)]
-    return Recipe(_completed(recipe.run, inherited["run"]), stages + recipe.stages[len(stages) :])
 
 
 def validation_to_keep(stage: RlStage) -> Table:
@@ -108,12 +101,3 @@ def order_of(fingerprint: str, drawn: dict[str, int], seed: int) -> tuple[int, i
         if name == fingerprint and order.isdecimal():
             return int(order), count
     return seed, 0
-
-
-def _left_open(offered: Table, given: Frozen) -> Table:
-    return {key: value for key, value in offered.items() if key not in given.model_fields_set and value is not None}
-
-
-def _completed[F: Frozen](given: F, inherited: Table) -> F:
-    own: dict[str, Any] = {key: getattr(given, key) for key in given.model_fields_set}
-    return checked(type(given), inherited | own, "the run in MODEL: ")

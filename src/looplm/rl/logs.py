@@ -16,9 +16,21 @@ class RewardLogs(Logs):
         for axes, (key, title) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
             axes.plot([each["step"] for each in entries], [each[key] for each in entries], lw=0.8, label="sampled")
             axes.set(xlabel="step", title=title)
-        checks = [(0, each["start_validation_reward"]) for each in entries if "start_validation_reward" in each]
-        checks += [(each["step"], each["validation_reward"]) for each in entries if "validation_reward" in each]
-        if checks:
-            figure.axes[0].plot(*zip(*checks, strict=True), "o-", label="validation, greedy")
+        validations = _validations(entries)
+        for stage, points in validations.items():
+            label = f"validation in stage {stage}, greedy" if len(validations) > 1 else "validation, greedy"
+            figure.axes[0].plot(list(points), list(points.values()), "o-", label=label)
+        if validations:
             figure.axes[0].legend()
         return figure
+
+
+def _validations(entries: list[Entry]) -> dict[int, dict[int, float]]:
+    """The rewards by stage and step. Stages may have different problems, so each has a line of its own."""
+    rewards: dict[int, dict[int, float]] = {}
+    for entry in entries:
+        if "start_validation_reward" in entry:
+            rewards[entries[-1]["stage"]] = {0: entry["start_validation_reward"]}
+        if "validation_reward" in entry:
+            rewards.setdefault(entry["stage"], {})[entry["step"]] = entry["validation_reward"]
+    return rewards

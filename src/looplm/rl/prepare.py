@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-import torch
-
-from looplm.checkpoint.model import Model, load
+from looplm.checkpoint.model import Model
 from looplm.checkpoint.source import ModelSource
 from looplm.model.network import Network
 from looplm.rl import extension
@@ -12,10 +10,11 @@ from looplm.rl.problems import Problems, names_a_task, open_problems
 from looplm.rl.recipe import Recipe, RlRun, RlStage
 from looplm.rl.stage import Stage, defaults
 from looplm.train import lora
-from looplm.train.fitting import compute_dtype
 from looplm.train.folder import RunFolder, saved_step
+from looplm.train.inheriting import completed
+from looplm.train.prepare import earlier_run, load_for_training
 from looplm.train.ranks import Ranks
-from looplm.train.record import RunRecord, flat, read_record, refuse_another, weights_digest
+from looplm.train.record import RunRecord, flat, refuse_another, weights_digest
 from looplm.train.rows import rows_read
 from looplm.train.schedule import trained_spec
 from looplm.train.tokenizer import trained_context, with_trained_context
@@ -41,7 +40,7 @@ def prepare(source: ModelSource, recipe: Recipe, folder: RunFolder, ranks: Ranks
     saved = ranks.on_first(folder.record)
     problems = [open_problems(stage.task) for stage in recipe.stages]
     record = _lineage(source, recipe, problems, saved)
-    recipe = extension.with_inherited(recipe, record["inherited"])
+    recipe = Recipe(*completed(recipe.run, recipe.stages, record["inherited"], "MODEL"))
     run = recipe.run
 
     identity = record["identity"]
@@ -50,7 +49,7 @@ def prepare(source: ModelSource, recipe: Recipe, folder: RunFolder, ranks: Ranks
     if saved:  # already, so that the saved stages can be relied on to match these in number
         refuse_another(saved["identity"], identity, folder.path, True)
     stages = [_open_stage(source, recipe, index, each, record, saved) for index, each in enumerate(problems)]
-    held_out = {example.question for stage in stages for example in stage.validation}
+    held_out = {example.key for stage in stages for example in stage.validation}
     trainable = lora.factor_count(Network(spec), run.lora) if run.lora else None
     for number, stage in enumerate(stages, 1):
         stage.problems.hold_out(held_out)
@@ -58,9 +57,7 @@ def prepare(source: ModelSource, recipe: Recipe, folder: RunFolder, ranks: Ranks
         identity |= flat(f"stage {number}", stage.identity)
     record["extra_data"] = [extension.validation_to_keep(stage.settings) for stage in stages]
 
-    # Frozen weights need no more digits than they were stored with.
-    as_stored = run.lora and compute_dtype(run, ranks) == source.dtype
-    model = load(source.folder, None if as_stored else torch.float32, device="cpu")
+    model = load_for_training(source, run, ranks)
     identity |= flat("model", spec.model_dump(mode="json")) | {"starting weights": weights_digest(model)}
     if saved:
         refuse_another(saved["identity"], identity, folder.path, len(stages) == 1)
@@ -78,7 +75,7 @@ def _lineage(source: ModelSource, recipe: Recipe, problems: list[Problems], save
         record["inherited"] = saved.get("inherited") or extension.inherit(recipe, problems, None)
         record["problems_drawn"] = saved.get("problems_drawn", {})
         return record
-    earlier = read_record(source.folder)
+    earlier = earlier_run(source)
     record["inherited"] = extension.inherit(recipe, problems, earlier)
     record["problems_drawn"] = extension.problems_drawn(source.folder, earlier) if earlier else {}
     record["rows"] = rows_read(earlier, saved_step(source.folder)) if earlier else []

@@ -14,6 +14,7 @@ from looplm.data.readers import READERS, Schema, extension
 from looplm.data.records import PROMPT_FIELDS, read_prompt
 from looplm.data.shuffle import permuted
 from looplm.data.sources import Files, HubData, open_sources
+from looplm.data.store import prompt_key
 from looplm.tasks import TASKS, Part, Problem, Task, is_task, open_task
 from looplm.util.errors import LooplmError, LooplmWarning
 from looplm.util.jsons import parse_json
@@ -34,11 +35,16 @@ class Example(NamedTuple):
 
     @property
     def question(self) -> str:
-        """Equal for rows that ask the same, whatever their layout, system prompt or spacing."""
+        """What the row asks, without its layout, system prompt and spacing."""
         if isinstance(self.prompt, str):
             return " ".join(self.prompt.split())
         turns = [str(each.get("content")) for each in self.prompt if each["role"] not in ("system", "developer")]
         return " ".join(" ".join(turns).split())
+
+    @property
+    def key(self) -> int:
+        """Equal for rows that ask the same, by the rule that training's hold-out has."""
+        return prompt_key(self.question)
 
     def first_field(self, names: Iterable[str]) -> Any:
         """The first of these that is not empty, or None."""
@@ -71,15 +77,15 @@ class Generated:
         self.fingerprint = self.name
         self.known = [self._example(problem) for problem in task.problems(part, 0, _TASK_SAMPLE)]  # a sample
         self._part = part
-        self._held_out: Set[str] = frozenset()
+        self._held_out: Set[int] = frozenset()
 
-    def hold_out(self, questions: Set[str]) -> None:
-        self._held_out = questions
+    def hold_out(self, keys: Set[int]) -> None:
+        self._held_out = keys
 
     def example(self, index: int, seed: int) -> Example:
         for redraw in range(_REDRAWS):
             example = self._example(self.task.problem(self._part, seed + (redraw << 64), index))
-            if example.question not in self._held_out:
+            if example.key not in self._held_out:
                 return example
         raise LooplmError(f"the problems of {self.name} are the same as those held out for validation")
 
@@ -111,8 +117,8 @@ class Listed:
         name = f"{len(self.known):,} problems of {self._source}"
         return f"{name}, without {self._left_out:,} that are for validation" if self._left_out else name
 
-    def hold_out(self, questions: Set[str]) -> None:
-        kept = [each for each in self.known if each.question not in questions]
+    def hold_out(self, keys: Set[int]) -> None:
+        kept = [each for each in self.known if each.key not in keys]
         if not kept:
             same = f"every problem of {self._source} is in both the task and the validation"
             raise LooplmError(f"{same}, and the same ones cannot serve for both; validate on others")

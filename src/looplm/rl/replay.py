@@ -110,7 +110,8 @@ class Batch:
 class _SpreadMemory(PackedMemory):
     def __init__(self, batch: Batch, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._spread, self._gathered = batch.spread, batch.gathered
+        self._spread = batch.spread
+        self._gathered = batch.gathered
 
     def attend(self, block: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
         return self._gathered(super().attend(block, self._spread(q), self._spread(k), self._spread(v), local))

@@ -60,21 +60,21 @@ class Sandbox:
 
     def passes(self, program: list[str], tests: UnitTests) -> bool:
         """Whether checks ran, and all held. The program's parts run one after another."""
-        return self._verdicts([(program, vars(tests))]) == [PASSED]
+        return self._outcomes([(program, vars(tests))]) == [PASSED]
 
     def without_a_program(self, many: Sequence[UnitTests]) -> list[str]:
-        """The verdict of each set of tests where no program is there: FAILED, if they are of any use."""
-        verdicts: list[str] = []
-        while len(verdicts) < len(many):
-            verdicts += self._verdicts([(None, vars(tests)) for tests in many[len(verdicts) :]]) or [FAILED]
-        return verdicts
+        """The outcome of each set of tests where no program is there: FAILED, if they are of any use."""
+        outcomes: list[str] = []
+        while len(outcomes) < len(many):
+            outcomes += self._outcomes([(None, vars(tests)) for tests in many[len(outcomes) :]]) or [FAILED]
+        return outcomes
 
     def output(self, program: str, given: str) -> str | None:
         """What the program prints for this input. None if it fails."""
         status, output = self._run({"program": program, "input": given})
         return output if status == 0 else None
 
-    def _verdicts(self, runs: list[Any]) -> list[str]:
+    def _outcomes(self, runs: list[Any]) -> list[str]:
         """Of the runs that ended. A secret is the proof, since a program could print anything, or exit with 0."""
         secret = secrets.token_hex()
         _, output = self._run({"runs": runs, "secret": secret}, any(tests["needs_pytest"] for _, tests in runs))

@@ -1,7 +1,7 @@
 """The script that runs inside the sandbox, where there is only the standard library and pytest.
 
 It reads a job from stdin. Either it runs one program on some input, and the output is the program's. Or it runs
-programs with their tests, which `unit_tests.py` has prepared, and writes a verdict for each after the job's secret.
+programs with their tests, which `unit_tests.py` has prepared, and writes an outcome for each after the job's secret.
 """
 
 import json
@@ -66,7 +66,7 @@ def main() -> None:
     os.dup2(nowhere, 0)
     os.dup2(nowhere, 1)
     for program, tests in job["runs"]:
-        os.write(report, f"{job['secret']} {verdict(program, tests)}\n".encode())
+        os.write(report, f"{job['secret']} {outcome(program, tests)}\n".encode())
     os._exit(0)
 
 
@@ -76,11 +76,12 @@ def run_on_input(program: str, given: str) -> None:
         file.seek(0)
         os.dup2(file.fileno(), 0)
     sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
-    module = sys.modules["__main__"] = ModuleType("__main__")
+    module = ModuleType("__main__")
+    sys.modules["__main__"] = module
     exec(compile(program, PROGRAM, "exec"), vars(module))
 
 
-def verdict(program: list[str] | None, tests: dict[str, Any]) -> str:
+def outcome(program: list[str] | None, tests: dict[str, Any]) -> str:
     """One of "passed" and "failed", or why the tests show nothing. Without a program, all its functions fail."""
     tally = Tally()
     try:
@@ -97,7 +98,9 @@ def verdict(program: list[str] | None, tests: dict[str, Any]) -> str:
 
 def load(program: list[str] | None) -> ModuleType:
     """As an import would, so what the program has under a main guard does not run."""
-    module = sys.modules["solution"] = sys.modules["__main__"] = ModuleType("solution")
+    module = ModuleType("solution")
+    sys.modules["solution"] = module
+    sys.modules["__main__"] = module
     module.__file__ = PROGRAM
     sys.argv = [PROGRAM]
     with open(PROGRAM, "w", encoding="utf-8") as file:

@@ -10,23 +10,21 @@ from looplm.spec import ModelSpec
 from looplm.text import Tokenizer
 from looplm.train.fitting import fitted
 from looplm.train.ranks import Ranks
-from looplm.train.schedule import Schedule, filled, scheduled
+from looplm.train.schedule import Schedule, default_ramps, filled, scheduled
 from looplm.train.settings import Optimising, StageSettings
 from looplm.util.errors import LooplmError
 
 _MAX_TOKENS = 512
+_DECAY = 0.3  # of the last stage
 _NOT_THE_RESULT = {"name", "micro_batch", "recompute", "regather", "task", "validation", "reward"}
 
 
 def defaults(given: RlStage, spec: ModelSpec, problems: Problems, first: bool, last: bool) -> dict[str, Any]:
-    """The first stage warms up, and the last decays."""
-    warmup = min(0.03 if first else 0, 1 - (given.decay or 0))
     settings = {
         "loops": spec.loops,
         "depth": "fixed",
         "lr": min(1e-3, 8 / spec.width**2),  # 2e-6, as is usual, at a width of 2048
-        "warmup": warmup,
-        "decay": min(0.3 if last else 0, 1 - (warmup if given.warmup is None else given.warmup)),
+        **default_ramps(given, warms_up=first, decay=_DECAY if last else 0),
         "weight_decay": 0,
         "max_groups": max(64, 8 * given.batch),
         "max_tokens": problems.task.answer_length + SPARE_TOKENS if isinstance(problems, Generated) else _MAX_TOKENS,
@@ -104,6 +102,9 @@ class Stage:
         """For `generate`."""
         limits = {"max_tokens": self.settings.max_tokens, "cap_tokens": True}
         return limits | {"loops": loops, "exit_threshold": self.settings.exit_threshold}
+
+    def is_scored_like(self, other: Stage) -> bool:
+        return self.problems.fingerprint == other.problems.fingerprint and self.reward.name == other.reward.name
 
     @property
     def max_groups(self) -> int:

@@ -8,9 +8,9 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from statistics import fmean
 from typing import Any, NoReturn
 
@@ -37,6 +37,8 @@ from looplm.train.session import Session
 from looplm.train.unroll import Unrolling
 from looplm.util.errors import LooplmError
 
+_STEPS_BETWEEN_VALIDATIONS = 25
+
 
 @dataclass
 class Summary:
@@ -44,9 +46,9 @@ class Summary:
     responses: int
     tokens: int  # in those
     seconds: float  # in steps, over every session
-    first_reward: float  # the mean over the first tenth of the steps
+    first_reward: float  # the mean over the first tenth of the steps on the last stage's problems
     last_reward: float  # and over the last
-    start_validation_reward: float | None
+    start_validation_reward: float | None  # on the last stage's validation, as the next one is
     validation_reward: float | None
 
 
@@ -73,7 +75,8 @@ def reinforce(
 
 class Trainer(Session):
     def __init__(self, prepared: Prepared, folder: RunFolder, ranks: Ranks, display: Display) -> None:
-        self.run = run = prepared.run
+        run = prepared.run
+        self.run = run
         self.model = prepared.model
         self.stages = prepared.stages
         self.record = prepared.record
@@ -81,7 +84,7 @@ class Trainer(Session):
         self.ranks = ranks
         self.display = display
         self.logs = RewardLogs(folder.path)
-        self.steps = sum(stage.settings.steps for stage in self.stages)
+        self.schedules = [stage.schedule for stage in self.stages]
         self.drawn = torch.zeros((), dtype=torch.long)  # problems; a tensor, so that it is saved with the state
 
         dtype = compute_dtype(run, ranks)
@@ -104,17 +107,23 @@ class Trainer(Session):
 
     def finish(self) -> Summary | None:
         self._run()
-        if self.ranks.index:
-            return None
+        return None if self.ranks.index else self._summary()
+
+    def _summary(self) -> Summary:
         entries = list(self.logs.entries())
-        tenth = math.ceil(len(entries) / 10)
+        if not entries:
+            raise LooplmError(f"the run in {self.folder.path} has finished, and its log has been deleted")
+        # Rewards are compared only on the problems that the run ends with.
+        alike = [number for number, stage in enumerate(self.stages, 1) if stage.is_scored_like(self.stages[-1])]
+        rewards = [entry["reward"] for entry in entries if entry["stage"] in alike]
+        tenth = math.ceil(len(rewards) / 10)
         return Summary(
             steps=self.steps,
             responses=sum(entry["responses"] for entry in entries),
             tokens=sum(entry["tokens"] for entry in entries),
             seconds=sum(entry["seconds"] for entry in entries),
-            first_reward=fmean(entry["reward"] for entry in entries[:tenth]),
-            last_reward=fmean(entry["reward"] for entry in entries[-tenth:]),
+            first_reward=fmean(rewards[:tenth]),
+            last_reward=fmean(rewards[-tenth:]),
             start_validation_reward=entries[0].get("start_validation_reward"),
             validation_reward=entries[-1].get("validation_reward"),
         )
@@ -122,36 +131,29 @@ class Trainer(Session):
     def _state(self) -> dict[str, Tensor]:
         return super()._state() | {"problems drawn": self.drawn}
 
-    def _remaining(self, done: int) -> Iterator[tuple[int, int, int]]:
-        """(step from 1, stage, step in the stage from 0)."""
-        if 0 < done < self.steps:
-            self._update_sampler()
-        before = 0
-        for index, stage in enumerate(self.stages):
-            steps = range(max(0, done - before), stage.settings.steps)
-            if steps:
-                self._introduce(index, stage)
-            yield from ((before + own + 1, index, own) for own in steps)
-            before += stage.settings.steps
+    def _restore(self, step: int) -> None:
+        super()._restore(step)
+        self._update_sampler()
 
-    def _introduce(self, index: int, stage: Stage) -> None:
+    def _introduce(self, index: int) -> None:
+        stage = self.stages[index]
         settings = stage.settings
-        name = f" ({settings.name})" if settings.name else ""
-        title = f"Stage {index + 1}{name}: " if len(self.stages) > 1 else ""
         size = f"{settings.batch} groups of {settings.group} responses, each of up to {settings.max_tokens} tokens"
-        self.display.note(f"{title}{settings.steps} steps of {size}; {stage.problems.name}; reward {stage.reward.name}")
+        work = f"{settings.steps} steps of {size}; {stage.problems.name}; reward {stage.reward.name}"
+        self.display.note(self._stage_title(index) + work)
 
     def _update_sampler(self) -> None:
         self.sampler.llm.update(partial(lora.merged, self.model))
 
-    def _step(self, step: int, index: int, own: int) -> Entry:
+    def _step(self, step: int, index: int, stage_step: int, /) -> Entry:
         stage = self.stages[index]
-        loops = stage.schedule.draw_depth(own, self.run.seed, index)
-        lr = stage.schedule.rate(own)
+        loops = stage.schedule.draw_depth(stage_step, self.run.seed, index)
+        lr = stage.schedule.rate(stage_step)
         entry: Entry = {"step": step, "stage": index + 1, "loops": loops, "lr": lr}
-        if step == 1 and stage.validation:
-            entry["start_validation_reward"] = self.sampler.validate(stage)
-            self.display.note(f"before the first step: validation reward {entry['start_validation_reward']:.3f}")
+        if step == 1 and self.stages[-1].validation:  # the last stage's, since it is set beside the run's result
+            entry["start_validation_reward"] = self.sampler.validate(self.stages[-1])
+            whose = " in the last stage" if len(self.stages) > 1 else ""
+            self.display.note(f"before the first step: validation reward {entry['start_validation_reward']:.3f}{whose}")
         began = time.perf_counter()
         try:
             groups = self.sampler.collect(stage, stage.first + int(self.drawn), loops)
@@ -163,8 +165,8 @@ class Trainer(Session):
         self._update_sampler()
         seconds = time.perf_counter() - began
         entry |= {"seconds": seconds, "tokens_per_second": entry["tokens"] / seconds, "time": time.time()}
-        due = step % (self.run.eval_every or max(25, self.steps // 10)) == 0 or own == stage.settings.steps - 1
-        if due and stage.validation:
+        interval = self.run.eval_every or max(_STEPS_BETWEEN_VALIDATIONS, self.steps // 10)
+        if stage.validation and (step % interval == 0 or stage_step == stage.settings.steps - 1):
             try:
                 entry["validation_reward"] = self.sampler.validate(stage)
             except LooplmError as error:
@@ -185,11 +187,11 @@ class Trainer(Session):
         count = min(settings.updates, len(groups))
         how = Unrolling(loops, schedule.backprop_loops, schedule.recompute)
         objective = Gspo(how, settings.exit_threshold, settings.temperature, settings.clip_low, settings.clip_high)
-        parts = [self._batches(stage, [each for group in groups[n::count] for each in group]) for n in range(count)]
+        parts = [self._batches(stage, list(chain.from_iterable(groups[first::count]))) for first in range(count)]
         if self.learner.shards:
             self.learner.shards.regather = schedule.regather
         later = [batch for part in parts[1:] for batch in part]
-        if later:
+        if later:  # their old policy must be read before the first update changes it
             self.learner.measure(objective.remember, later)
         updates = [self.learner.step(objective, part, lr, schedule.weight_decay, schedule.clip) for part in parts]
         means = {key: fmean(each[key] for each in updates) for key in ("objective", "clipped", "gradient_norm")}

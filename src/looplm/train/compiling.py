@@ -15,7 +15,7 @@ from looplm.model.mlp import Dense
 from looplm.model.network import Network
 from looplm.model.packed_memory import PackedMemory
 from looplm.model.rows import Rows
-from looplm.train import allocator
+from looplm.ops.devices import can_compile
 
 
 class CompileError(Exception):
@@ -32,13 +32,17 @@ def gains_from_bfloat16(device: torch.device) -> bool:
 def explaining_failure() -> Iterator[None]:
     try:
         yield
-    except (torch._dynamo.exc.BackendCompilerFailed, OSError) as error:
+    except (torch._dynamo.exc.TorchDynamoException, OSError) as error:
         cause = " ".join(str(getattr(error, "inner_exception", error)).split())[:300]
         raise CompileError(f"torch.compile failed (TORCHINDUCTOR_CACHE_DIR moves its cache): {cause}") from error
 
 
-def keep_freed_memory(keep: bool = True) -> None:
-    allocator._configure(allocator._KEEPING if keep else allocator._USUAL)
+def missing_tools(device: torch.device) -> str | None:
+    """What to tell the user, if this machine cannot compile for the device."""
+    if can_compile(device):
+        return None
+    needs = "a C++ compiler" if device.type == "cpu" else "a CUDA card, Triton, a C compiler"
+    return f"torch.compile needs {needs} and Python's headers, and this machine lacks one of them"
 
 
 def compilable(block: Block) -> bool:
@@ -72,5 +76,6 @@ def _forward(block: Block, deepest: int, x: Tensor, rows: Rows) -> Tensor:
     if block.mixer.rotary is not None:  # or the first block would be a graph of its own
         block.mixer.rotary.waves(rows)
     # Every visit looks like the first to the compiler, so that all share one graph.
-    own: Any = {"memory": rows.memory.visits[rows.visit], "visit": 0, "loop_limit": max(deepest, rows.loop_limit)}
-    return _compiled()(block, x.float(), replace(rows, **own))
+    memory: Any = rows.memory.visits[rows.visit]
+    as_first = replace(rows, memory=memory, visit=0, loop_limit=max(deepest, rows.loop_limit))
+    return _compiled()(block, x.float(), as_first)

@@ -26,16 +26,13 @@ def compute_dtype(run: RunSettings, ranks: Ranks) -> torch.dtype:
 
 
 def should_compile(run: RunSettings, spec: ModelSpec, schedules: list[Schedule], ranks: Ranks) -> bool:
-    if run.compile and not can_compile(ranks.device):
-        needs = "a C++ compiler" if ranks.device.type == "cpu" else "a CUDA card, Triton, a C compiler"
-        raise LooplmError(f"--compile needs {needs} and Python's headers, and this machine lacks one of them")
+    """As the user says, or else if the run is long enough to repay it."""
     if run.compile is not None:
         return run.compile
     flops = sum(
         each.steps * each.batch * each.context * training_flops(spec, each.context, each.loops) for each in schedules
     )
-    repays = flops / ranks.count > _FLOPS_WORTH_COMPILING.get(ranks.device.type, math.inf)
-    return repays and can_compile(ranks.device)
+    return flops / ranks.count > _FLOPS_WORTH_COMPILING.get(ranks.device.type, math.inf)
 
 
 def micro_rows(schedule: Schedule, ranks: Ranks) -> int:

@@ -39,7 +39,7 @@ def inherit(recipe: Recipe, earlier: RunRecord, companions: Mapping[str, bytes])
     number = extended or main[0]
     chosen = chosen_settings(earlier, number)
     run = _run_settings(recipe, earlier) if extended else {}
-    same_optimiser = _identity_of_optimiser(recipe, run) == _stored_optimiser(earlier)
+    same_optimiser = _new_optimiser(recipe, run) == _stored_optimiser(earlier)
     stages = []
     for stage in recipe.stages:
         offered = _picked(chosen, *_METHOD)
@@ -49,15 +49,23 @@ def inherit(recipe: Recipe, earlier: RunRecord, companions: Mapping[str, bytes])
             offered |= _data_settings(stage, earlier, number) | _picked(chosen, "batch", "clip")
             if same_optimiser and stage.objective is None:
                 offered |= _picked(chosen, "lr") | _picked(stage_settings(earlier, number), "weight_decay")
-        stages.append(_left_open(offered, stage))
+        stages.append(left_open(offered, stage))
     return Inherited(run=run, stages=stages)
 
 
 def with_inherited(recipe: Recipe, inherited: Inherited) -> Recipe:
-    where = f"the run in {recipe.model}: "
-    stages = [_completed(stage, own, where) for stage, own in zip(recipe.stages, inherited["stages"], strict=False)]
-    added_stages = recipe.stages[len(stages) :]  # for which a resumed run is about to be refused
-    return replace(recipe, run=_completed(recipe.run, inherited["run"], where), stages=stages + added_stages)
+    run, stages = completed(recipe.run, recipe.stages, inherited, str(recipe.model))
+    return replace(recipe, run=run, stages=stages)
+
+
+def completed[Run: Frozen, Stage: Frozen](
+    run: Run, stages: list[Stage], inherited: Inherited, start: str
+) -> tuple[Run, list[Stage]]:
+    """The settings, with what they inherit from the run in the folder `start`."""
+    where = f"the run in {start}: "
+    known = [_with_defaults(stage, own, where) for stage, own in zip(stages, inherited["stages"], strict=False)]
+    added = stages[len(known) :]  # for which a resumed run is about to be refused
+    return _with_defaults(run, inherited["run"], where), known + added
 
 
 def describe(inherited: Inherited) -> str:
@@ -79,14 +87,14 @@ def _run_settings(recipe: Recipe, earlier: RunRecord) -> Table:
         offered |= {"lora": lora, "optimizer": optimizer}
     elif bool(lora) == bool(recipe.run.lora):
         offered["optimizer"] = optimizer
-    return _left_open(offered, recipe.run)
+    return left_open(offered, recipe.run)
 
 
 def _stored_optimiser(record: RunRecord) -> tuple[int | None, str]:
     return record["identity"]["lora"], record["identity"]["optimizer"]
 
 
-def _identity_of_optimiser(recipe: Recipe, inherited: Table) -> tuple[int | None, str]:
+def _new_optimiser(recipe: Recipe, inherited: Table) -> tuple[int | None, str]:
     run = recipe.run.model_copy(update=inherited)
     return run.lora, run.optimizer_name
 
@@ -119,10 +127,10 @@ def _picked(settings: Table, *keys: str) -> Table:
     return {key: settings[key] for key in keys if key in settings}
 
 
-def _left_open(offered: Table, given: Frozen) -> Table:
+def left_open(offered: Table, given: Frozen) -> Table:
     return {key: value for key, value in offered.items() if key not in given.model_fields_set and value is not None}
 
 
-def _completed[F: Frozen](given: F, inherited: Table, where: str) -> F:
+def _with_defaults[F: Frozen](given: F, inherited: Table, where: str) -> F:
     own: dict[str, Any] = {key: getattr(given, key) for key in given.model_fields_set}
     return checked(type(given), inherited | own, where)

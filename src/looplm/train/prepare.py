@@ -35,13 +35,14 @@ from looplm.train.record import (
     weights_digest,
 )
 from looplm.train.rows import next_span, rows_read, stage_spans
-from looplm.train.schedule import CONTEXT, Schedule, filled, scheduled, trained_spec
-from looplm.train.settings import StageSettings
+from looplm.train.schedule import CONTEXT, Schedule, default_ramps, filled, scheduled, trained_spec
+from looplm.train.settings import RunSettings, StageSettings
 from looplm.train.tokenizer import run_companions, trained_context, with_trained_context
 from looplm.util.errors import LooplmError, LooplmWarning
 
 _NOT_THE_RESULT = {"name", "micro_batch", "recompute", "regather"}
 _CONTEXT_MULTIPLE = 32
+_DECAY = 0.6  # of the last stage
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class _Preparation:
         self.companions = ranks.on_first(
             lambda: run_companions(recipe, source, folder.path if self.saved and folder.saved_step() else None)
         )
-        self.earlier = _earlier_run(source) if source and not self.saved else None
+        self.earlier = earlier_run(source) if source and not self.saved else None
         inherited = ranks.on_first(lambda: self._inherited(recipe))
         self.recipe = inheriting.with_inherited(recipe, inherited)
         self.spec = self._spec()
@@ -102,7 +103,7 @@ class _Preparation:
         schedules = [stage.schedule for stage in self.stages]
         if run.lora and not all(schedule.objective.trains_network for schedule in schedules):
             raise LooplmError("a gate-only stage has nothing to train under --lora, which freezes the gate")
-        model = self._starting_model()
+        model = load_for_training(self.source, run, self.ranks) if self.source else build(self.spec, run.seed)
         self.record["identity"]["starting weights"] = weights_digest(model) if self.source else "random"
         self._refuse_another_run()
 
@@ -163,14 +164,6 @@ class _Preparation:
         if self.saved:
             one_stage = len(self.recipe.stages) == 1
             refuse_another(self.saved["identity"], self.record["identity"], self.folder.path, one_stage)
-
-    def _starting_model(self) -> Model:
-        run = self.recipe.run
-        if not self.source:
-            return build(self.spec, run.seed)
-        # Frozen weights need no more digits than they were stored with. The learner moves them to the device.
-        as_stored = run.lora and compute_dtype(run, self.ranks) == self.source.dtype
-        return load(self.source.folder, None if as_stored else torch.float32, device="cpu")
 
     def _notes(self) -> list[str]:
         notes = []
@@ -234,12 +227,11 @@ class _Preparation:
         width = self.spec.width
         tuning_rate = (1 if self.recipe.run.lora else 0.1) / width
         # The first stage warms up, as does any that follows a decay, and the last one decays.
-        warmup = 0.03 if index == 0 or self.stages[-1].schedule.decay else 0
-        decay = 0.6 if index == len(self.recipe.stages) - 1 else 0
+        warms_up = index == 0 or self.stages[-1].schedule.decay > 0
+        is_last = index == len(self.recipe.stages) - 1
         return {
             "lr": tuning_rate if self.source else 0.1 / width**0.5,
-            "warmup": min(warmup, 1 - (given.decay or 0)),
-            "decay": min(decay, 1 - (warmup if given.warmup is None else given.warmup)),
+            **default_ramps(given, warms_up, _DECAY if is_last else 0),
             "weight_decay": 0 if self.source else 0.1,
         }
 
@@ -253,6 +245,7 @@ class _Preparation:
                 mix=stage.mix,
                 validation=stage.validation,
                 overlong=stage.overlong,
+                after=[earlier.corpus for earlier in self.stages],
             )
 
         if self.saved:
@@ -274,7 +267,14 @@ class _Preparation:
         return stored
 
 
-def _earlier_run(source: ModelSource) -> RunRecord | None:
+def load_for_training(source: ModelSource, run: RunSettings, ranks: Ranks) -> Model:
+    """In main memory: the learner moves it to the device."""
+    # Frozen weights need no more digits than they were stored with.
+    as_stored = run.lora and compute_dtype(run, ranks) == source.dtype
+    return load(source.folder, None if as_stored else torch.float32, device="cpu")
+
+
+def earlier_run(source: ModelSource) -> RunRecord | None:
     """The record of the run that made the model. The model can be trained without it."""
     try:
         return read_record(source.folder)

@@ -11,11 +11,12 @@ from looplm.model.network import Network
 from looplm.spec import ModelSpec
 from looplm.spec.axes import MAX_LOOPS
 from looplm.train.methods import Objective, own_method
-from looplm.train.settings import StageSettings
+from looplm.train.settings import Optimising, StageSettings
 from looplm.util.errors import LooplmError, LooplmWarning
 
 STEP_TOKENS = 4096
 CONTEXT = 256
+_WARMUP = 0.03
 _SIGMA = 0.5  # of the logarithm of a log-normal-Poisson depth's rate
 
 
@@ -68,6 +69,13 @@ class Schedule:
     @property
     def deepest(self) -> int:
         return self.loops if self.depth == "fixed" else self.max_loops
+
+
+def default_ramps(given: Optimising, warms_up: bool, decay: float) -> dict[str, float]:
+    """The rate's `warmup` and `decay`, each shortened to what the other leaves of the stage."""
+    warmup = min(_WARMUP if warms_up else 0, 1 - (given.decay or 0))
+    used = warmup if given.warmup is None else given.warmup
+    return {"warmup": warmup, "decay": min(decay, 1 - used)}
 
 
 def filled(stage: StageSettings, spec: ModelSpec, defaults: dict[str, Any]) -> StageSettings:

@@ -25,6 +25,7 @@ from looplm.train.logs import Entry, Logs
 from looplm.train.progress import Display
 from looplm.train.ranks import Ranks
 from looplm.train.record import RunRecord
+from looplm.train.schedule import Schedule
 from looplm.train.settings import RunSettings
 from looplm.util.errors import LooplmError
 
@@ -42,11 +43,15 @@ class Session(ABC):
     model: Model
     learner: Learner
     record: RunRecord
-    steps: int
+    schedules: list[Schedule]  # of the stages
+
+    @property
+    def steps(self) -> int:
+        return sum(schedule.steps for schedule in self.schedules)
 
     @abstractmethod
-    def _remaining(self, done: int) -> Iterator[tuple[int, int, int]]:
-        """The arguments of each `_step` that comes after the first `done`."""
+    def _introduce(self, index: int) -> None:
+        """Tell the user of the stage whose steps come next."""
 
     @abstractmethod
     def _step(self, step: int, index: int, stage_step: int, /) -> Entry:
@@ -63,11 +68,14 @@ class Session(ABC):
     def _state(self) -> dict[str, Tensor]:
         return self.learner.state()
 
+    def _restore(self, step: int) -> None:
+        self.folder.restore(step, self._state())
+
     def _run(self) -> None:
         with self.folder.claimed():
             done = self.ranks.on_first(self.folder.saved_step)
             if done:
-                self.folder.restore(done, self._state())
+                self._restore(done)
                 self.display.note(f"Resuming after step {done}." if done < self.steps else "This run has finished.")
             self._log(self.logs.rewind, done)
             try:
@@ -86,6 +94,24 @@ class Session(ABC):
                 action(*arguments)
 
         self.ranks.on_first(attempt)
+
+    def _remaining(self, done: int) -> Iterator[tuple[int, int, int]]:
+        """The arguments of each `_step` that comes after the first `done`."""
+        before = 0
+        for index, schedule in enumerate(self.schedules):
+            stage_steps = range(max(0, done - before), schedule.steps)
+            if stage_steps:
+                self._introduce(index)
+            for stage_step in stage_steps:
+                yield before + stage_step + 1, index, stage_step
+            before += schedule.steps
+
+    def _stage_title(self, index: int) -> str:
+        """Empty if there is only one."""
+        if len(self.schedules) == 1:
+            return ""
+        name = self.schedules[index].name
+        return f"Stage {index + 1} ({name}): " if name else f"Stage {index + 1}: "
 
     def _take_steps(self, done: int) -> None:
         saved_at = time.monotonic()

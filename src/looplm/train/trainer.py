@@ -10,7 +10,6 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -22,13 +21,13 @@ from looplm.ops import reference
 from looplm.ops.devices import describe, explaining_memory
 from looplm.spec.axes import DeltaNet
 from looplm.train.batches import micro_batches
-from looplm.train.compiling import CompileError, compile_blocks, explaining_failure, uncompile_blocks
+from looplm.train.compiling import CompileError, compile_blocks, explaining_failure, missing_tools, uncompile_blocks
 from looplm.train.fitting import compute_dtype, memory_advice, micro_rows, should_compile, validation_micro_rows
 from looplm.train.folder import RunFolder
 from looplm.train.learner import Learner, Metrics
 from looplm.train.logs import Entry, Logs
 from looplm.train.objective import NextToken, Numbered, Validation
-from looplm.train.prepare import Stage, prepare
+from looplm.train.prepare import prepare
 from looplm.train.progress import Display
 from looplm.train.ranks import Ranks, joined
 from looplm.train.recipe import Recipe, read_recipe
@@ -95,12 +94,11 @@ class Trainer(Session):
         self.model = prepared.model
         self.record = prepared.record
         self.stages = prepared.stages
-        schedules = [stage.schedule for stage in self.stages]
-        self.steps = sum(schedule.steps for schedule in schedules)
+        self.schedules = [stage.schedule for stage in self.stages]
         self.parameters = sum(parameter.numel() for parameter in Model(self.model.spec).parameters())
-        self.compiled = should_compile(self.run, self.model.spec, schedules, ranks)
+        self.compiled = should_compile(self.run, self.model.spec, self.schedules, ranks) and self._can_compile()
         if self.compiled:
-            compile_blocks(self.model, max(schedule.deepest for schedule in schedules))
+            compile_blocks(self.model, max(schedule.deepest for schedule in self.schedules))
         table_boost = 1 if recipe.model else ease_start(self.model)
         self.learner = Learner(
             self.model,
@@ -114,19 +112,18 @@ class Trainer(Session):
         for note in (f"{self._describe_model()}; {self._describe_machine()}", *prepared.notes):
             display.note(note)
 
+    def _can_compile(self) -> bool:
+        missing = missing_tools(self.ranks.device)
+        if missing:
+            self._warn_of_eager(missing)
+        return not missing
+
+    def _warn_of_eager(self, cause: str) -> None:
+        warnings.warn(f"{cause}; training goes on without compiling, which is slower", LooplmWarning, 2)
+
     def finish(self) -> Summary | None:
         self._run()
         return None if self.ranks.index else self._summary()
-
-    def _remaining(self, done: int) -> Iterator[tuple[int, int, int]]:
-        before = 0
-        for index, stage in enumerate(self.stages):
-            steps = range(max(0, done - before), stage.schedule.steps)
-            if steps:
-                self._introduce(index, stage)
-            for stage_step in steps:
-                yield before + stage_step + 1, index, stage_step
-            before += stage.schedule.steps
 
     def _step(self, step: int, index: int, stage_step: int, /) -> Entry:
         began = time.perf_counter()
@@ -161,9 +158,9 @@ class Trainer(Session):
             with explaining_failure() if self.compiled else nullcontext():
                 return self.learner.step(objective, batches, lr, schedule.weight_decay, schedule.clip)
         except CompileError as error:
-            if self.run.compile or self.ranks.count > 1:  # the other ranks may be part way through the step
+            if self.ranks.count > 1:  # the other ranks may be part way through the step
                 raise LooplmError(f"{error}; pass --no-compile{self.folder.what_is_left()}") from error
-            self.display.note(f"{error}. The run goes on without it.")
+            self._warn_of_eager(str(error))
         self.compiled = False
         uncompile_blocks(self.model)
         return self._update(schedule, batches, loops, lr)
@@ -213,12 +210,10 @@ class Trainer(Session):
                 text += "; `pip install 'looplm[fla]'` speeds DeltaNet up"
         return text
 
-    def _introduce(self, index: int, stage: Stage) -> None:
+    def _introduce(self, index: int) -> None:
+        stage = self.stages[index]
         schedule = stage.schedule
-        text = f"{schedule.steps} steps of {schedule.batch} x {schedule.context} tokens"
-        if len(self.stages) > 1:
-            name = f" ({schedule.name})" if schedule.name else ""
-            text = f"Stage {index + 1}{name}: {text}"
+        text = f"{self._stage_title(index)}{schedule.steps} steps of {schedule.batch} x {schedule.context} tokens"
         if stage.corpus.train.size:
             text += f" ({schedule.steps * schedule.batch / stage.corpus.train.size:.1f} epochs)"
         depth = f"{schedule.loops} loops" if schedule.depth == "fixed" else f"random depth around {schedule.loops}"
@@ -233,8 +228,7 @@ class Trainer(Session):
         last: Entry = {}
         for last in self.logs.entries():
             seconds += last["seconds"]
-        schedules = [stage.schedule for stage in self.stages]
-        tokens = sum(schedule.steps * schedule.batch * schedule.context for schedule in schedules)
+        tokens = sum(schedule.steps * schedule.batch * schedule.context for schedule in self.schedules)
         validation = last.get("validation", {})
         return Summary(
             steps=self.steps,
