@@ -21,7 +21,7 @@ from looplm.checkpoint.families.common import Piece, Sources, Translation
 from looplm.checkpoint.generation import GENERATION_CONFIG, gather_settings
 from looplm.checkpoint.locate import locate
 from looplm.checkpoint.source import ModelSource, Origin, first_few, parameter_shapes
-from looplm.checkpoint.tensors import INDEX, WEIGHTS, Stored, list_tensors, read_index
+from looplm.checkpoint.tensors import INDEX, WEIGHTS, Stored, list_tensors, read_index, read_joined
 from looplm.checkpoint.translation import CONFIG, MODEL_TYPE, name_unknown_keys, read_config, translate
 from looplm.util.atomic import FileState, Snapshot
 from looplm.util.errors import LooplmError
@@ -52,8 +52,7 @@ def folder_source(model: str | os.PathLike[str]) -> ModelSource:
 
 
 def read_pieces(tensors: dict[str, Stored], pieces: Sequence[Piece], shape: torch.Size) -> Tensor:
-    parts = [tensors[piece.name].read() for piece in pieces]
-    joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+    joined = read_joined([tensors[piece.name] for piece in pieces])
     return joined[: shape.numel()].view(shape)
 
 

@@ -48,15 +48,17 @@ class Stored:
 
     def read(self, first: int = 0, count: int | None = None) -> Tensor:
         """The numbers in one row: all of them, or `count` from the `first` on."""
-        dtype = self.dtype
-        # safetensors' own unmapped read takes several times as long, since its memory is not on huge pages.
-        data = allocate((self.numbers if count is None else count) * dtype.itemsize)
+        numbers = _empty(self.numbers if count is None else count, self.dtype)
+        self.read_into(numbers, first)
+        return numbers
+
+    def read_into(self, numbers: Tensor, first: int = 0) -> None:
+        """Fill a row of this tensor's `dtype`."""
         path = self.files.path(self.file)
         with self.files.unchanged(self.file), reading(path), path.open("rb") as file:
-            file.seek(self.offset + first * dtype.itemsize)
-            if file.readinto(data.data) != len(data):
+            file.seek(self.offset + first * self.dtype.itemsize)
+            if file.readinto(numbers.view(torch.uint8).numpy().data) != numbers.nbytes:
                 raise ValueError("it is truncated")
-        return torch.from_numpy(data).view(dtype)
 
     def equals(self, other: Stored) -> bool:
         if self.shape != other.shape:
@@ -66,6 +68,22 @@ class Stored:
             if not self.read(first, count).equal(other.read(first, count)):
                 return False
         return True
+
+
+def read_joined(parts: list[Stored]) -> Tensor:
+    """Their numbers in one row. Each is read into its place, since joining them afterwards costs as much as reading."""
+    if len({part.dtype for part in parts}) > 1:
+        return torch.cat([part.read() for part in parts])
+    counts = [part.numbers for part in parts]
+    joined = _empty(sum(counts), parts[0].dtype)
+    for part, place in zip(parts, joined.split(counts), strict=True):
+        part.read_into(place)
+    return joined
+
+
+def _empty(count: int, dtype: torch.dtype) -> Tensor:
+    """On huge pages. safetensors' own unmapped read takes several times as long, since its memory is not."""
+    return torch.from_numpy(allocate(count * dtype.itemsize)).view(dtype)
 
 
 def list_tensors(files: Snapshot, single: str = WEIGHTS) -> dict[str, Stored]:
