@@ -175,6 +175,24 @@ def test_a_form_that_marks_its_strings_needs_no_schema():
     assert read(tokenizer, prepared(tokenizer), written(tokenizer, [call])) == Piece("", "", (call,))
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        TEMPLATES["xml"].replace("value | tojson", "value | string"),
+        TEMPLATES["fenced"].replace("<|all|><|im_end|>", "<|all|><|im_end|><|im_start|>"),
+    ],
+    ids=["values as Python prints them", "more after the end of the turn"],
+)
+def test_a_templates_quirks_lose_no_call_and_no_type(template):
+    tokenizer = Tokenizer.from_files(tokenizer_files(template))
+    call = Call("tide", {"port": "['a']", "more": ["a", None]})
+    chat = prepared(tokenizer)
+    turn = {"role": "assistant", "content": "", "tool_calls": [{"function": call._asdict()}]}
+    ids = tokenizer.encode_chat([QUESTION, turn], tools=TOOLS)[len(chat.prompt) :]
+    (end,) = tokenizer.end_of_turn_ids
+    assert read(tokenizer, chat, ids[: ids.index(end)]) == Piece("", "", (call,))
+
+
 def test_other_json_is_not_held_back():
     turn = prepared(tokenizer_of("bare")).turn
     assert "".join(CallParser(turn.tools, turn.forms).push('{"height": [3,')) == '{"height": [3,'

@@ -8,17 +8,14 @@ A body names a function and gives its arguments, in one of four ways. The litera
 checkpoint's chat template (see `probes.py`), and white space around its words never matters.
 """
 
-import ast
-import json
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from looplm.text.cursor import TAG, Cursor, words
-from looplm.text.tools import Tool, finite_json
+from looplm.text.tools import Tool, finite_json, literal_value
 
 _NAME = re.compile(r"\s*([\w.:/-]*)")
 _KEYWORD = re.compile(r"\s*([\w-]*)")
@@ -84,7 +81,7 @@ class PythonBody:
         while not cursor.accept(")"):
             key = cursor.take(_KEYWORD)
             cursor.expect("=")
-            arguments[key] = _literal(cursor.take_value())
+            arguments[key] = literal_value(cursor.take_value())
             cursor.accept(",")
         return Call(name, arguments)
 
@@ -113,7 +110,7 @@ class TaggedBody:
                 cursor.skip_newline()
             text = cursor.take_until(self._value_end(form))
             if self.before_json:
-                arguments[key] = _literal(text) if is_json else text
+                arguments[key] = literal_value(text) if is_json else text
             else:
                 arguments[key] = tool.typed(key, text)
         return Call(name, arguments)
@@ -205,17 +202,3 @@ def _as_object(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("not an object")
     return value
-
-
-def _literal(text: str) -> Any:
-    """Templates write a value as Python's or as JSON."""
-    try:
-        return finite_json(text)
-    except ValueError:
-        pass
-    try:
-        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # about unknown escapes
-            value = ast.literal_eval(text.strip())
-        return finite_json(json.dumps(value))
-    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
-        raise ValueError("not a literal") from error

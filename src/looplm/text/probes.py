@@ -137,8 +137,11 @@ class TemplateProbe:
         atoms = atoms[shared_length(atoms, _ATOM.findall(before)) :]
         end = len(atoms) - shared_length(atoms[::-1], _ATOM.findall(after)[::-1])
         text = _EMPTY_REASONING.sub("", "".join(atoms[:end])).strip()
+        usual_end = re.search(TAG, after)
+        if usual_end and (cut := text.find(usual_end[0], text.rfind(calls[-1].name))) > 0:
+            return text[:cut].rstrip(), ""  # the template goes on after the turn, where the model stops
         last_tag = _LAST_TAG.search(text)
-        ends_differently = re.search(TAG, after) and not re.search(TAG, "".join(atoms[end:]))
+        ends_differently = usual_end and not re.search(TAG, "".join(atoms[end:]))
         if ends_differently and last_tag and not re.search("tool|/", last_tag[1], re.IGNORECASE):
             return text[: last_tag.start()].rstrip(), last_tag[1]
         return text, ""

@@ -1,6 +1,8 @@
 """A tool as a request declares it, and what its schema says about each parameter."""
 
+import ast
 import json
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -91,15 +93,16 @@ class Tool:
 
     def typed(self, key: str, text: str) -> Any:
         """A value of a tagged call, in which the schema alone tells the number 7 from the string."""
+        branches = self.branches(key)
+        may_be_text = any(admits(branch, text) for branch in branches)
         try:
-            value = finite_json(_PYTHON_LITERALS.get(text.strip(), text))
+            value = finite_json(_PYTHON_LITERALS.get(text.strip(), text)) if may_be_text else literal_value(text)
         except ValueError:
             return text
-        branches = self.branches(key)
         if isinstance(value, str):
             return value if any(map(self.is_quoted, branches)) else text
         # Where no string is allowed, the value is nearer to what was meant even if its type is wrong too.
-        fits = any(admits(branch, value) for branch in branches) or not any(admits(branch, text) for branch in branches)
+        fits = any(admits(branch, value) for branch in branches) or not may_be_text
         return value if fits else text
 
 
@@ -113,6 +116,20 @@ def finite_json(text: str) -> Any:
     value = parse_json(text, strict=False)
     json.dumps(value, allow_nan=False)
     return value
+
+
+def literal_value(text: str) -> Any:
+    """Templates write a value as Python's or as JSON."""
+    try:
+        return finite_json(text)
+    except ValueError:
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # about unknown escapes
+            value = ast.literal_eval(text.strip())
+        return finite_json(json.dumps(value))
+    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
+        raise ValueError("not a literal") from error
 
 
 def listed_values(branch: Schema) -> list[Any] | None:
