@@ -9,25 +9,35 @@ from pydantic import ByteSize, TypeAdapter
 
 from looplm.util.errors import LooplmError
 
-_CGROUPS = (  # versions 2 and 1: the folder, its limit, and the statistic of memory that cannot be reclaimed
-    (Path("/sys/fs/cgroup"), "memory.max", "anon"),
-    (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "total_rss"),
-)
-_CPU_QUOTAS = (  # versions 2 and 1: microseconds allowed, then the period's
-    [Path("/sys/fs/cgroup/cpu.max")],
-    [Path("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"), Path("/sys/fs/cgroup/cpu/cpu.cfs_period_us")],
-)
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+# These two hold the names in versions 2 and 1 of control groups.
+_MEMORY_LIMITS = (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))  # and what cannot be reclaimed
+_CPU_QUOTAS = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])  # microseconds allowed, then the period's
 
 
 def available_memory() -> int:
-    """Bytes free on the machine, or under its container's limit if that is less."""
+    """Bytes free on the machine, or under the limit of its container, job or service if that is less."""
     free = psutil.virtual_memory().available
-    for folder, limit_file, held in _CGROUPS:
-        limit = _read(folder / limit_file)
-        if limit.isdigit():
-            statistics = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-            free = min(free, int(limit) - int(statistics.get(held, 0)))
+    for folder in _control_groups("memory"):
+        for limit_file, held in _MEMORY_LIMITS:
+            limit = _read(folder / limit_file)
+            if limit.isdigit():
+                statistics = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+                free = min(free, int(limit) - int(statistics.get(held, 0)))
     return max(free, 0)
+
+
+def _control_groups(controller: str) -> list[Path]:
+    """The folders whose limits bind this process. A container's is the root; Slurm's and systemd's lie below it."""
+    folders = []
+    for line in _read(_MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root = _CGROUPS / controller if controllers else _CGROUPS
+            group = Path(path.lstrip("/"))
+            folders += [root / each for each in (group, *group.parents)]
+    return folders
 
 
 def _read(path: Path) -> str:
@@ -60,8 +70,9 @@ def parse_bytes(size: str) -> int:
 def usable_cores() -> int:
     """A container's quota counts too: threads that spin past it are stopped for the rest of each period."""
     cores = os.process_cpu_count() or 1
-    for files in _CPU_QUOTAS:
-        match " ".join(map(_read, files)).split():
-            case [quota, period] if quota.isdigit():
-                cores = min(cores, max(1, int(quota) // int(period)))
+    for folder in _control_groups("cpu"):
+        for files in _CPU_QUOTAS:
+            match " ".join(_read(folder / name) for name in files).split():
+                case [quota, period] if quota.isdigit():
+                    cores = min(cores, max(1, int(quota) // int(period)))
     return cores
