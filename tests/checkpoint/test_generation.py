@@ -54,9 +54,21 @@ def test_a_chat_takes_the_familys_sampling_even_after_a_save(tmp_path, name, pub
 
 
 def test_a_setting_that_is_not_applied_is_named():
-    with pytest.warns(looplm.LooplmWarning, match="suppress_tokens") as heard:
-        default_options({"suppress_tokens": [5], "bad_words_ids": [], "num_beams": 1})
+    with pytest.warns(looplm.LooplmWarning, match="num_beams") as heard:
+        default_options({"num_beams": 4, "bad_words_ids": [], "min_length": 0})
     assert len(heard) == 1
+
+
+def test_the_generation_configs_stop_strings_and_banned_tokens_apply(tmp_path):
+    plain = looplm.LLM(folder("trained-ouro"))
+    options = {"max_tokens": 12, "temperature": 0}
+    (free,) = plain.generate("Once upon a time", **options)
+    first, second = free.token_ids[:2]
+    (banned,) = plain.generate("Once upon a time", logit_bias={first: -100, second: -100}, **options)
+    stop = plain.tokenizer.decode(banned.token_ids[5:7])
+    settings = {"suppress_tokens": [first, 1 << 20], "bad_words_ids": [[second]], "stop_strings": [stop]}
+    (result,) = looplm.LLM(with_settings(tmp_path, "trained-ouro", settings)).generate("Once upon a time", **options)
+    assert (result.text, result.finish_reason) == (banned.text.partition(stop)[0], "stop")
 
 
 def test_an_llm_samples_a_chat_by_the_familys_settings_unless_the_checkpoint_has_its_own(tmp_path):

@@ -153,16 +153,16 @@ def answer(llm):
 
 def test_a_load_that_a_save_overtakes_starts_again(tmp_path, monkeypatch):
     new = lively("ouro", seed=1)
-    read = Stored.read
+    read = Stored.read_into
     reads = []
 
-    def overtaken(stored):
+    def overtaken(stored, numbers):
         reads.append(stored)
         if len(reads) == 3:
             new.save(tmp_path)
-        return read(stored)
+        read(stored, numbers)
 
-    monkeypatch.setattr(Stored, "read", overtaken)
+    monkeypatch.setattr(Stored, "read_into", overtaken)
     lively("ouro").save(tmp_path)
     assert is_save_of(tmp_path, new)
     lively("ouro").save(tmp_path)

@@ -14,12 +14,14 @@ CHAT_SAMPLING = "chat_sampling"  # our own key: the family's published settings,
 
 _FILTERS = ("top_k", "top_p", "min_p")
 _SAMPLING_KEYS = {"do_sample", "temperature", *_FILTERS}
-_GENERATION_KEYS = _SAMPLING_KEYS | {"eos_token_id", "repetition_penalty"}
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_GENERATION_KEYS = _SAMPLING_KEYS | {"eos_token_id", "suppress_tokens", "bad_words_ids", *_PENALTIES}
+_BANNED = -100.0  # as a logit's bias
 _NOT_APPLIED = {  # with the value that does nothing
     "num_beams": 1,
     "typical_p": 1,
     **dict.fromkeys(["no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"], 0),
-    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings"]),
+    **dict.fromkeys(["begin_suppress_tokens", "sequence_bias"]),
 }
 _MARKER = re.compile(r"<.+>|\[.+\]|\s*\n\s*")  # such as <|end|>, [EOS] or a line's end
 
@@ -46,18 +48,43 @@ def generation_settings(companions: Mapping[str, bytes]) -> dict[str, Any]:
     return settings
 
 
-def default_options(settings: dict[str, Any], chat: bool = False) -> dict[str, Any]:
+def default_options(settings: dict[str, Any], chat: bool = False, vocab_size: int = 1 << 32) -> dict[str, Any]:
     """A generation config, in the names that `LLM.generate` takes."""
     for key, neutral in _NOT_APPLIED.items():
         if settings.get(key) and settings[key] != neutral:
-            warnings.warn(f"{GENERATION_CONFIG} sets {key}, which looplm does not apply", LooplmWarning, stacklevel=1)
+            _name_unapplied(key)
     published = settings.get(CHAT_SAMPLING)
     if chat and isinstance(published, dict) and not settings.keys() & _SAMPLING_KEYS:
         settings = settings | published
-    options = {key: settings[key] for key in (*_FILTERS, "repetition_penalty") if key in settings}
+    options = {key: settings[key] for key in (*_FILTERS, *_PENALTIES) if key in settings}
+    if settings.get("stop_strings"):
+        options["stop"] = settings["stop_strings"]
+    banned = [token for token in _banned_tokens(settings) if 0 <= token < vocab_size]
+    if banned:
+        options["logit_bias"] = dict.fromkeys(banned, _BANNED)
     samples = settings.get("do_sample", "temperature" in settings)
     options["temperature"] = settings.get("temperature", 1.0) if samples else 0.0
     return options
+
+
+def _banned_tokens(settings: dict[str, Any]) -> list[int]:
+    """As in transformers, a bad word never bans the end of text."""
+    suppressed = settings.get("suppress_tokens") or []
+    words = settings.get("bad_words_ids") or []
+    if not isinstance(words, list) or not all(map(_is_token_list, [suppressed, *words])):
+        raise LooplmError(f"{GENERATION_CONFIG}: suppress_tokens and each of bad_words_ids must be a list of token ids")
+    if any(len(word) > 1 for word in words):
+        _name_unapplied("bad_words_ids of several tokens")
+    stops = _listed_stops(settings)
+    return suppressed + [word[0] for word in words if len(word) == 1 and word[0] not in stops]
+
+
+def _is_token_list(value: Any) -> bool:
+    return isinstance(value, list) and all(type(token) is int for token in value)
+
+
+def _name_unapplied(setting: str) -> None:
+    warnings.warn(f"{GENERATION_CONFIG} sets {setting}, which looplm does not apply", LooplmWarning, stacklevel=1)
 
 
 def stop_ids(tokenizer: Tokenizer | None, settings: dict[str, Any]) -> frozenset[int]:

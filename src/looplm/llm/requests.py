@@ -33,8 +33,8 @@ class RequestBuilder:
         self._engine = engine
         self._spec = engine.spec
         self._tokenizer = tokenizer
-        self._defaults = default_options(generation_config)
-        self._chat_defaults = default_options(generation_config, chat=True)
+        self._defaults = default_options(generation_config, vocab_size=self._spec.vocab_size)
+        self._chat_defaults = default_options(generation_config, chat=True, vocab_size=self._spec.vocab_size)
         try:
             Options.merged(self._defaults, {})
             Options.merged(self._chat_defaults, {})

@@ -8,7 +8,15 @@ from looplm.engine import Sequence
 from looplm.llm.results import Transcript
 lazy from looplm.llm import LLM, Messages, Prompt
 
-UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}  # whatever the checkpoint's defaults are
+UNFILTERED: dict[str, Any] = {  # whatever the checkpoint's defaults are
+    "top_k": 0,
+    "top_p": 1,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "logit_bias": {},
+}
 _SAMPLES_AT_ONCE = 64
 
 
