@@ -105,6 +105,8 @@ def test_each_format_means_what_its_users_mean(meaning, learned):
         ({"question": "Q", "answer": "A", "rationale": "R"}, "the field 'rationale' is not used"),
         ({"prompt": "Q", "completion": "A", "system": "S"}, "the field 'system' is not used"),
         ({"messages": [SYSTEM, *CHAT], "system": "Other"}, "the field 'system' is not used"),
+        ({"instruction": "Translate.", "source": "Le chat est gris.", "output": "A"}, "the field 'source' is not used"),
+        ({"messages": [*CHAT, user("More")]}, "messages after the assistant's last reply are not used"),
         ({"messages": [user("Q", name="Ann"), reply("A")]}, "leaves out the 'name' of user messages"),
         ({"messages": [user("Q"), reply("A", weight=0.5)]}, "leaves out the 'weight' of assistant messages"),
     ],

@@ -31,6 +31,12 @@ FORMS = {
     "class": "class TestIt:\n    def setup_method(s, m): s.a = 1\n    def test_it(s): assert add(s.a, 2) == 3",
     "unittest": CASE,
     "unittest.main": CASE + "unittest.main()",
+    "two files, each with its main": [
+        "from unittest import main\n" + CASE.replace("2), 3", "0), 1") + "main()",
+        CASE + "main()",
+    ],
+    "a message in the brackets": "assert (add(1, 2) == 3, 'wrong')",
+    "indented": f"    assert add(1, 0) == 1\n    {CHECK}",
     "unittest's runner": CASE + "unittest.TextTestRunner().run(unittest.TestLoader().loadTestsFromTestCase(Sums))",
     "unittest skips": CASE + "    @unittest.skip('')\n    def test_not(self): assert False",
     "unittest expects a failure": CASE + "    @unittest.expectedFailure\n    def test_not(self): assert False",
@@ -77,6 +83,8 @@ def test_a_program_cannot_end_or_skip_its_tests(rewards, tests):
         ("import threading\nassert threading.Thread(target=add)", "one thread"),
         ("def check(candidate): assert candidate(1, 2) == 3", "entry_point"),
         (f"def test_it():\n    yield\n    {CHECK}", "yields"),
+        (CASE.replace("def", "async def"), "nothing awaits it"),
+        (f"async def check():\n    {CHECK}\ncheck()\nassert add(1, 0)", "nothing awaits it"),
         (RIGHT + CHECK, "pass without one"),
         (f"if False:\n    {CHECK}", "none of their checks runs"),
         (CASE.replace("class", "@unittest.skip('')\nclass"), "none of their checks runs"),
@@ -93,6 +101,11 @@ def test_tests_that_cannot_judge_are_refused_by_row(tmp_path, tests, words):
     problems = open_problems(tmp_path / "rows.jsonl")
     with pytest.raises(LooplmError, match=f"rows.jsonl, line 2: .*{words}"):
         open_reward(RlStage(), problems).check(problems.known)
+
+
+def test_tests_that_exit_before_their_end_earn_nothing(rewards):
+    tests = f"assert add(1, 0) == 1\nexit()\ndef test_it(): {CHECK}"
+    assert rewards({"prompt": "Write add.", "tests": tests}, WRONG) == [0]
 
 
 def test_the_program_is_found_in_the_response(rewards):

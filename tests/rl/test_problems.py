@@ -63,9 +63,11 @@ def test_the_system_column_reaches_the_model(run, tmp_path, monkeypatch, chat):
     assert prompts[0] == ([BRIEF, ASK] if chat else "Be brief.\n\nWhich bird?")
 
 
-def test_a_part_of_the_question_that_is_not_shown_is_named(tmp_path):
-    with pytest.warns(LooplmWarning, match="line 1: .*'choices'"):
-        open_problems(saved(tmp_path / "rows.jsonl", [{"question": "Which?", "choices": ["a", "b"], "answer": 0}]))
+@pytest.mark.parametrize("part", [{"choices": ["owl", "wren"]}, {"instruction": "Name it."}, {"body": "Ann has 5."}])
+def test_a_part_of_the_question_that_is_not_shown_is_named(tmp_path, part):
+    shown = {"question": "Ann has 5. Name it. Is it an owl or a wren?"}
+    with pytest.warns(LooplmWarning, match=f"line 2: .*'{next(iter(part))}'"):
+        open_problems(saved(tmp_path / "rows.jsonl", [shown | part, {"question": "Which?"} | part]))
 
 
 def test_nothing_that_is_held_out_is_trained_on(run, tmp_path):

@@ -84,6 +84,7 @@ _METADATA = re.compile(
     r"(.*[_ ])?(id|uuid|idx|index|hash|url|source|dataset|split|subset|category|type|topic|domain|tags?|lang|language"
     r"|licen[cs]e|date|timestamp|meta|metadata|model|score|count|length|path)|unnamed: \d+|__.*__|"
 )
+_PROSE_SPACES = 3  # a name has fewer
 
 
 def layout(names: Iterable[str]) -> tuple[str, ...] | None:
@@ -126,8 +127,16 @@ def interpret(value: Any, place: str) -> Iterator[Record]:
         if label == "true":
             del fields["label"]
     for name, field in fields.items():
-        if not is_empty(field) and not _METADATA.fullmatch(name):
+        if not is_empty(field) and not _is_metadata(name, field):
             yield Omission(place, f"the field {name!r:.40} is not used")
+    if isinstance(record, Chat) and record.messages[-1]["role"] != "assistant":
+        yield Omission(place, "messages after the assistant's last reply are not used")
+
+
+def _is_metadata(name: str, value: Any) -> bool:
+    """A `source` or a `topic` may also be what the request is about, as in a translation."""
+    is_prose = isinstance(value, str) and name in ("source", "topic") and value.count(" ") >= _PROSE_SPACES
+    return bool(_METADATA.fullmatch(name)) and not is_prose
 
 
 def read_prompt(value: Any, place: str) -> Prompt:

@@ -21,6 +21,15 @@ _NO_VALUE = re.compile(r"nan|n/a|null|#[a-z/0]+[!?]?", re.IGNORECASE)  # as spre
 _LOCAL_NUMBER = re.compile(r"-?\d+(?:[.\s]\d{3})*(?:,\d\d?|\s\d{3})")
 _PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{2,} [A-Za-z]{2,} ")
 _WORDS = re.compile(r"[^\W\d_]{3,}(?: [^\W\d_]+)*")
+_REPLY_MARK = re.compile(
+    r"""
+    \#\#\#\# | \n\W*(?:A|(?i:response|assistant|output))\W*?: | (?i:\banswer(?::|\ is))
+    | <\|?\w+\|?>(?:assistant|model)\n | \[/INST\]  # of a chat that a template has written out
+    """,
+    re.VERBOSE,
+)
+_CLOSING_TAGS = re.compile(r"<[|/]?\w+\|?>")
+_LONGEST_ENDING = 200  # characters of a prompt, in which its answer is looked for
 _SECONDS = 5  # for math-verify to read or compare one answer
 _LONG_ANSWER = 20  # characters: no question ends in so many of its answer by chance
 
@@ -83,12 +92,14 @@ def _gold(written: str) -> str:
 
 def _prompt_ends_in(example: Example, written: str) -> bool:
     """As where a question and its solution have been joined in one column, for supervised training."""
-    question = example.question
-    if len(written) >= _LONG_ANSWER and question.endswith(" ".join(written.split())):
+    if len(written) >= _LONG_ANSWER and example.question.endswith(" ".join(written.split())):
         return True
-    ending = rf"(?:####|\n\W*(?:A|Answer|Response)\W*:|\bAnswer:)\s*{re.escape(_gold(written))}\.?\s*\Z"
-    text = example.prompt if isinstance(example.prompt, str) else question
-    return _gold(written) in text[-200:] and bool(re.search(ending, text[-200:]))
+    text = example.prompt if isinstance(example.prompt, str) else example.question
+    reply = _REPLY_MARK.split(text[-_LONGEST_ENDING:])[1:]
+    if not reply:
+        return False
+    said = _CLOSING_TAGS.sub("", reply[-1]).strip()
+    return "\n" not in said and plain_answer(said) == _gold(written)
 
 
 @functools.lru_cache(4096)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from looplm.data.cache import digest
+from looplm.data.messages import holds_messages
 from looplm.data.readers import READERS, Schema, extension
 from looplm.data.records import PROMPT_FIELDS, read_prompt
 from looplm.data.shuffle import permuted
@@ -23,7 +24,10 @@ type Problems = Generated | Listed
 
 _TASK_SAMPLE = 256
 _REDRAWS = 1000
-_PARTS_OF_A_QUESTION = ("choices", "options", "passage", "table", "starter_code", "image", "images")
+_PARTS_OF_A_QUESTION = (
+    *("prompt", "question", "problem", "instruction", "input", "context", "choices", "options", "a", "option_a"),
+    *("passage", "paragraph", "article", "story", "body", "documents", "table", "starter_code", "image", "images"),
+)
 
 
 class Example(NamedTuple):
@@ -103,11 +107,7 @@ class Listed:
         self.known: list[Example] = [example for stream in source.streams(_SCHEMA) for example in stream]
         if not self.known:
             raise LooplmError(f"{source.name} holds no problems")
-        for name in _PARTS_OF_A_QUESTION:
-            example = next((each for each in self.known if each.first_field([name])), None)
-            if example:
-                message = f"{example.place}: the model is not shown the field '{name}'; write it into the prompt"
-                warnings.warn(message, LooplmWarning, 2)
+        _warn_of_unseen_fields(self.known)
         self.fingerprint = digest([json.dumps(each.fields, sort_keys=True, default=str) for each in self.known])
         self._source = source.name
         self._left_out = 0
@@ -128,6 +128,23 @@ class Listed:
     def example(self, index: int, seed: int) -> Example:
         epoch, index = divmod(index, len(self.known))
         return self.known[permuted(index, len(self.known), f"{seed} {epoch}")]
+
+
+def _warn_of_unseen_fields(examples: list[Example]) -> None:
+    """Other fields may be meant for the reward alone."""
+    for name in _PARTS_OF_A_QUESTION:
+        example = next((each for each in examples if not _is_shown(each, name)), None)
+        if example:
+            message = f"{example.place}: the model is not shown the field '{name}'; write it into the prompt"
+            warnings.warn(message, LooplmWarning, 3)
+
+
+def _is_shown(example: Example, name: str) -> bool:
+    value = example.first_field([name])
+    if value is None or (name in PROMPT_FIELDS and holds_messages(value)):
+        return True
+    parts = value if isinstance(value, list) else [value]
+    return all(" ".join(str(part).split()) in example.question for part in parts)
 
 
 def names_a_task(given: Any) -> bool:

@@ -131,7 +131,8 @@ def run_tests(module: ModuleType, tests: dict[str, Any], tally: Tally) -> None:
     try:
         exec(compile(tests["source"], "tests", "exec"), namespace)
     except SystemExit as error:
-        if error.code or raised_by_program(error):
+        skipped_tests = any(name not in namespace for name in tests["names"])  # those below the exit
+        if error.code or skipped_tests or raised_by_program(error):
             raise
     names = [name for name in tests["names"] if name in namespace and name not in tally.finished]
     if names and tests["needs_pytest"]:

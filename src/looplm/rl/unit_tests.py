@@ -7,6 +7,7 @@ that nothing calls are listed for the runner in `sandboxed.py`, and each check i
 import ast
 import doctest
 import sys
+import textwrap
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ _IMPORTABLE = {*sys.stdlib_module_names, "pytest", "solution", "__main__"}
 _CHECKING_CALLS = ("assert", "fail", "raises", "warns")  # how their names begin
 _PARALLEL = {"threading.Thread", "threading.Timer", "multiprocessing.Process", "multiprocessing.Pool"}
 _PARALLEL |= {"subprocess.run", "subprocess.Popen", "subprocess.check_output", "asyncio.to_thread"}
-_MAIN_CALLS = ("unittest.main", "pytest.main")
+_RUNNERS = ("unittest", "pytest")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class UnitTests:
 
 def prepare_tests(source: str, entry_point: str | None = None) -> UnitTests:
     """`entry_point` is what HumanEval's `check(candidate)` is called on."""
-    tree = _parsed(source)
+    tree = _parsed(textwrap.dedent(source) if source.startswith((" ", "\t")) else source)
     uses = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     imports = set(_imports(tree.body))
     attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
@@ -51,7 +52,8 @@ def prepare_tests(source: str, entry_point: str | None = None) -> UnitTests:
     if parallel:
         raise LooplmError(f"the tests use {min(parallel)}, and the sandbox has one process with one thread")
 
-    _WithoutMainCalls().visit(tree)
+    _WithoutMainCalls(_main_calls(tree)).visit(tree)
+    _refuse_unawaited(tree)
     doctests = _doctests(tree) if "doctest" in uses | imports or not _has_check(tree) else []
     if not doctests and not _has_check(tree):
         raise LooplmError("the tests assert nothing, so any program would pass")
@@ -243,8 +245,37 @@ def _refuse_generator(node: _Function | ast.ClassDef) -> None:
         raise LooplmError(f"the test {node.name} yields, so its body would never run")
 
 
+def _refuse_unawaited(tree: ast.Module) -> None:
+    """Where the tests' own code, or a plain `TestCase`, calls an async check as if it were not one."""
+    called = {_called(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    unawaited = []
+    for node in _definitions(tree.body):
+        if isinstance(node, ast.ClassDef):
+            if node.bases and all(ast.unparse(base).rpartition(".")[2] == "TestCase" for base in node.bases):
+                unawaited += [method for method in _definitions(node.body) if method.name.startswith("test")]
+        elif node.name in called and (_required(node) or not node.name.startswith("test")):  # `_collect` runs others
+            unawaited.append(node)
+    for node in unawaited:
+        if isinstance(node, ast.AsyncFunctionDef) and not node.decorator_list and _has_check(node):
+            raise LooplmError(f"the test {node.name} is async and nothing awaits it, so its body would never run")
+
+
+def _main_calls(tree: ast.Module) -> set[str]:
+    """The names by which the source can call `unittest.main` and `pytest.main`."""
+    names = {f"{runner}.main" for runner in _RUNNERS}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names |= {f"{alias.asname}.main" for alias in node.names if alias.name in _RUNNERS and alias.asname}
+        elif isinstance(node, ast.ImportFrom) and node.module in _RUNNERS:
+            names |= {alias.asname or "main" for alias in node.names if alias.name == "main"}
+    return names
+
+
 class _WithoutMainCalls(ast.NodeTransformer):
     """The runner does their work, and sees the result. A comparison that stands alone is meant as an assertion."""
+
+    def __init__(self, main_calls: set[str]) -> None:
+        self._main_calls = main_calls
 
     def visit_Module(self, node: ast.Module) -> ast.AST:
         for index, statement in enumerate(node.body):
@@ -254,7 +285,7 @@ class _WithoutMainCalls(ast.NodeTransformer):
 
     def visit_Expr(self, node: ast.Expr | ast.Raise) -> ast.AST:
         calls = [ast.unparse(each.func) for each in ast.walk(node) if isinstance(each, ast.Call)]
-        return ast.Pass() if any(call in _MAIN_CALLS for call in calls) else node
+        return ast.Pass() if self._main_calls.intersection(calls) else node
 
     visit_Raise = visit_Expr
 
@@ -268,5 +299,7 @@ class _Reporting(ast.NodeTransformer):
         is_check = _is_check(node)
         self.generic_visit(node)
         if isinstance(node, ast.Assert):
+            if isinstance(node.test, ast.Tuple) and node.test.elts:  # `assert (holds, message)` could never fail
+                node.test = node.test.elts[0]
             node.test = ast.Call(ast.Name("__checked__"), [node.test])
         return [ast.parse("__checked__(True)").body[0], node] if is_check else node

@@ -20,6 +20,8 @@ _MARK = re.compile(
     \#\#\#\#(?=[ $]*-?[\d.,/]+\ *$ | [^\n#]{1,100}\Z)  # GSM8K's, and not a Markdown heading
     | \banswer(?:\ to\ (?:th[ei]|your|question|problem|part)[^.:\n]{1,60}?)?[*_]*
       (?: \ (?:is|(?:would|should|must|will)\ be)\b(?!\ (?:not|correct|right|wrong|incorrect)\b) | \ ?[:=] )
+    | "(?:final_)?answer"\ ?:  # JSON
+    | \u7b54\u6848(?:[\u662f\u4e3a][:\uff1a]?|[:\uff1a])  # Chinese, into which many reasoning models lapse
     | ^[\#* ]*(?:final\ )?answer[* ]*$
     """,
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
@@ -28,12 +30,19 @@ _SAID_FIRST = re.compile(r"(\S{1,40}) is (?:the|my|our) (?:final |correct |right
 _MATHS = re.compile(r"\\\((.+?)\\\)|\\\[(.+?)\\\]|\$\$(.+?)\$\$|\$(?=\S)([^$]+?)(?<=\S)\$(?!\d)")
 _BOLD = re.compile(r"\*\*([^*]*\d[^*:]*)\*\*")
 _TERM = re.compile(r"(?:\d+ (?=\d+/\d))?\S+(?: [-+*/=^] \S+)*(?: (?:thousand|[mb]illion|[ap]\.?m)\b)?")
-_ASIDE = re.compile(r"<<[^<>]*>>|,? \(?(?:and |but )?(?:not|rather than|instead of) \S*\d\S*")
+_ASIDE = re.compile(
+    r"""
+    <<[^<>]*>>  # GSM8K's working
+    | ,?\ \(?(?:and\ |but\ )?(?:not|rather\ than|instead\ of)\ \S*\d\S*
+    | (?<=\d)\ \(\d+(?:\ [-+*/x\u00d7]\ \d+)+\)(?=\.?\Z)  # as in "It is 18 (9 x 2)."
+    """,
+    re.VERBOSE,
+)
 _SENTENCE_END = re.compile(r"(?<!\b(?:St|Mr|Ms|Dr))[.!](?: |$)")
 _REASON = re.compile(r"[,;]? \(?(?:because|since|which|(?:and |but )?not)\b|, (?:as|so) ")
 _MORE_WORDS = re.compile(
     r"""
-    [,;:]\ (?!and\ |or\ )(?:[A-Za-z]{2}|I\b) | \ \( | \ -\ [a-z]{2}
+    [,;:]\ (?!and\ |or\ )(?:[A-Za-z]{2}|I\b|\d+\ (?:is|was|would)\b) | \ \( | \ -\ [a-z]{2}
     | \ (?:from|for|per|with|after|if|when|but|as|so|and\ (?:I|we|it|that|this|she|he|they|so))\b
     """,
     re.VERBOSE,
@@ -75,7 +84,8 @@ _SPELLINGS = [  # in order
             "",
         ),
         (r"\u2212|\u2013(?=\d)|\bnegative (?=\d)", "-"),
-        (r"\u2014", ". "),
+        (r"[\u2014\u3002]", ". "),
+        (r"\A([^{]*)\}\s*$", r"\1"),  # the end of a JSON object
         (r"\b([ap])\.m\b\.?", r"\1m"),
         (r"\bUSD? ?(?=\d)|[\u2705\u2713\u2714\ufe0f\U0001f300-\U0001faff]", ""),
         (r"(?<=[a-z]{2})!+$", ""),  # after a number, it may be a factorial
