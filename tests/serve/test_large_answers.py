@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import looplm
 from looplm.serve import encoding
 from looplm.serve.app import create_app
-from looplm.serve.choices import TextChoice
+from looplm.serve.completions.choices import TextChoice
 from looplm.serve.settings import Settings
 
 values = st.recursive(

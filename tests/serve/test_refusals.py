@@ -18,6 +18,7 @@ GOOD = {
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
     TEXT: {"prompt": "Hi", "max_tokens": 1},
 }
+SIZES = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n")
 TOOL = {"type": "function", "function": {"name": "f"}}
 
 
@@ -33,14 +34,15 @@ def schema(value):
     ("path", "fields", "cause"),
     [
         (CHAT, {"web_search_options": {}}, "web_search_options is not supported"),
-        (CHAT, {"functions": []}, "functions is not supported"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions is not supported: use tools"),
+        (CHAT, {"typical_p": 0.9}, "typical_p is not supported"),
+        (TEXT, {"mirostat": 2}, "mirostat is not supported"),
         (CHAT, {"modalities": ["audio"]}, "modalities[0]"),
         (CHAT, {"messages": None}, "messages: Field required"),
         (CHAT, said([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages[0].content[0].type"),
         (CHAT, said("Hi", "wizard"), "messages[0].role"),
         (CHAT, said(None), "messages[0]"),
         (CHAT, said("\ud83d"), "nicode"),
-        (CHAT, {"messages": said("a", "system")["messages"] * 2}, "must come first"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"n": 129}, "128"),
         (CHAT, {"loops": 17}, "at most 16"),
@@ -157,9 +159,9 @@ def test_no_request_from_the_schema_gives_a_server_error(server, mode):
         @given(operation.as_strategy(mode))
         def check(case):
             if isinstance(body := case.body, dict):  # keeps the answers short
-                sizes = [key for key in ("max_tokens", "max_completion_tokens", "n") if type(body.get(key)) is int]
+                sizes = [key for key in SIZES if type(body.get(key)) is int]
                 case.body = (
-                    body | {"max_tokens": body.get("max_tokens") or 3} | {key: min(body[key], 3) for key in sizes}
+                    body | {"max_tokens": body.get("max_tokens") or 3} | {key: min(abs(body[key]), 3) for key in sizes}
                 )
             statuses.add((case.method, case.call_and_validate(checks=[not_a_server_error]).status_code))
 

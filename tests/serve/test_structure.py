@@ -8,7 +8,8 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from looplm.serve.bodies import ChatBody
+from looplm.serve.completions.bodies import ChatBody
+from looplm.serve.completions.request import prepare_chat_completion
 from looplm.serve.settings import Settings
 from looplm.serve.translator import Translator
 
@@ -44,10 +45,10 @@ def test_the_answer_obeys_the_schema_with_thinking_on_or_off(client, llm, reques
 
     wanted = {
         "type": "json_schema",
-        "json_schema": {"schema": Forecast.model_json_schema() | {"additionalProperties": False}},
+        "json_schema": {"schema": Forecast.model_json_schema()},
     }
     body = request_ | {"n": 3, "response_format": wanted, "enable_thinking": thinking, "logit_bias": {"4": 4}}
-    unspeculated = llm.complete([each.transcript for each in Translator(llm, Settings("")).chat(ChatBody(**body))])
+    unspeculated = llm.complete(prepare_chat_completion(ChatBody(**body), Translator(llm, Settings(""))).transcripts)
     assert [choice.message.content for choice in choices] == [result.text for result in unspeculated]
 
 
@@ -109,6 +110,6 @@ def test_a_call_that_is_cut_off_comes_back_as_text(client, request_):
 def test_tools_and_the_system_message_reach_the_template_as_they_were_sent(llm):
     tool = {"function": {"parameters": {"type": "object"}, "name": "f"}, "type": "function"}
     body = ChatBody(messages=[{"role": "system", "content": "Be brief."}, *CHAT], tools=[tool])
-    (choice,) = Translator(llm, Settings("", append_system=True)).chat(body)
-    text = llm.tokenizer.decode(choice.transcript.sequence.request.prompt)
+    (transcript,) = prepare_chat_completion(body, Translator(llm, Settings("", append_system=True))).transcripts
+    text = llm.tokenizer.decode(transcript.sequence.request.prompt)
     assert f"You are good with tools.\nBe brief.\n# Tools\n<tools>\n{json.dumps(tool)}\n" in text

@@ -27,7 +27,7 @@ from looplm.engine.speculation.tree import cache_share
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
 from looplm.ops.devices import explaining_memory
-from looplm.util.errors import ContextFullError, LooplmError
+from looplm.util.errors import ContextFullError
 from looplm.util.machine import in_words
 
 MAX_CHUNK = PASS_ROWS
@@ -112,10 +112,12 @@ class Engine:
         prompt = len(request.prompt)
         asked = f"{prompt} prompt tokens and {request.max_tokens} new ones"
         if (prompt + request.max_tokens if request.max_tokens else request.last_position + 1) > self.spec.context:
-            raise ContextFullError(f"{asked} are more than the model's context of {self.spec.context}")
+            message = f"{asked} are more than the model's context of {self.spec.context}"
+            raise ContextFullError(message, self.spec.context, prompt)
         needed = self.bytes_needed(request)
         if needed > self.budget:
-            raise LooplmError(f"{asked} need {in_words(needed)} of cache memory, and there is {in_words(self.budget)}")
+            message = f"{asked} need {in_words(needed)} of cache memory, and there is {in_words(self.budget)}"
+            raise ContextFullError(message)
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence whose request has passed `check`, or one that was paused."""

@@ -18,6 +18,7 @@ from looplm.text.grammar import answer_grammar
 from looplm.text.messages import REASONING_FIELDS, checked_messages
 from looplm.text.probes import TemplateProbe
 from looplm.text.stream import Turn
+from looplm.text.system import has_later_system, with_one_system
 from looplm.text.tags import PYTHON_TAG, THINK_START
 from looplm.text.template import continued_field
 from looplm.util.errors import LooplmWarning
@@ -42,6 +43,8 @@ def prepare_chat(tokenizer: Tokenizer, context: int, given: Sequence[Any], optio
     choice = choose_tools(declared, options.tool_choice, options.parallel_tool_calls)
     if choice.allowed:
         variables["tools"] = declared
+    if has_later_system(messages) and not tokenizer.template.probe(variables).takes_later_system:
+        messages = with_one_system(messages)
     text = tokenizer.render_chat(messages, **variables)
     check_text_size(tokenizer, text, context)
 
@@ -66,11 +69,15 @@ def can_switch_thinking(tokenizer: Tokenizer) -> bool:
     return tokenizer.template.mentions("enable_thinking")
 
 
+def takes_effort(tokenizer: Tokenizer) -> bool:
+    return can_switch_thinking(tokenizer) or tokenizer.template.mentions("reasoning_effort")
+
+
 def _template_variables(tokenizer: Tokenizer, options: ChatOptions) -> dict[str, Any]:
     variables: dict[str, Any] = {}
     effort = options.reasoning_effort
     if effort:
-        if effort != "none" and not (can_switch_thinking(tokenizer) or tokenizer.template.mentions("reasoning_effort")):
+        if effort != "none" and not takes_effort(tokenizer):
             raise OptionError("this model's chat template has no thinking switch", "reasoning_effort")
         variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
     named = {name: getattr(options, name) for name in _SHORTHANDS}

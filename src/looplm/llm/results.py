@@ -28,6 +28,7 @@ class Result:
     stats: Stats = field(default_factory=Stats, compare=False)
     tool_calls: list[ToolCall] = field(default_factory=list)  # as the server returns them; they are not in `text`
     reasoning_tokens: int = 0  # the think tags included
+    stop_string: str | None = None  # the one of `stop` that ended it
 
     @property
     def message(self) -> dict[str, Any]:
@@ -159,6 +160,8 @@ class Transcript:
         result.text = whole.text
         result.reasoning = whole.reasoning
         result.reasoning_tokens = self._text.reasoning_tokens if self._text else 0
+        if self._text and reason == "stop":
+            result.stop_string = self._text.stop_string(result.token_ids[-1])
         result.finish_reason = "tool_calls" if result.tool_calls and reason == "stop" else reason
 
 

@@ -17,7 +17,7 @@ def check_text_size(tokenizer: Tokenizer, text: str, context: int) -> None:
     is_escaped = tokenizer.is_escaped(text)  # marks are long, and add no token
     too_long = len(text) > MAX_CHARACTERS_PER_TOKEN * context and not is_escaped
     if too_long or tokenizer.surely_exceeds(text, context):
-        raise ContextFullError(f"the prompt is longer than the model's context of {context} tokens")
+        raise ContextFullError(f"the prompt is longer than the model's context of {context} tokens", context)
 
 
 def check_chat_size(tokenizer: Tokenizer, parts: list[Any], context: int) -> None:
@@ -29,7 +29,8 @@ def check_chat_size(tokenizer: Tokenizer, parts: list[Any], context: int) -> Non
     if strings is not None and sum(map(len, strings)) <= most_tokens:
         return
     if strings is None or tokenizer.surely_exceeds("".join(strings), most_tokens):
-        raise ContextFullError(f"the messages and tools are far more than the model's context of {context} tokens")
+        message = f"the messages and tools are far more than the model's context of {context} tokens"
+        raise ContextFullError(message, context)
 
 
 def _strings_within(values: list[Any], characters: int) -> list[str] | None:

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server, with depth per request."""
+"""A server for OpenAI's and Anthropic's APIs, with depth per request."""

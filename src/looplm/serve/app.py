@@ -1,32 +1,47 @@
 """The routes."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib import metadata
 from typing import Any
 
 import prometheus_client
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from starlette.concurrency import run_in_threadpool
 
 from looplm.llm import LLM
 from looplm.serve import page
 from looplm.serve.answer import Answer
-from looplm.serve.bodies import ChatBody, CompletionBody
+from looplm.serve.bodies import Body
+from looplm.serve.completions.bodies import ChatBody, CompletionBody
+from looplm.serve.completions.request import prepare_chat_completion, prepare_completion
 from looplm.serve.errors import HANDLED, respond_to_error
 from looplm.serve.guard import Guard
+from looplm.serve.load import Claim
+from looplm.serve.log import LogRequests
+from looplm.serve.messages.bodies import MessagesBody
+from looplm.serve.messages.request import count_message, prepare_message
 from looplm.serve.metrics import CountResponses, Metrics
+from looplm.serve.reply import Reply
+from looplm.serve.responses.bodies import ResponsesBody
+from looplm.serve.responses.kept import KeptItems
+from looplm.serve.responses.request import count_response, prepare_response
 from looplm.serve.settings import Settings
-from looplm.serve.translator import Translator, prompts_of, unknown_model
+from looplm.serve.translator import Translator, unknown_model
 from looplm.serve.worker import Worker
 
 PREFIX_BLOCK = 32  # tokens; a client would have to guess this many at once to learn of another's prompt
 
 _ANSWERS: dict[int | str, dict[str, Any]] = {
-    200: {"description": "OpenAI's answer, with `loops` in each choice.", "content": {"text/event-stream": {}}},
+    200: {
+        "description": "The protocol's answer, with `mean_depth` in its usage.",
+        "content": {"text/event-stream": {}},
+    },
 }
-_ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "OpenAI's error body."}}
+_ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "The protocol's error body."}}
 
 
 def create_app(llm: LLM, settings: Settings) -> FastAPI:
@@ -34,6 +49,7 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
     translator = Translator(llm, settings)
     metrics = Metrics(llm.engine)
     worker = Worker(llm, metrics, settings.max_queue)
+    kept = KeptItems()
     llm.engine.prefixes.limit = llm.engine.budget // 2  # a server has many conversations to come back to
     llm.engine.prefixes.block = PREFIX_BLOCK
 
@@ -57,14 +73,35 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
     if settings.allowed_origins:
         app.add_middleware(CORSMiddleware, settings.allowed_origins, ["GET", "POST"], ["*"])
     app.add_middleware(CountResponses, metrics)
+    app.add_middleware(LogRequests)
+
+    def answer[B: Body](body: B, prepare: Callable[[B, Translator], Reply]) -> Response:
+        return Answer(worker, body, partial(prepare, body, translator))
 
     @app.post("/v1/chat/completions", responses=_ANSWERS)
     async def chat_completions(body: ChatBody) -> Response:
-        return Answer(worker, settings.name, body, body.n, lambda: translator.chat(body))
+        return answer(body, prepare_chat_completion)
 
     @app.post("/v1/completions", responses=_ANSWERS)
     async def completions(body: CompletionBody) -> Response:
-        return Answer(worker, settings.name, body, body.n * len(prompts_of(body)), lambda: translator.completion(body))
+        return answer(body, prepare_completion)
+
+    @app.post("/v1/responses", responses=_ANSWERS)
+    async def responses(body: ResponsesBody) -> Response:
+        return answer(body, partial(prepare_response, kept=kept))
+
+    @app.post("/v1/responses/input_tokens")
+    async def input_tokens(body: ResponsesBody, request: Request) -> dict[str, Any]:
+        tokens = await _counted(request, body, partial(count_response, body, translator, kept))
+        return {"object": "response.input_tokens", "input_tokens": tokens}
+
+    @app.post("/v1/messages", responses=_ANSWERS)
+    async def messages(body: MessagesBody) -> Response:
+        return answer(body, prepare_message)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(body: MessagesBody, request: Request) -> dict[str, Any]:
+        return {"input_tokens": await _counted(request, body, partial(count_message, body, translator))}
 
     card = {
         "id": settings.name,
@@ -102,3 +139,8 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
 
     app.include_router(page.router)
     return app
+
+
+async def _counted(request: Request, body: Body, count: Callable[[], int]) -> int:
+    async with Claim.of(request.scope).turn(body.has_schema):
+        return await run_in_threadpool(count)

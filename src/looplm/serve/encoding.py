@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import batched
 from typing import Any
 
+type Json = dict[str, Any]
+
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 _ITEMS_AT_ONCE = 128
 

@@ -40,7 +40,7 @@ class Guard:
                     receive = _replaying(await _admitted_body(Request(scope, receive), claim), receive)
             except ApiError as refusal:
                 claim.release()
-                return await refusal.response()(scope, receive, send)
+                return await refusal.response(scope["path"])(scope, receive, send)
             except ClientDisconnect:
                 return None
             return await self._app(scope, receive, send)
@@ -57,16 +57,20 @@ class Guard:
         is_foreign = origin is not None and origin.partition("://")[2].lower() != host.lower()
         if is_foreign and not {origin, "*"} & set(settings.allowed_origins):
             raise ApiError(403, f"pages from {origin!r:.80} may not use this server; see --allow-origin")
-        if settings.api_key and scope["path"] not in _OPEN_PATHS:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode(), settings.api_key.encode()):
-                message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
-                raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        if settings.api_key and scope["path"] not in _OPEN_PATHS and not _has_key(headers, settings.api_key):
+            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
         _check_size(int(headers.get("content-length", 0)))
 
     def _is_own(self, name: str) -> bool:
         """A web page can point a name of its own at this machine, but it cannot do that with an address."""
         return is_loopback(name) or (self._is_public and is_address(name)) or bool({name, "*"} & self._names)
+
+
+def _has_key(headers: Headers, key: str) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    return any(hmac.compare_digest(each.strip().encode(), key.encode()) for each in offered)
 
 
 def _without_port(host: str) -> str:

@@ -13,6 +13,7 @@ import uvicorn
 
 from looplm.llm import LLM
 from looplm.serve.app import create_app
+from looplm.serve.log import logging_to_stderr
 from looplm.serve.settings import Settings
 from looplm.util.errors import LooplmError
 
@@ -35,7 +36,8 @@ def run(
         )
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http://{host}:{listener.getsockname()[1]}"
-        _Server(config, llm, lambda: ready(url), note).run([listener])
+        with logging_to_stderr():
+            _Server(config, llm, lambda: ready(url), note).run([listener])
 
 
 def _bound(host: str, port: int) -> socket.socket:

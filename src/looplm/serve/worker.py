@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
-from typing import NamedTuple
 
 from starlette.types import Message, Send
 
@@ -18,6 +17,7 @@ from looplm.llm.driver import Call
 from looplm.llm.results import Chunk, Transcript
 from looplm.serve.errors import ApiError
 from looplm.serve.metrics import Metrics
+from looplm.serve.reply import News
 from looplm.text.constraint import UNENFORCEABLE
 from looplm.util.errors import LooplmError
 
@@ -25,12 +25,6 @@ PAUSE_SECONDS = 2  # a client that has not read for this long gives up its place
 _RETRY = {"Retry-After": "2"}
 _WAKE_SECONDS = 0.01  # a tiny model's tokens go out in batches, or sending would cost more than making them
 _log = logging.getLogger(__name__)
-
-
-class News(NamedTuple):
-    choice: int
-    chunk: Chunk
-    ended: bool
 
 
 class Job:
@@ -46,6 +40,7 @@ class Job:
         self.loop = asyncio.get_running_loop()
         self.abandoned = False
         self.has_place = True
+        self.first_token: float | None = None  # when it came
         self.last_token: dict[int, float] = {}  # by choice: when it came
 
 
@@ -154,6 +149,7 @@ class Worker:
         now = perf_counter()
         is_first = choice not in job.last_token
         self._metrics.count_tokens(chunk.loops, now - job.last_token.get(choice, job.arrived), is_first)
+        job.first_token = job.first_token or now
         job.last_token[choice] = now
         if result.finish_reason:
             self._metrics.count_answer(result, result.finish_reason, now - job.arrived)

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from looplm.text.call_forms import JSON_FORM, CallForm, JsonBody, NamedJsonBody, PythonBody, TaggedBody
+from looplm.text.closing import closed
 from looplm.text.constraint import check_grammar_size
 from looplm.text.cursor import ANY_ID
-from looplm.text.tools import Schema, Tool, admits, listed_values
+from looplm.text.tools import Schema, Tool, admits, listed_values, referred_to
 
 # Enough to indent, but bounded: with unlimited white space a weak model never reaches the next value.
 _JSON_SPACE = r" |\n[ \t]{0,24}"
@@ -32,7 +34,7 @@ def answer_grammar(
     writer = _Writer(form)
     answers = []
     if schema is not None and not required:
-        writer.add("document", writer.json(schema, strict=True))
+        writer.add("document", writer.json(closed(schema), strict=True))
         answers.append("SPACE? document")
     if tools:
         writer.add_calls(tools, several and form.several)
@@ -63,7 +65,7 @@ class _Writer:
         form = self._form
         names = [f"tool_{index}" for index in range(len(tools))]
         for name, tool in zip(names, tools, strict=True):
-            self.add(name, self._body(name, tool))
+            self.add(name, self._body(name, replace(tool, parameters=closed(tool.parameters))))
         self.add("body", " | ".join(names))
         opening = _with_ids(form.opening.removeprefix(form.marker).lstrip())
         if form.marker:
@@ -102,9 +104,7 @@ class _Writer:
                 return self._tagged(body, tool)
 
     def _arguments(self, tool: Tool) -> str:
-        # As in the other bodies, only declared arguments: a weak model would go on inventing others.
-        closed = {"additionalProperties": False} if tool.properties else {}
-        return self.json(closed | tool.parameters, tool.strict)
+        return self.json(tool.parameters, tool.strict)
 
     def _keywords(self, rule: str, tool: Tool) -> str:
         """A comma goes before all but the first, and any keyword up to the first required one may be that."""
@@ -173,7 +173,7 @@ def _self_contained(branch: Schema, tool: Tool) -> Schema:
         pointer = json.loads(match[1])
         if pointer not in pointers:
             pointers[pointer] = len(targets)
-            targets.append(tool.referred_to(pointer))
+            targets.append(referred_to(tool.parameters, pointer))
         return f'"$ref": "#/$defs/{pointers[pointer]}"'
 
     def copied(schema: Any) -> str:

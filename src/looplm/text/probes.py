@@ -69,6 +69,13 @@ class TemplateProbe:
         return _TEXT in self._rendered([{"role": "system", "content": _TEXT}, _QUESTION])
 
     @cached_property
+    def takes_later_system(self) -> bool:
+        """Whether it prints a system message where it stands, and does not refuse, drop or move it."""
+        first = {"role": "system", "content": _NAME}
+        text = self._rendered([first, _QUESTION, _ANSWER, {"role": "system", "content": _OTHER_NAME}, _QUESTION])
+        return _NAME in text and _OTHER_NAME in text.partition(_TEXT)[2]
+
+    @cached_property
     def lists_tools(self) -> bool:
         return self._rendered([_QUESTION], tools=_TOOLS) not in ("", self._rendered([_QUESTION]))
 

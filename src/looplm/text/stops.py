@@ -17,22 +17,22 @@ class StopFilter:
             raise LooplmError("every stop string must be a non-empty string")
         longest_first = sorted(hidden, key=lambda token_id: -len(hidden[token_id]))
         self.stand_ins = dict(zip(longest_first, map(chr, _SURROGATES), strict=False))
-        self._stop = set(stop)
-        for string in stop:
+        self._stop = {string: string for string in stop}  # as it may appear -> as it was given
+        for given in stop:
+            string = given
             for token_id, stand_in in self.stand_ins.items():
                 string = string.replace(hidden[token_id], stand_in)
-            self._stop.add(string)
+            self._stop[string] = given
         self._unseen = dict.fromkeys(map(ord, self.stand_ins.values()))
         self._initials = {string[0] for string in self._stop}
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None
 
     def push(self, text: str) -> str:
         """Returns the text that is now known to lie before any stop string."""
         text = self._held + text
-        starts = [text.index(string) for string in self._stop if string in text]
-        self.stopped = bool(starts)
-        end = min(starts) if starts else self._first_doubt(text)
+        starts = [(text.index(string), given) for string, given in self._stop.items() if string in text]
+        end, self.found = min(starts) if starts else (self._first_doubt(text), None)
         self._held = "" if starts else text[end:]
         return text[:end].translate(self._unseen)
 

@@ -82,6 +82,7 @@ class TextStream:
         # SentencePiece puts a space before a text's first word, which is no part of the text.
         self._starts_text = not turn.prefill if turn else not any(map(self._bytes.__getitem__, prompt_ids))
         self._stops = StopFilter(stop, tokenizer.hidden_in("\0".join(stop))) if stop else None
+        self._stop = stop
         self._ends_with_reasoning = THINK_END in stop
         self._spellings = dict(self._stops.stand_ins) if self._stops else {}  # of tokens that would add nothing
         self._tags: Mapping[int, str] = {}
@@ -138,6 +139,13 @@ class TextStream:
         parts = [*self._parser.push(held), *self._parser.flush()] if self._parser else [held]
         return Piece.joined([*pieces, _piece_of(parts, "")])
 
+    def stop_string(self, last_token: int) -> str | None:
+        """The one that ended the text. It may be the spelling of a last token that was never pushed."""
+        if self.stopped and self._stops:
+            return self._stops.found or THINK_END
+        spelling = self._tokenizer.hidden.get(last_token)
+        return spelling if spelling in self._stop else None
+
     def _is_reasoning(self) -> bool:
         return self._splitter is not None and self._splitter.phase is Phase.REASONING
 
@@ -168,7 +176,7 @@ class TextStream:
     def _piece(self, answer: str, reasoning: str = "") -> Piece:
         if self._stops and answer:
             answer = self._stops.push(answer)
-            self.stopped = self._stops.stopped
+            self.stopped = self._stops.found is not None
         if self._parser and answer:
             return _piece_of(self._parser.push(answer), reasoning)
         return Piece(answer, reasoning)

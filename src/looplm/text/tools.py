@@ -66,7 +66,7 @@ class Tool:
             return
         match schema:
             case {"$ref": str(pointer)}:
-                yield merged("$ref", self.referred_to(pointer))
+                yield merged("$ref", referred_to(self.parameters, pointer))
             case {"allOf": [only]}:
                 yield merged("allOf", only)
             case {"anyOf": list(parts)}:
@@ -75,17 +75,6 @@ class Tool:
                 yield from (merged("oneOf", part) for part in parts[:_MAX_BRANCHES])
             case {"type": list(names)}:
                 yield from (merged("type", {"type": name}) for name in names[:_MAX_BRANCHES])
-
-    def referred_to(self, pointer: str) -> Any:
-        """None where the pointer leads nowhere."""
-        target: Any = self.parameters
-        for step in unquote(pointer).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            try:
-                target = target[int(key) if isinstance(target, list) else key]
-            except LookupError, TypeError, ValueError:
-                return None
-        return target
 
     def is_quoted(self, branch: Schema) -> bool:
         """Tagged calls leave strings bare, but only a JSON string can be held to a pattern, a format or a length."""
@@ -109,6 +98,18 @@ class Tool:
 def function_of(entry: Mapping[str, Any]) -> Any:
     """OpenAI wraps a tool, and a call, in {"type": "function", "function": ...}. Many data sets do not."""
     return entry.get("function", entry)
+
+
+def referred_to(root: Schema, pointer: str) -> Any:
+    """None where the pointer leads nowhere."""
+    target: Any = root
+    for step in unquote(pointer).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        try:
+            target = target[int(key) if isinstance(target, list) else key]
+        except LookupError, TypeError, ValueError:
+            return None
+    return target
 
 
 def finite_json(text: str) -> Any:

@@ -6,7 +6,12 @@ class LooplmError(ValueError):
 
 
 class ContextFullError(LooplmError):
-    """A request has more tokens than the model's context holds. A shorter one may do."""
+    """A request has more tokens than the model's context, or the memory for it, holds. A shorter one may do."""
+
+    def __init__(self, message: str, context: int | None = None, tokens: int | None = None) -> None:
+        super().__init__(message)
+        self.context = context  # None if it is the memory that is full
+        self.tokens = tokens  # of the prompt, if they were counted
 
 
 class LooplmWarning(UserWarning):

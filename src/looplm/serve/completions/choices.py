@@ -4,25 +4,13 @@ import codecs
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
 
 from looplm.llm.results import Chunk, Transcript
 from looplm.llm.tools import ToolCall
+from looplm.serve.encoding import Json
 from looplm.text import Piece, Tokenizer
 
-type Json = dict[str, Any]
 type Logprobs = dict[int, float]
-
-
-def count_logprobs(transcript: Transcript) -> int:
-    """The most that its result can come to hold."""
-    request = transcript.sequence.request
-    count = 0
-    if request.logprobs is not None:
-        count += request.max_tokens * (1 + request.logprobs)
-    if request.prompt_logprobs is not None:
-        count += len(request.prompt) * (1 + request.prompt_logprobs)
-    return count
 
 
 class Choice(ABC):
