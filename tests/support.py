@@ -50,8 +50,8 @@ class SetCost(Cost):
         pass
 
 
-def with_costs(llm, row=0.002, read=0.0, cache=0.0):
-    """Make speculation believe that a row, the head and a cached token cost these shares of a pass.
+def with_costs(llm, row=0.002, read=0.0, cache=0.0, drafter=0.01):
+    """Make speculation believe that a row, the head, a cached token and a second model cost these shares of a pass.
 
     The default is reckless.
     """
@@ -59,6 +59,8 @@ def with_costs(llm, row=0.002, read=0.0, cache=0.0):
         speculator.costs.loop = SetCost(1, row)
         speculator.costs.read = speculator.costs.draft = SetCost(read, row / 20)
         speculator.tree.cache_share = cache
+        if speculator.second_model:
+            speculator.second_model.cost = speculator.second_model.block_cost = SetCost(drafter, drafter / 20)
     return llm
 
 

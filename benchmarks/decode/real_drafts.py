@@ -10,7 +10,7 @@ from torch import Tensor
 import looplm
 from benchmarks.prompts import EDITS, FITTING
 from benchmarks.turns import table
-from looplm.engine import ridge
+from looplm.engine.speculation import ridge
 from looplm.inspect import hook
 from looplm.ops.backend import CANDIDATES
 from looplm.tune.drafter import SHORTLIST_WORDS, TOP

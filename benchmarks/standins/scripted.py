@@ -20,7 +20,7 @@ def script_text(llm: LLM, text: list[int]) -> None:
 
     llm.engine.predictor.head.logits = forced
     if speculator := llm.engine.scheduler.speculator:
-        speculator.fitter = None
+        speculator.fitted_map.fitter = None
         speculator.worth_reading = lambda *_: []
 
 
@@ -28,10 +28,10 @@ def script_drafts(llm: LLM, text: list[int], outcome: Outcome) -> None:
     """Put the right token at a given rank of each draft. `text` is what an earlier run wrote, after its prompt."""
     draft = llm.engine.scheduler.speculator.draft
 
-    def replaced(node, tokens: list[int], scores: list[float], is_mapped: bool) -> None:
+    def replaced(node, tokens: list[int], scores: list[float]) -> None:
         right = text[node.position + 1]
         rank, given = outcome(node.position, node.loop)
         wrong = [token for token in tokens if token != right] + [(right + 1) % llm.spec.vocab_size]
-        draft(node, [*wrong[:rank], right, *wrong[rank:]][: len(tokens)], given or scores, is_mapped)
+        draft(node, [*wrong[:rank], right, *wrong[rank:]][: len(tokens)], given or scores)
 
     llm.engine.scheduler.speculator.draft = replaced

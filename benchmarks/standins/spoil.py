@@ -30,7 +30,7 @@ class Drafts:
 
         head.logits = recording
         speculator.worth_reading = lambda nodes, _head_is_read: [node for node in nodes if node.only_drafts]
-        speculator.fitter = None  # these are the loops' own drafts
+        speculator.fitted_map.fitter = None  # these are the loops' own drafts
         llm.generate([prompt], **options)
         self._vocab = llm.spec.vocab_size
         self._temperature = options["temperature"]

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support import folder, lively, with_costs
 
 import looplm
-from looplm.engine import ridge
 from looplm.engine.drafter_file import Fitted
+from looplm.engine.speculation import ridge
 from looplm.tune.drafter import fit_drafter
 
 SAMPLED = {"max_tokens": 150, "seed": 0, "ignore_eos": True, "temperature": 0.7, "logprobs": 1}
@@ -57,7 +57,7 @@ def test_the_engine_fits_its_own_drafter_and_writes_nothing(tmp_path, monkeypatc
     results = [llm.generate(text, **SAMPLED)[0] for text in OPENINGS]
     assert results == plain.generate(OPENINGS, **SAMPLED)
     unfitted = drafting(folder("trained-nanbeige"))
-    unfitted.engine.scheduler.speculator.fitter = None
+    unfitted.engine.scheduler.speculator.fitted_map.fitter = None
     assert results[-1].stats.passes < 0.95 * unfitted.generate(OPENINGS[-1], **SAMPLED)[0].stats.passes
     assert not list(tmp_path.rglob("*.drafter"))
 
@@ -65,7 +65,7 @@ def test_the_engine_fits_its_own_drafter_and_writes_nothing(tmp_path, monkeypatc
 def test_loops_that_predict_well_get_no_map():
     llm = drafting(folder("trained-ouro"))
     llm.generate("It was late", **SAMPLED)
-    assert llm.engine.scheduler.speculator.fitter is None and not llm.engine.predictor.head.has_map(1)
+    assert llm.engine.scheduler.speculator.fitted_map.fitter is None and not llm.engine.predictor.head.has_map(1)
 
 
 @pytest.mark.parametrize("design", ["nanbeige", "ouro", "universal", "relaxed", "lt2-hybrid"])

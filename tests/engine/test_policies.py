@@ -114,7 +114,7 @@ def test_exits_that_are_heard_late_give_the_same_text_with_one_wait_a_pass(name,
     llm = with_costs(looplm.LLM(model, speculate=speculate, **settings))
     llm.engine.runner.defers_exits = True
     if speculate:
-        llm.engine.scheduler.speculator.fitter = None
+        llm.engine.scheduler.speculator.fitted_map.fitter = None
     waits = llm.engine.backend.download = Mock(wraps=llm.engine.backend.download)
     plain = looplm.LLM(model, speculate=False, **settings).generate(prompts, **options)
     assert llm.generate(prompts, **options) == plain

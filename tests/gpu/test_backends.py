@@ -7,6 +7,9 @@ import torch
 from support import backend, lively, logprob_table, random_ids, with_costs
 
 import looplm
+from looplm.checkpoint.drafters import write_block_drafter
+from looplm.model.block_drafter import BlockDrafter, BlockDrafterSpec
+from looplm.spec.axes import Rope
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 ATTENTION = {"kind": "attention", "heads": 2, "kv_heads": 1, "head_dim": 16}
@@ -65,6 +68,34 @@ def test_speculation_batch_mates_and_the_prefix_cache_change_no_bit():
     (again,) = llm.generate([prompt], **SAMPLED)
     assert (again, again.stats.cached_tokens) == (plain, 17)
     assert again.stats.rows > again.stats.passes
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("kind", ["small model", "block"])
+def test_a_second_model_drafts_on_triton_as_on_the_cpu_and_changes_no_bit(kind, tmp_path):
+    model = drafter = lively("nanbeige", **SMALL)
+    if kind == "block":
+        drafter = tmp_path / "drafter"
+        write_small_block_drafter(model.spec, drafter)
+    (plain,) = looplm.LLM(model, speculate=False, device=backend("triton")).generate([PROMPT], **SAMPLED)
+    drafts = []
+    for device in (backend("triton"), "cpu"):
+        llm = with_costs(looplm.LLM(model, drafter=drafter, device=device), 0.3)
+        second_model = llm.engine.scheduler.speculator.second_model
+        second_model._offer = Mock(wraps=second_model._offer)
+        (result,) = llm.generate([PROMPT], **SAMPLED)
+        assert device == "cpu" or result == plain
+        drafts.append([call.args[1].tokens[0] for call in second_model._offer.call_args_list])
+    assert drafts[0] == drafts[1] != []
+
+
+def write_small_block_drafter(target, path):
+    sizes = {"layers": 1, "heads": 2, "kv_heads": 1, "head_dim": 16, "mlp_width": 32, "block_size": 3, "markov_rank": 4}
+    of_target = {"vocab_size": target.vocab_size, "width": target.width, "target_visits": target.visits, "taps": (0,)}
+    others = {"norm_eps": 1e-5, "rope": Rope(), "context": 64, "mask_token": 0, "has_confidence": True}
+    drafter = BlockDrafter(BlockDrafterSpec(**sizes, **of_target, **others))
+    drafter.initialize(seed=0)
+    write_block_drafter(drafter, path)
 
 
 @pytest.mark.triton

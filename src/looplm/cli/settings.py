@@ -47,6 +47,10 @@ class Loading:
         Option(help="int8 or int4; after looplm tune, int8-calibrated or int4-calibrated. Changes the output."),
     ] = None
     speculate: Annotated[bool, Option(help="Guess ahead. Changes only the speed.")] = True
+    drafter: Annotated[
+        str | None,
+        Option(help="A DSpark or DFlash drafter, or a small model with the same vocabulary. Changes only the speed."),
+    ] = None
     device: DeviceOption = "auto"
     threads: Annotated[int | None, Option(help="By default one for each core.")] = None
     cache_bytes: Annotated[str | None, Option(help="The most cache, such as 4GB. By default most that is free.")] = None

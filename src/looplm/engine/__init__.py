@@ -6,6 +6,7 @@ Other packages use the names here, and nothing behind them.
 lazy from looplm.engine.engine import MAX_CHUNK, Engine, Statistics
 lazy from looplm.engine.logprobs import log_total
 lazy from looplm.engine.sequence import Constraint, Request, Sequence, Stats, Steering, Token
+lazy from looplm.engine.speculation.choice import SecondModel, check_drafter
 lazy from looplm.engine.speculation.fitting import Fitter, helpful_maps
 lazy from looplm.engine.taps import Tap
 
@@ -15,12 +16,14 @@ __all__ = [
     "Engine",
     "Fitter",
     "Request",
+    "SecondModel",
     "Sequence",
     "Statistics",
     "Stats",
     "Steering",
     "Tap",
     "Token",
+    "check_drafter",
     "helpful_maps",
     "log_total",
 ]

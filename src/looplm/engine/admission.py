@@ -64,7 +64,7 @@ class Admission:
         own = cache_bytes(
             cache.spec, cache.number_bytes, prompt, generated, request.loops, self._chunk, promise.guesses
         )
-        return promise.borrowed + own
+        return promise.borrowed + own + (cache.drafter_bytes(promise.positions) if promise.guesses else 0)
 
     def add(self, sequence: Sequence) -> None:
         has_waited = sequence in self._arrivals
@@ -233,6 +233,7 @@ class Admission:
 
         sequence.cache = SequenceCache(self._cache, sequence.last_position + 1, request.loops)
         sequence.guess_room = promise.guesses
+        sequence.may_guess = promise.guesses > 0
         self.running[sequence] = promise
         self._budget.reserved += promise.size
         self._dequeue(sequence)

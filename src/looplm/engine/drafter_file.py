@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from looplm.engine.ridge import StateMap
+from looplm.engine.speculation.ridge import StateMap
 from looplm.engine.stored import digest, stored_file, storing
 from looplm.spec import ModelSpec
 from looplm.util.errors import LooplmError, LooplmWarning

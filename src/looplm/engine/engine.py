@@ -22,8 +22,10 @@ from looplm.engine.runner import Runner
 from looplm.engine.scheduler import Scheduler
 from looplm.engine.sequence import Request, Sequence
 from looplm.engine.speculation import Speculator
+from looplm.engine.speculation.choice import SecondModel, can_speculate, drafter_for
 from looplm.engine.speculation.fitting import Fitter, can_fit
 from looplm.engine.speculation.tree import cache_share
+from looplm.model.block_drafter import BlockDrafter
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
 from looplm.ops.devices import explaining_memory
@@ -55,6 +57,7 @@ class Engine:
         speculate: bool,
         chunk: int,
         prefix_cache: bool,
+        drafter: SecondModel | None = None,
     ) -> None:
         """A pass reads `chunk` prompt tokens. By default the cache may take most of the memory that is free."""
         self.spec = spec = network.spec
@@ -63,18 +66,19 @@ class Engine:
         self.prefixes = Prefixes(self.cache, prefix_cache)
         self.cache_number_bytes = cache_number_bytes
         self._weight_bits = weight_bits
+        self._second_model = drafter
         self._record(network)
+        speculates = speculate and can_speculate(spec) and backend.keeps_rows_apart
+        speculator = Speculator(backend, cache_share(self.runner), self.predictor.head) if speculates else None
+        self._start_drafters(speculator, network)
         self._budget = Budget(self.cache, cache_bytes)  # only now, since programs take memory too
         self.budget = self._budget.limit
 
-        can_speculate = not spec.kv.overwrites and not spec.carry.from_previous_position and backend.keeps_rows_apart
-        speculates = speculate and can_speculate
         chunk = 1 if spec.kv.one_token_at_a_time else chunk
         self.admission = Admission(self.cache, self.prefixes, self._budget, chunk, speculates)
         self.scheduler = Scheduler(spec, self.admission, chunk, PASS_ROWS)
-        if speculates:
-            self.scheduler.speculator = Speculator(backend, cache_share(self.runner), self.predictor.head)
-        self._start_fitting()
+        self.scheduler.speculator = speculator
+        self.scheduler.on_visits = self._hand_on_visits
 
     def step(self) -> list[Sequence]:
         """Run one batch. Returns the sequences that gained tokens or ended."""
@@ -89,10 +93,10 @@ class Engine:
 
     def _step(self) -> list[Sequence]:
         out_of_memory = [self.finish(sequence, "error") for sequence in self.admission.update()]
-        began = self.backend.mark()
         batch = self.scheduler.schedule()
         if not batch.nodes:
             return out_of_memory
+        began = self.backend.mark()
         self.runner.run(batch)
         ran = self.backend.mark()
         speculator = self.scheduler.speculator
@@ -124,7 +128,7 @@ class Engine:
         speculator = self.scheduler.speculator
         is_crowded = len(self.admission.running) + self.admission.queued > 16  # and so has little use for drafts
         if speculator and not sequence.tap and sequence.request.max_tokens > 1 and not is_crowded:
-            sequence.tap = speculator.fitter
+            sequence.tap = speculator.fitted_map.fitter
         self.admission.add(sequence)
 
     def pause(self, sequence: Sequence) -> None:
@@ -158,13 +162,16 @@ class Engine:
 
         A loop's last visit gives what the next loop starts from. No sequence may be running.
         """
+        if isinstance(self._second_model, BlockDrafter):
+            raise LooplmError("a block drafter has chosen the visits to expose; load the model with drafter=False")
         self.runner.expose(visits)
-        self.scheduler.on_commit = self._tell_tap
 
-    def _tell_tap(self, node: Node) -> None:
+    def _hand_on_visits(self, node: Node) -> None:
         tap = node.sequence.tap
         if tap and tap.reads_visits:
             tap.on_visits(node.position, self.runner.exposed(node))
+        if self.scheduler.speculator:
+            self.scheduler.speculator.on_commit(node)
 
     # Weights and drafters
 
@@ -172,7 +179,7 @@ class Engine:
         """After its weights have changed. The programs hold constants made from them, so they are recorded again."""
         self.prefixes.clear()
         self._record(network)
-        self._start_fitting()
+        self._start_drafters(self.scheduler.speculator, network)
 
     @property
     def can_use_drafter(self) -> bool:
@@ -190,18 +197,22 @@ class Engine:
         rows = head_rows(fitted.shortlist) if len(fitted.shortlist) else None
         if rows is not None:
             self.predictor.head.use_shortlist(fitted.shortlist, rows)
-        speculator.forget_drafts()
-        speculator.fitter = None
+        speculator.fitted_map.forget_rates()
+        speculator.fitted_map.fitter = None
 
     def _record(self, network: Network) -> None:
-        self.runner = Runner(network, self.cache)
+        self.runner = Runner(network, self.cache.stages, self.backend)
         self.predictor = Predictor(network, self.runner, self._weight_bits)
-        self.backend.warm_up()
 
-    def _start_fitting(self) -> None:
-        if speculator := self.scheduler.speculator:
-            speculator.head = self.predictor.head
-            speculator.fitter = Fitter(self.runner, self.predictor.readout) if can_fit(self.runner) else None
+    def _start_drafters(self, speculator: Speculator | None, network: Network) -> None:
+        if speculator:
+            speculator.fitted_map.head = self.predictor.head
+            speculator.fitted_map.fitter = Fitter(self.runner, self.predictor.readout) if can_fit(self.runner) else None
+        if speculator and self._second_model:
+            self.cache.remove_drafter()
+            drafter = drafter_for(self._second_model, speculator.tree, network, self.runner, self.cache)
+            speculator.use_second_model(drafter)
+        self.backend.warm_up()  # now that every program is recorded
 
     # Faults
 

@@ -15,12 +15,12 @@ import torch
 from looplm.engine.batch import Batch
 from looplm.engine.logprobs import top_logprobs
 from looplm.engine.node import Node, Progress
-from looplm.engine.programs import HEAD_ROWS, PASS_ROWS, Readout
+from looplm.engine.programs import HEAD_ROWS, PASS_ROWS, Program, Readout
 from looplm.engine.runner import Runner
 from looplm.engine.sequence import Sequence, Token
 from looplm.engine.speculation import Speculator
 from looplm.engine.speculation.head import DraftHead
-from looplm.engine.steering import steer
+from looplm.engine.steering import steer_rows
 from looplm.model.network import Network
 from looplm.ops.backend import Array
 
@@ -41,7 +41,7 @@ class Reading(NamedTuple):
 
 class Predictor:
     def __init__(self, network: Network, runner: Runner, bits: int) -> None:
-        self.readout = Readout(network, runner.backend)
+        self.readout = Readout(Program(runner.backend, network.spec.width, HEAD_ROWS).record(network.logits))
         self.head = DraftHead(network, self.readout, bits)
         self.tap_seconds = 0.0  # spent on reading early loops for taps
         self._runner = runner
@@ -78,7 +78,7 @@ class Predictor:
             if node.progress is Progress.EXITED and node in may_finish:
                 _accept(node, tokens[0], logits)
             elif speculator and node.only_drafts:
-                speculator.draft(node, tokens, scores, self.head.has_map(node.loop))
+                speculator.draft(node, tokens, scores)
         for node in leaving:
             if node.progress is Progress.EXITED:
                 node.progress = Progress.FINISHED
@@ -118,12 +118,11 @@ class Predictor:
 
     def _sample(self, nodes: list[Node], head_output: Array) -> Iterator[Prediction]:
         runner = self._runner
-        readout = self.readout
-        count = len(nodes)
-        logits = self._steer(nodes, head_output)
-        readout.rules[:count] = [node.sequence.request.rule for node in nodes]
-        readout.keys[:count] = [node.sequence.key(node.position + 1) for node in nodes]
-        choices, scores, flags = readout.sample(count, runner.undecided and runner.undecided[1])
+        if self._logit_rule or any(_needs_host_logits(node.sequence) for node in nodes):
+            logits: list[Any] = steer_rows(nodes, head_output, self._backend)
+        else:
+            logits = [None] * len(nodes)
+        choices, scores, flags = self.readout.sample(nodes, runner.undecided and runner.undecided[1])
         runner.decide_exits(flags)
         predictions = zip(nodes, choices, scores, logits, strict=True)
         return map(self._apply_logit_rule, predictions) if self._logit_rule else predictions
@@ -136,20 +135,6 @@ class Predictor:
             if leaves:
                 self._runner.exit_early(node)
         return prediction
-
-    def _steer(self, nodes: list[Node], logits: Array) -> list[Any]:
-        """Steer `logits` in place. Returns each row as it was, on the host, unless nothing needs them there."""
-        if not self._logit_rule and not any(_needs_host_logits(node.sequence) for node in nodes):
-            return [None] * len(nodes)
-        rows = list(self._backend.download(logits))
-        for index, node in enumerate(nodes):
-            steering = node.sequence.request.steering
-            if steering and node.predicts_new and node.progress is not Progress.DROPPED:
-                steered = rows[index]
-                rows[index] = steered.copy()
-                steer(node, steering, steered)
-                logits[index] = self._backend.upload(steered)
-        return rows
 
     def _read_for_taps(self, nodes: list[Node]) -> None:
         tapped = [node for node in nodes if node.sequence.tap and _is_tapped_now(node)]

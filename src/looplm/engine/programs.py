@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from looplm.engine.cache import Pages
-from looplm.model.network import Network
+from looplm.engine.node import Node
 from looplm.model.rows import Memory, Rows
 from looplm.model.stage import Stage
 from looplm.ops.backend import CANDIDATES, Array, Backend, Recorder
@@ -25,7 +25,7 @@ from looplm.util.errors import LooplmError
 
 PASS_ROWS = 160
 HEAD_ROWS = 32  # logits are wide, and only a prompt's last row needs them
-_NO_WINDOW = 1 << 40
+NO_WINDOW = 1 << 40
 _LIBRARIES = {"looplm", "torch", "numpy", "numba", "triton", *sys.stdlib_module_names}
 
 
@@ -44,7 +44,7 @@ class PagedMemory:
         fits = isinstance(kept, KeysAndValues) and q.width == kept.heads * kept.head_dim
         pages = self._claim(visit, local, fits and 2 * k.width == 2 * v.width == kept.size)
         place = self.views[pages], pages.block_offset(visit), pages.number_bytes
-        return self._ops.attend(q, k, v, kept.head_dim, pages.store.window or _NO_WINDOW, *place)
+        return self._ops.attend(q, k, v, kept.head_dim, pages.store.window or kept.window or NO_WINDOW, *place)
 
     def recur(self, visit: int, qkv: Symbol, taps: Any, strength: Symbol, log_decay: Symbol) -> Symbol:
         kept = self._stage.visits[visit].mixer.cache()
@@ -156,17 +156,23 @@ class StagePrograms:
 class Readout:
     """The head, then the sampler, which reads the head's logits where they lie."""
 
-    def __init__(self, network: Network, backend: Backend) -> None:
-        self.head = Program(backend, network.spec.width, HEAD_ROWS).record(network.logits)
-        self.rules = np.zeros((HEAD_ROWS, 4), np.float32)
-        self.keys = np.zeros(HEAD_ROWS, np.uint64)
+    def __init__(self, head: Program) -> None:
+        backend = head.backend
+        self.head = head
+        self._rules = np.zeros((HEAD_ROWS, 4), np.float32)
+        self._keys = np.zeros(HEAD_ROWS, np.uint64)
         self._sampler = backend.recorder(HEAD_ROWS)
-        self._best = self._sampler.sample(self.head.result, self.rules, self.keys)
+        self._best = self._sampler.sample(self.head.result, self._rules, self._keys)
         self._sampler.seal()
         self._parcel = backend.upload(np.zeros(HEAD_ROWS * 2 * CANDIDATES + PASS_ROWS, np.float32))
 
-    def sample(self, count: int, flags: Array | None = None) -> tuple[list[list[int]], list[list[float]], list[float]]:
-        """Each row's tokens and scores. `flags` comes back in the same transfer."""
+    def sample(
+        self, nodes: list[Node], flags: Array | None = None
+    ) -> tuple[list[list[int]], list[list[float]], list[float]]:
+        """The tokens that may follow each node, and their scores. `flags` comes back in the same transfer."""
+        count = len(nodes)
+        self._rules[:count] = [node.sequence.request.rule for node in nodes]
+        self._keys[:count] = [node.sequence.key(node.position + 1) for node in nodes]
         self._sampler.run(count)
         parcel = self._best[:count].reshape(-1)
         size = count * 2 * CANDIDATES

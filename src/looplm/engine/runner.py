@@ -10,25 +10,27 @@ from collections.abc import Sequence
 import numpy as np
 
 from looplm.engine.batch import Batch
-from looplm.engine.cache import Cache
+from looplm.engine.cache import Pages
 from looplm.engine.cache.sequence_cache import kv_views, state_links
 from looplm.engine.node import Node, Progress
 from looplm.engine.programs import Program, StagePrograms
 from looplm.model.network import Network
 from looplm.model.noise import state_noise
 from looplm.model.stage import Stage
-from looplm.ops.backend import Array
+from looplm.ops.backend import Array, Backend
+from looplm.spec import ModelSpec
 from looplm.util.errors import LooplmError
 
 
 class Runner:
-    def __init__(self, network: Network, cache: Cache) -> None:
+    def __init__(self, network: Network, stores: list[list[Pages]], backend: Backend) -> None:
+        """`stores` holds each stage's part of the cache."""
         self.spec = spec = network.spec
-        self.backend = backend = cache.backend
+        self.backend = backend
         self.embed = Program(backend, 1)
         self.embed.record(lambda _, rows: network.embed(self.embed.token, rows))  # type: ignore[arg-type]
         modules = [stage for stage in network.stages if isinstance(stage, Stage)]
-        stages = [StagePrograms(*pair, spec.width, backend) for pair in zip(modules, cache.stages, strict=True)]
+        stages = [StagePrograms(*pair, spec.width, backend) for pair in zip(modules, stores, strict=True)]
         self.coda = stages.pop() if spec.shape.coda else None
         self.core = stages.pop() if spec.shape.order == "cycle" else None
         self.prelude = stages
@@ -42,20 +44,17 @@ class Runner:
         self._loops_at_once = spec.carry.from_previous_position
 
     def expose(self, visits: Sequence[int]) -> None:
-        """Keep the outputs of these visits, which count from 0 through the unrolled model. They must be the core's."""
-        if not self.core or not self.core_module or self._loops_at_once:
-            raise LooplmError("taps on visits need a model whose tokens go through the whole loop one loop at a time")
-        first = sum(len(stage.order) for stage in self.spec.stages[: len(self.prelude)])
+        """Keep the outputs of these visits, which count from 0 through the unrolled model."""
+        check_visits(visits, self.spec)
+        assert self.core and self.core_module
+        first = self.spec.shape.prelude
         length = len(self.core_module.spec.order)
-        if not all(first <= visit < first + length * self.spec.loops for visit in visits):
-            inside = f"visits {first} to {first + length * self.spec.loops - 1}"
-            raise LooplmError(f"taps must lie in the loop, which is {inside}, and {list(visits)} do not")
         self._exposed_loops = [(visit - first) // length for visit in visits]
         within = [(visit - first) % length for visit in visits]
         self.core = StagePrograms(self.core_module, self.core.stores, self.spec.width, self.backend, within)
 
     def exposed(self, node: Node) -> Array:
-        """A node's exposed visits, side by side. The deepest loop that it has run stands in for those that it has not."""
+        """A node's exposed visits, side by side. Its deepest loop so far stands in for those that it has not run."""
         width = self.spec.width
         deepest = len(node.visits) - 1
         parts = [
@@ -75,6 +74,14 @@ class Runner:
         for node in batch.nodes:
             node.loop = node.sequence.request.loops
             node.progress = Progress.EXITED
+
+    def run_through(self, nodes: list[Node]) -> Array:
+        """The head's input, after every stage at the model's own depth. It leaves the nodes as they are."""
+        x = self._embedded(nodes)
+        for stage in filter(None, (*self.prelude, self.core, self.coda)):
+            stage.step.cutoff[:] = math.inf
+            x = self._whole_stage(stage, nodes, x, [self.spec.loops] * len(nodes))
+        return x
 
     def visit(self, stage: StagePrograms, nodes: list[Node], loops: list[int], states: Array | list[Array]) -> Array:
         """One pass of rows through a stage's blocks. The result is valid until the next."""
@@ -109,17 +116,20 @@ class Runner:
         if self.coda and self.spec.halting.reads_logits:  # which has then run after each loop
             node.sequence.cache.fill_holes(self.coda.stores, node)
 
-    def _enter(self, nodes: list[Node]) -> None:
+    def _embedded(self, nodes: list[Node]) -> Array:
         count = len(nodes)
         self.embed.token[:count] = [node.token for node in nodes]
         self.embed.position[:count] = [node.position for node in nodes]
-        x = self.embed.run(count)
+        return self.embed.run(count)
+
+    def _enter(self, nodes: list[Node]) -> None:
+        x = self._embedded(nodes)
         for stage in self.prelude:
-            x = self._whole_stage(stage, nodes, x)
+            x = self._whole_stage(stage, nodes, x, [node.sequence.request.loops for node in nodes])
         if self.core:
             if self._state_std is not None:
                 noise = np.array([self._noise(node) for node in nodes])
-                self.core.begin.input[:count, self.spec.width :] = self.backend.upload(noise)
+                self.core.begin.input[: len(nodes), self.spec.width :] = self.backend.upload(noise)
             x = self.core.begin(x)
         for node, state in zip(nodes, self.backend.copy(x), strict=True):
             node.state = state
@@ -130,9 +140,9 @@ class Runner:
             return np.zeros(self.spec.width, np.float32)
         return self._state_std * state_noise(node.sequence.key(node.position), self.spec.width)
 
-    def _whole_stage(self, stage: StagePrograms, nodes: list[Node], x: Array) -> Array:
-        """Every loop of a stage before the core. Requests may ask for different depths."""
-        depths = [node.sequence.request.loops if stage.looped else 1 for node in nodes]
+    def _whole_stage(self, stage: StagePrograms, nodes: list[Node], x: Array, depths: list[int]) -> Array:
+        """Every loop of a stage. Requests may ask for different depths."""
+        depths = depths if stage.looped else [1]
         states = stage.begin(x)
         for loop in range(min(depths)):
             states = self.visit(stage, nodes, [loop] * len(nodes), states)
@@ -192,3 +202,14 @@ class Runner:
         for node in nodes:
             if node.progress is Progress.LOOPING and node.sequence.request.cutoff < math.inf:
                 node.progress = Progress.UNDECIDED
+
+
+def check_visits(visits: Sequence[int], spec: ModelSpec) -> None:
+    """Only the core's can be exposed."""
+    if spec.shape.order != "cycle" or spec.carry.from_previous_position:
+        raise LooplmError("taps on visits need a model whose tokens go through the whole loop one loop at a time")
+    inside = range(spec.shape.prelude, spec.visits - spec.shape.coda)
+    if not all(visit in inside for visit in visits):
+        raise LooplmError(
+            f"taps must lie in the loop, at visits {inside[0]} to {inside[-1]}, and {list(visits)} do not"
+        )

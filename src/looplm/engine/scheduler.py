@@ -24,7 +24,7 @@ class Scheduler:
         """A pass has `most_rows` at most, of which `chunk` read prompts."""
         self.admission = admission
         self.speculator: Speculator | None = None
-        self.on_commit: Callable[[Node], None] | None = None
+        self.on_visits: Callable[[Node], None] | None = None  # for each committed node that has exposed visits
         self._chunk = chunk
         self._most_rows = most_rows
         self._loops_at_once = spec.carry.from_previous_position
@@ -142,8 +142,8 @@ class Scheduler:
         node.parent = None
         if sequence.tap and node.states:
             sequence.tap.on_states(node.position, node.states)
-        if node.visits and self.on_commit:
-            self.on_commit(node)
+        if node.visits and self.on_visits:
+            self.on_visits(node)
         if node.error:
             sequence.error = node.error
             sequence.finish_reason = "error"

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from looplm.engine.node import Node
+from looplm.engine.node import Node, Progress
 from looplm.engine.sequence import Constraint, Steering
+from looplm.ops.backend import Array, Backend
 
 FORBIDDEN = -1e30  # finite, since the sampler takes any other logit for a fault of the model
 
@@ -18,8 +19,20 @@ class Mask(NamedTuple):
     allowed: np.ndarray | None  # what it says may come next
 
 
-def steer(node: Node, steering: Steering, logits: np.ndarray) -> None:
-    """Change the `logits` of a node that predicts a new token, in place."""
+def steer_rows(nodes: list[Node], logits: Array, backend: Backend) -> list[np.ndarray]:
+    """Steer each node's row of `logits` in place. Returns the rows as they were, on the host."""
+    rows = list(backend.download(logits))
+    for index, node in enumerate(nodes):
+        steering = node.sequence.request.steering
+        if steering and node.predicts_new and node.progress is not Progress.DROPPED:
+            steered = rows[index]
+            rows[index] = steered.copy()
+            _steer(node, steering, steered)
+            logits[index] = backend.upload(steered)
+    return rows
+
+
+def _steer(node: Node, steering: Steering, logits: np.ndarray) -> None:
     if (steering.repetition, steering.frequency, steering.presence) != (1, 0, 0):
         _penalize(node, steering, logits)
     if steering.bias:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from looplm.engine.calibration_file import read_moments
 from looplm.engine.stored import stored_file, storing
+from looplm.model.layers import Assembly
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
 from looplm.ops.cpu.backend import CpuBackend
@@ -35,7 +36,7 @@ type Read = Callable[[str], Tensor]  # a parameter by its name
 
 
 def cache_file(
-    network: Network, folder: Path, fingerprint: str, bits: int, precise_bits: int, calibration: Path | None
+    network: Assembly, folder: Path, fingerprint: str, bits: int, precise_bits: int, calibration: Path | None
 ) -> Path:
     """Where the quantised copy is kept. Options that leave the same matrices share it."""
     name = f"int{bits}-calibrated.weights" if calibration else f"int{bits}.weights"
@@ -45,7 +46,7 @@ def cache_file(
 
 
 def install(
-    network: Network,
+    network: Assembly,
     read: Read,
     bits: int,
     precise_bits: int,

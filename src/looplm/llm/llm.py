@@ -12,6 +12,7 @@ import torch
 from looplm.checkpoint.model import Model
 from looplm.engine import MAX_CHUNK, Engine
 from looplm.engine.drafter_file import Fitted, read_drafter
+from looplm.llm.drafters import DrafterLike
 from looplm.llm.driver import CLOSED, Driver
 from looplm.llm.keywords import ChatKeywords, GenerateKeywords
 from looplm.llm.loading import LoadedModel
@@ -46,6 +47,7 @@ class LLM:
         quantize: str | None = None,
         speculate: bool = True,
         *,
+        drafter: DrafterLike = None,
         device: str | torch.device | Backend = "auto",
         initial_state: str | None = None,
         halting: str | dict[str, Any] | None = None,
@@ -72,6 +74,7 @@ class LLM:
             device=device,
             threads=threads,
             store_quantized=store_quantized,
+            drafter=drafter if speculate else False,
         )
         self.spec = loaded.spec
         self.tokenizer = loaded.tokenizer
@@ -87,6 +90,7 @@ class LLM:
                 speculate=speculate,
                 chunk=prefill_chunk,
                 prefix_cache=prefix_cache,
+                drafter=loaded.second_model,
             )
         self.driver = Driver(engine)
         self.running_on = f"{describe(backend.device)}, with {backend.kernels}"

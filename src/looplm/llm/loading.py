@@ -1,6 +1,7 @@
 """Puts a model's weights on a device, in the form that the engine's kernels read."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,17 @@ import torch
 from looplm.checkpoint.model import checked_dtype
 from looplm.checkpoint.opening import ModelLike, read_source
 from looplm.checkpoint.source import ModelSource
-from looplm.engine import weights
+from looplm.engine import SecondModel, weights
 from looplm.engine.calibration_file import calibration_file
 from looplm.engine.drafter_file import drafter_file
 from looplm.engine.weights import QUANTIZED_BITS
+from looplm.llm.drafters import DrafterLike, OpenDrafter, open_drafter
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
 from looplm.ops.cpu.backend import CpuBackend
 from looplm.ops.devices import explaining_memory, open_backend
 from looplm.util.atomic import FilesChangedError
-from looplm.util.errors import LooplmError
+from looplm.util.errors import LooplmError, LooplmWarning
 
 
 class LoadedModel:
@@ -33,6 +35,7 @@ class LoadedModel:
         device: str | torch.device | Backend,
         threads: int,
         store_quantized: bool,
+        drafter: DrafterLike,
     ) -> None:
         """`choices` are those of `ModelSpec.with_options`."""
         if quantize not in (None, *QUANTIZED_BITS):
@@ -57,6 +60,7 @@ class LoadedModel:
             else:
                 self.cache_number_bytes = precise_bits // 8
 
+            opened = open_drafter(drafter, source)
             self.network = Network(self.spec).eval()
             calibration = _calibration_for(quantize, source)
             needs_cpu = bool(cache_dtype or calibration)
@@ -66,6 +70,7 @@ class LoadedModel:
             if cache_dtype and not isinstance(self.backend, CpuBackend):
                 raise LooplmError("an int8 cache needs device cpu")
             self._install(source, precise_bits, calibration, keep_copy=bool(quantize) and store_quantized)
+            self.second_model = self._with_weights(opened, store_quantized) if opened else None
 
         read_source(model, load_from)
 
@@ -79,6 +84,22 @@ class LoadedModel:
             self.weight_bytes = weights.install(
                 self.network, source.read, self.bits, precise_bits, self.backend, copy, calibration
             )
+
+    def _with_weights(self, drafter: OpenDrafter, keep_copy: bool) -> SecondModel | None:
+        if not self.backend.keeps_rows_apart:
+            message = f"the drafter is not used, since {self.backend.kernels} do not speculate"
+            warnings.warn(message, LooplmWarning, stacklevel=1)
+            return None
+        bits = drafter.bits(self.bits)
+        precise_bits = max(16, bits)
+        copy = None
+        if keep_copy and drafter.origin and bits < precise_bits:
+            folder, fingerprint, _ = drafter.origin
+            shaped = f"{fingerprint} for {self.spec.vocab_size} tokens" if drafter.is_resized else fingerprint
+            copy = weights.cache_file(drafter.model, folder, shaped, bits, precise_bits, None)
+        with explaining_memory("try without the drafter"):
+            self.weight_bytes += weights.install(drafter.model, drafter.read, bits, precise_bits, self.backend, copy)
+        return drafter.model
 
     def head_rows(self, tokens: torch.Tensor) -> torch.Tensor | None:
         """The head's rows for these tokens, unrounded. None where no file holds these weights."""

@@ -16,6 +16,7 @@ from looplm.spec.cache import Store, stores
 
 SLAB_BYTES = 16 << 20
 SPARE_BYTES = 128 << 20  # of free pages, kept for the next requests, since fresh memory is slow to touch
+DRAFTER_SLACK = 160  # slots of a second model for guesses, and positions that it may look past a sequence's last
 
 
 class Pages:
@@ -125,6 +126,24 @@ class Cache:
         self.backend = backend
         self.stages = [[Pages(store, number_bytes, backend) for store in stores(stage)] for stage in spec.stages]
         self.all_pages = [pages for stage in self.stages for pages in stage]
+        self.drafter_stores: dict[Pages, int] = {}  # a second model's, each with how many loops it runs
+
+    def add_for_drafter(self, store: Store, loops: int) -> Pages:
+        """Pages that each sequence has tracks in, beside the model's own. No sequence or prefix may exist yet."""
+        pages = Pages(store, self.number_bytes, self.backend)
+        self.drafter_stores[pages] = loops
+        self.all_pages.append(pages)
+        return pages
+
+    def remove_drafter(self) -> None:
+        self.all_pages = [pages for pages in self.all_pages if pages not in self.drafter_stores]
+        self.drafter_stores = {}
+
+    def drafter_bytes(self, positions: int) -> int:
+        """The most that a second model holds for a sequence of that length."""
+        page_count = -(-(positions + DRAFTER_SLACK) // PAGE_SLOTS)
+        stores = self.drafter_stores.items()
+        return page_count * sum(pages.page_bytes * len(pages.store.tracks(loops)) for pages, loops in stores)
 
     @property
     def bytes_in_use(self) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from looplm.engine.cache.pages import Cache, Pages
+from looplm.engine.cache.pages import DRAFTER_SLACK, Cache, Pages
 from looplm.engine.cache.tracks import KvTrack, StateTrack
 from looplm.engine.node import Node
 from looplm.ops.paging import TABLE_SLACK
@@ -27,6 +27,8 @@ class SequenceCache:
                     self._add_kv_tracks(pages, layout, positions)
                 else:
                     self.states[pages] = {index: StateTrack(pages) for index in layout.tracks}
+        for pages, count in cache.drafter_stores.items():
+            self._add_kv_tracks(pages, _layout(pages.store, count), positions + DRAFTER_SLACK)
         self._windows = [track for tracks in self.kv.values() for track in tracks.values() if track.window]
 
     def _add_kv_tracks(self, pages: Pages, layout: _Layout, positions: int) -> None:

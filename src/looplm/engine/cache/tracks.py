@@ -17,6 +17,10 @@ class Track:
         self.held: list[int] = []  # its own pages
         self.free: deque[int] = deque()  # their unused slots; the next to be used is last
 
+    @property
+    def slots_in_use(self) -> int:
+        return len(self.held) * self.pages.slots - len(self.free)
+
     def new_slot(self) -> int:
         if not self.free:
             page = self.pages.take()

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from looplm.engine import ridge
 from looplm.engine.programs import HEAD_ROWS, PASS_ROWS, Readout
 from looplm.engine.runner import Runner
+from looplm.engine.speculation import ridge
 from looplm.engine.taps import Tap
 from looplm.ops.backend import Array
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from looplm.engine.node import Node
 from looplm.engine.programs import HEAD_ROWS, Program, Readout
-from looplm.engine.ridge import StateMap
+from looplm.engine.speculation.ridge import StateMap
 from looplm.engine.steering import FORBIDDEN
 from looplm.model.network import Network
 from looplm.ops.backend import Array

@@ -4,6 +4,7 @@ from weakref import WeakKeyDictionary
 
 from looplm.engine.node import Node
 from looplm.engine.sequence import Sequence
+from looplm.engine.speculation.drafter import Drafter
 from looplm.engine.speculation.odds import odds_of
 from looplm.engine.speculation.tree import Tree
 
@@ -11,13 +12,13 @@ _LONGEST_MATCH = 16
 _KEY_LENGTHS = (4, 3, 2, 1)
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     def __init__(self, tree: Tree) -> None:
+        super().__init__(tree)
         self.is_on = True
-        self._tree = tree
         self._indexes = WeakKeyDictionary[Sequence, _Index]()
 
-    def draft(self, node: Node) -> None:
+    def on_start(self, node: Node) -> None:
         if not self.is_on:
             return
         sequence = node.sequence
@@ -29,7 +30,7 @@ class NgramDrafter:
             position, length = match
             band = length if length < 5 else 5 + length * 2 // _LONGEST_MATCH
             is_greedy = sequence.request.rule[0] == 0
-            self._tree.offer(node, sequence.tokens[position], ("copy", is_greedy, band), length**2 / (length**2 + 20))
+            self.tree.offer(node, sequence.tokens[position], ("copy", is_greedy, band), length**2 / (length**2 + 20))
 
 
 class _Index:

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from looplm.engine.batch import Batch
 from looplm.engine.node import Node
 from looplm.engine.speculation.costs import Costs
+from looplm.engine.speculation.drafter import Drafter
 from looplm.engine.speculation.early_loop import EarlyLoopDrafter
-from looplm.engine.speculation.fitting import Fitter
+from looplm.engine.speculation.fitted_map import FittedMapDrafter
 from looplm.engine.speculation.head import DraftHead
 from looplm.engine.speculation.ngrams import NgramDrafter
-from looplm.engine.speculation.odds import Rates
+from looplm.engine.speculation.second_model import SecondModelDrafter
 from looplm.engine.speculation.tree import MAX_ROWS, Tree
 from looplm.ops.backend import Backend
 
@@ -30,13 +31,17 @@ class Speculator:
     def __init__(self, backend: Backend, cache_share: float, head: DraftHead) -> None:
         """`cache_share` is the bytes that one loop keeps of a token, over the bytes of the looped weights."""
         self.costs = Costs()
-        self.tree = Tree(self.costs, cache_share)
-        self.early_loop = EarlyLoopDrafter(self.tree)
+        self.tree = Tree(self.costs, cache_share, self._on_start)
+        self.fitted_map = FittedMapDrafter(self.tree, head)
         self.ngrams = NgramDrafter(self.tree)
-        self.head = head
-        self.fitter: Fitter | None = None  # while maps are still being fitted to what the engine computes
+        self.second_model: SecondModelDrafter | None = None
+        self._drafters: list[Drafter] = [self.fitted_map, EarlyLoopDrafter(self.tree), self.ngrams]
         self._backend = backend
         self._timed: deque[_Timed] = deque()
+
+    def use_second_model(self, drafter: SecondModelDrafter) -> None:
+        self._drafters = [*(each for each in self._drafters if each is not self.second_model), drafter]
+        self.second_model = drafter
 
     def can_pay(self, certain_rows: int) -> bool:
         return certain_rows < MAX_ROWS and not 0 < self.costs.loop.fixed < _SHORTEST_PASS
@@ -46,23 +51,48 @@ class Speculator:
         # A tap on logits would be told of guesses too.
         tapped = [node for node in certain if node.sequence.tap and node.sequence.tap.logit_loops]
         free = [node for node in certain if node not in tapped] if tapped else certain
-        nodes = self.tree.pick(free, MAX_ROWS - len(certain) - prompt_rows, self.ngrams.draft)
+        room = MAX_ROWS - len(certain) - prompt_rows
+        self.tree.set_prices(len(free))
+        while self.second_model and self._draft_before_pass(self.tree.starting(free, room)):
+            pass
+        nodes = self.tree.pick(free, room)
         nodes.sort(key=lambda node: (id(node.sequence), node.loop))
         return nodes + tapped
 
     def worth_reading(self, nodes: list[Node], head_is_read: bool) -> list[Node]:
-        return self.early_loop.worth_reading([node for node in nodes if node.odds and node.only_drafts], head_is_read)
+        """Those of `nodes`, still in the loop, whose prediction is worth reading now."""
+        costs = self.costs
+        chosen = []
+        profit = 0.0 if head_is_read else -(costs.draft.fixed or costs.read.fixed)
+        for node in nodes:
+            if node.odds and node.only_drafts and node.position < node.sequence.last_position:
+                gain = self._reader(node).reading_gain(node)
+                if gain >= costs.read.per_row:
+                    chosen.append(node)
+                    profit += gain - costs.read.per_row
+        return chosen if profit >= 0 else []
 
-    def draft(self, node: Node, tokens: list[int], scores: list[float], is_mapped: bool) -> None:
-        self.early_loop.draft(node, tokens, scores, is_mapped)
+    def draft(self, node: Node, tokens: list[int], scores: list[float]) -> None:
+        """From the prediction of a node that is still in the loop."""
+        self._reader(node).on_prediction(node, tokens, scores)
+
+    def on_commit(self, node: Node) -> None:
+        for drafter in self._drafters:
+            drafter.on_commit(node)
 
     def learn(self, node: Node, token: int) -> None:
         self.tree.learn(node, token)
-        self.head.saw(token)
+        self.fitted_map.head.saw(token)
 
-    def forget_drafts(self) -> None:
-        """Call it when the maps have changed."""
-        self.tree.rates = Rates()
+    def _on_start(self, node: Node) -> None:
+        for drafter in self._drafters:
+            drafter.on_start(node)
+
+    def _draft_before_pass(self, starting: list[Node]) -> bool:
+        return any(drafter.before_pass(starting) for drafter in self._drafters)
+
+    def _reader(self, node: Node) -> Drafter:
+        return next(drafter for drafter in self._drafters if drafter.reads(node))
 
     def observe(self, batch: Batch, head_rows: int, is_final: bool, marks: tuple[Any, Any, Any]) -> None:
         """Learn from a step's times. A GPU runs behind the host, so they may be known only some steps later."""
@@ -85,14 +115,6 @@ class Speculator:
         if step.head_rows:
             cost = self.costs.read if step.is_final else self.costs.draft
             cost.observe(step.head_rows, read_seconds)
-        if self.fitter and step.speculated:
-            self._refit(self.fitter, loop_seconds)
+        if step.speculated:
+            self.fitted_map.refit(loop_seconds)
         return True
-
-    def _refit(self, fitter: Fitter, seconds: float) -> None:
-        maps = fitter.refit_when_due(seconds)
-        if maps is not None:
-            self.head.use_maps(maps)
-            self.forget_drafts()
-        if fitter.is_done:
-            self.fitter = None

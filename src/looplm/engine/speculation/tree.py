@@ -1,25 +1,28 @@
 """The tree of guesses below each sequence's newest certain token, and which of them run.
 
-A right guess saves the fixed part of a pass, and a wrong one wastes a row. So a guess runs when the chance that it and
-all its ancestors are right is above a bar, which the measured costs set.
+A right guess saves the fixed part of a pass, or its share of that where a pass gives several tokens. A wrong one wastes
+a row. So a guess runs when the chance that it and all its ancestors are right is above a bar, which the measured costs
+set.
 
 At a long context, reading one loop's cache costs about as much as the weights, and the rows of a sequence that are at
 that loop share the read. So tokens wait for one another after their first loop, and go through the others together.
 """
 
 import heapq
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from looplm.engine.node import Node, Progress
 from looplm.engine.runner import Runner
 from looplm.engine.sequence import Sequence
 from looplm.engine.speculation.costs import Costs
-from looplm.engine.speculation.odds import Odds, Offer, Rates, odds_of
+from looplm.engine.speculation.odds import Kind, Odds, Offer, Rates, odds_of
 from looplm.model.layers import Part
 
 MAX_ROWS = 48  # a pass with this many has no room for guesses
 _LONG = 0.05  # a context at which one loop's cache is this share of the weights, or more
 _MOST_WAITING = 6  # tokens
+_MEMORY = 0.95  # from pass to pass, of what tokens have cost
+_MOST_TOKENS_A_PASS = 4  # that the price of a guess allows for
 
 
 def guess_limit(loops: int) -> int:
@@ -39,15 +42,39 @@ def cache_share(runner: Runner) -> float:
 
 
 class Tree:
-    def __init__(self, costs: Costs, cache_share: float) -> None:
+    def __init__(self, costs: Costs, cache_share: float, on_start: Callable[[Node], None]) -> None:
+        """`on_start` may offer guesses for each node that is about to enter the model."""
         self.costs = costs
         self.cache_share = cache_share
         self.rates = Rates()
-        self.saving = 0.0  # seconds that one sequence gains from a pass less
+        self.clock = 0.0  # the seconds that passes have taken, by `costs`
+        self.saving = 0.0  # seconds that a right guess saves
         self._price = 0.0  # seconds that a guess's row costs
         self._bar = 0.5  # the least chance at which a guess pays
+        self._overhead = 0.0  # seconds spent lately on anything but the rows of right tokens
+        self._tokens = 0.0  # committed in that time
+        self._on_start = on_start
 
-    def offer(self, node: Node, token: int, kind: Hashable, prior: float) -> float:
+    def set_prices(self, sequences: int) -> None:
+        """Call it once before each pass."""
+        fixed = self.costs.loop.fixed
+        most = fixed / max(1, sequences)
+        overhead_a_token = self._overhead / self._tokens if self._tokens else most
+        self.saving = min(most, max(overhead_a_token, most / _MOST_TOKENS_A_PASS))
+        self._price = self.costs.loop.per_row + self.costs.read.per_row
+        self._bar = self._price / (self._price + self.saving) if self._price else 0.5
+        self.clock += fixed
+        self._overhead = _MEMORY * self._overhead + fixed + self.costs.read.fixed
+        self._tokens *= _MEMORY
+
+    def spend(self, seconds: float) -> None:
+        self._overhead += seconds
+
+    def worth(self, reach: float) -> float:
+        """The seconds that a guess is expected to save. One that would lose time does not run."""
+        return max(0, reach * self.saving - (1 - reach) * self._price)
+
+    def offer(self, node: Node, token: int, kind: Kind, prior: float) -> float:
         """A drafter guesses a node's next token. `prior` stands until the kind's rate is known. Returns the chance."""
         chance = self.rates.estimate(kind, prior)
         odds_of(node).offers.append(Offer(kind, token))
@@ -64,43 +91,58 @@ class Tree:
 
     def learn(self, node: Node, token: int) -> None:
         """Score the offers for a committed node against the token that it gave."""
+        self._tokens += 1
+        self.spend(-self._price * node.loop)
         for kind, guessed, unless in odds_of(node).offers:
             if token != unless:
                 self.rates.observe(kind, guessed == token)
 
-    def pick(self, certain: list[Node], room: int, on_start: Callable[[Node], None]) -> list[Node]:
-        """What to run in this pass, parents first: `certain` and up to `room` guesses, without those that should wait.
+    def starting(self, certain: list[Node], room: int) -> list[Node]:
+        """The nodes that would enter the model if the pass were picked now, parents first."""
+        for node in certain:
+            odds_of(node).reach = 1.0
+        likely = list(certain)
+        for node in likely:  # which grows by their children
+            likely += self._likely_children(node)
+        likely.sort(key=lambda node: -odds_of(node).reach)
+        return [node for node in likely[: len(certain) + room] if node.progress is Progress.NEW]
 
-        `on_start` may offer guesses for each node that is about to enter the model.
-        """
-        self.saving = self.costs.loop.fixed / max(1, len(certain))
-        self._price = self.costs.loop.per_row + self.costs.read.per_row
-        self._bar = self._price / (self._price + self.saving) if self._price else 0.5
-        nodes = certain + self._likeliest_guesses(certain, room, on_start)
+    def pick(self, certain: list[Node], room: int) -> list[Node]:
+        """What to run in this pass, parents first: `certain` and up to `room` guesses, less those that should wait."""
+        nodes = certain + self._likeliest_guesses(certain, room)
         lines: dict[Sequence, list[Node]] = {}
         for node in nodes:
             if node.loop < 2 and self.cache_share * node.position * len(certain) > _LONG:
                 lines.setdefault(node.sequence, []).append(node)
         waiting = {node for line in lines.values() if self._should_wait(line) for node in line if node.loop}
+        self.spend(self._price * (len(nodes) - len(waiting)))
         return [node for node in nodes if node not in waiting] if waiting else nodes
 
-    def _likeliest_guesses(self, certain: list[Node], room: int, on_start: Callable[[Node], None]) -> list[Node]:
+    def _likely_children(self, node: Node) -> list[Node]:
+        odds = odds_of(node)
+        if node.progress is Progress.NEW and not odds.has_started:
+            odds.has_started = True
+            self._on_start(node)
+        likely = []
+        for child in node.children.values():
+            child_odds = odds_of(child)
+            child_odds.reach = odds.reach * child_odds.chance
+            if child_odds.reach > self._bar:
+                likely.append(child)
+        return likely
+
+    def _likeliest_guesses(self, certain: list[Node], room: int) -> list[Node]:
         picked: list[Node] = []
         frontier: list[tuple[float, int, Node]] = []
 
-        def open_children(node: Node, reach: float) -> None:
-            if node.progress is Progress.NEW:
-                on_start(node)
-            for child in node.children.values():
-                odds = odds_of(child)
-                odds.reach = reach * odds.chance
-                if odds.reach > self._bar:
-                    heapq.heappush(frontier, (-odds.reach, id(child), child))
+        def open_children(node: Node) -> None:
+            for child in self._likely_children(node):
+                heapq.heappush(frontier, (-odds_of(child).reach, id(child), child))
 
         being_read = {(node.sequence, node.loop) for node in certain}  # caches that the pass reads anyway
         for node in certain:
             odds_of(node).reach = 1.0
-            open_children(node, 1.0)
+            open_children(node)
         while frontier and len(picked) < room:
             negated_reach, _, node = heapq.heappop(frontier)
             reach = -negated_reach
@@ -116,7 +158,7 @@ class Tree:
             if has_loops_left:
                 picked.append(node)
                 being_read.add((node.sequence, node.loop))
-            open_children(node, reach)
+            open_children(node)
         return picked
 
     def _should_wait(self, line: list[Node]) -> bool:
