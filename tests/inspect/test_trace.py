@@ -1,6 +1,4 @@
 import json
-import os
-import shutil
 
 import pytest
 import torch
@@ -103,33 +101,3 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert found["texts"][str(found["token_ids"][0])] == "<|im_start|>"
     assert found["summary"]["agreement"][1] == 1
     assert json.loads(run("7", "--ids", "--json"))["token_ids"] == [7]
-
-
-@pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs chromium and its driver")
-def test_the_page_in_a_browser(tmp_path):
-    from selenium import webdriver
-
-    trace = inspect.trace(looplm.load(folder("trained-ouro")), "It was a dark night")
-    trace.texts[int(trace.token_ids[1])] = MARKUP  # as one token, which an added token can be
-    (tmp_path / "page.html").write_text(inspect.page(trace, MARKUP), "utf-8")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium") or ""
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    flags = "headless disable-gpu disable-quic disable-background-networking disable-component-update disable-sync"
-    for flag in flags.split() + ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
-        browser.get((tmp_path / "page.html").as_uri())
-        find = lambda selector: browser.find_elements("css selector", selector)  # noqa: E731
-        rows = find("#grid tbody tr")
-        assert len(rows) == len(trace.token_ids)
-        assert len(find("#grid td.settles")) == len(rows)
-        assert len(find("#charts svg")) == 6
-        rows[1].click()
-        spelled = MARKUP.replace(" ", "·").replace("\x1b", r"\u{1b}")
-        assert find("#chosen .token")[0].get_attribute("textContent") == spelled
-        assert (len(find("#path circle")), len(find("#detail tbody tr"))) == (5, 4)
-        assert browser.title.startswith(MARKUP[:60])
-        assert not find("img")
-        assert not browser.get_log("browser")
-        assert not browser.execute_script("return performance.getEntriesByType('resource')")

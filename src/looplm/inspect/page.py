@@ -8,12 +8,25 @@ import jinja2
 
 from looplm.inspect.trace import Trace
 
+_STATIC = Path(__file__).with_name("static")
+# One file cannot import modules, so these are joined into one. Each uses only those before it.
+_SCRIPTS = ("elements", "data", "charts", "exits", "shading", "selection", "map", "prompt", "grid", "token", "main")
+
 
 def page(trace: Trace, title: str = "looplm") -> str:
     """Text from the prompt and the model reaches the page only as JSON, and the script shows it only as text."""
-    template = Path(__file__).with_name("page.html").read_text("utf-8")
-    script = Path(__file__).with_name("page.js").read_text("utf-8")
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
+    style = _read("page.css")
+    policy = f"default-src 'none'; base-uri 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
     environment = jinja2.Environment(autoescape=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.from_string(template).render(title=title, trace=trace.as_json(), script=script, digest=digest)
+    template = environment.from_string(_read("page.html"))
+    return template.render(title=title, trace=trace.as_json(), script=script, style=style, policy=policy)
+
+
+def _read(name: str) -> str:
+    return (_STATIC / name).read_text("utf-8")
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

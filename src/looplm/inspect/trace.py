@@ -1,6 +1,7 @@
 """What each loop makes of each token of a prompt."""
 
 import operator
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from looplm.checkpoint.model import Model
 from looplm.inspect.depths import run_depths
+from looplm.spec.axes.halting import Halting
 from looplm.text import Tokenizer
 from looplm.util.errors import LooplmError
 from looplm.util.machine import require_memory
@@ -38,6 +40,8 @@ class Trace:
     path_variance: Tensor  # [token]: the share of the path's variance that those axes hold
     exit_probabilities: Tensor | None
     experts: Tensor | None  # those that the last looped block chose
+    halting: str  # the kind of rule by which a token may leave the loop
+    exit_threshold: float | None  # None if it lets no token leave
 
     def summary(self) -> dict[str, list[float]]:
         """Means over the tokens, for each loop."""
@@ -115,7 +119,14 @@ def trace(
         path_variance=path_variance,
         exit_probabilities=None if exits is None else exits[0].cpu(),
         experts=torch.stack(depths.experts, 1).cpu() if depths.experts else None,
+        halting=spec.halting.kind,
+        exit_threshold=_threshold_in_force(spec.halting, exit_threshold),
     )
+
+
+def _threshold_in_force(halting: Halting, given: float | None) -> float | None:
+    threshold = halting.default_threshold if given is None else float(given)
+    return None if threshold == halting.never_threshold else min(threshold, sys.float_info.max)  # JSON has no infinity
 
 
 def _encode(model: Model, tokenizer: Tokenizer | None, prompt: Any, chat: bool, most: int) -> Tensor:

@@ -1,9 +1,16 @@
-"""What the server does for the page: it sends the files in static/."""
+"""What the server does for the page: it sends the files in static/, and renders Markdown."""
 
 from importlib import resources
 from pathlib import PurePath
+from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Body, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from looplm.serve.load import Claim
+from looplm.serve.page.markdown import to_html
+
+MAX_MARKDOWN = 200_000  # characters; the page shows a longer answer as plain text
 
 # Not from `mimetypes`, which on Windows asks the registry, and may be told that a script is plain text.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -32,6 +39,12 @@ _FILES = {
 OPEN_PATHS = frozenset(_FILES)
 
 router = APIRouter(include_in_schema=False)
+
+
+@router.post("/page/markdown")
+async def _render(request: Request, text: Annotated[str, Body(embed=True, max_length=MAX_MARKDOWN)]) -> dict[str, str]:
+    async with Claim.of(request.scope).turn():
+        return {"html": await run_in_threadpool(to_html, text)}
 
 
 def _send_file(request: Request) -> Response:
