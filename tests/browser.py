@@ -69,8 +69,9 @@ class Page:
     def beyond_the_edge(self, selector):
         """Of the page itself and the elements that match, those that reach past the window's width."""
         script = """
-        const isOut = (each) => each.getBoundingClientRect().right > innerWidth || each.getBoundingClientRect().left < 0;
-        const found = [...document.querySelectorAll(arguments[0])].filter(isOut).map((each) => each.outerHTML);
+        const isOut = ({ left, right }) => left < 0 || right > innerWidth;
+        const matches = [...document.querySelectorAll(arguments[0])];
+        const found = matches.filter((each) => isOut(each.getBoundingClientRect())).map((each) => each.outerHTML);
         return document.documentElement.scrollWidth > innerWidth ? ["the page", ...found] : found;
         """
         return self.run(script, selector)
