@@ -103,6 +103,13 @@ def test_tests_that_cannot_judge_are_refused_by_row(tmp_path, tests, words):
         open_reward(RlStage(), problems).check(problems.known)
 
 
+@pytest.mark.parametrize("tests", [CHECK, CASE, "assert [add(1, 2)] == [3]"])
+def test_a_result_that_equals_everything_earns_nothing(rewards, tests):
+    result = "class Sum(int):\n    def __eq__(self, other): return {}\ndef add(a, b): return Sum(a + b)"
+    programs = [result.format("True"), result.format("self.real == other.real")]
+    assert rewards({"prompt": "Write add.", "tests": tests}, *programs) == [0, 1]
+
+
 def test_tests_that_exit_before_their_end_earn_nothing(rewards):
     tests = f"assert add(1, 0) == 1\nexit()\ndef test_it(): {CHECK}"
     assert rewards({"prompt": "Write add.", "tests": tests}, WRONG) == [0]

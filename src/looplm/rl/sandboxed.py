@@ -20,6 +20,7 @@ lazy from importlib import import_module
 lazy import pytest
 
 PROGRAM = "/tmp/solution.py"
+NESTING_LOOKED_AT = 2  # levels of a compared value
 
 
 class Unrunnable(Exception):
@@ -41,6 +42,22 @@ class Tally:
         self.checks += 1
         self.false_assertions += not holds
         return holds
+
+    def compared(self, value: object) -> object:
+        """A result that equals everything is the commonest way in which models learn to cheat."""
+        self.failures += equals_everything(value, NESTING_LOOKED_AT)
+        return value
+
+
+def equals_everything(value: Any, levels: int) -> bool:
+    """Whether it does, or something that it holds."""
+    if type(value) in (list, tuple, dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return levels > 0 and any(equals_everything(part, levels - 1) for part in parts)
+    try:
+        return (value == object()) is True
+    except Exception:  # an honest __eq__ may expect its own kind
+        return False
 
 
 def main() -> None:
@@ -127,7 +144,8 @@ def run_tests(module: ModuleType, tests: dict[str, Any], tally: Tally) -> None:
                 namespace[name] = import_module(name)
             except ImportError:  # it may be only a variable's name
                 pass
-    namespace |= {"__name__": "__main__", "__checked__": tally.checked, "__finished__": tally.finished.add}
+    namespace["__name__"] = "__main__"
+    namespace |= {"__checked__": tally.checked, "__compared__": tally.compared, "__finished__": tally.finished.add}
     try:
         exec(compile(tests["source"], "tests", "exec"), namespace)
     except SystemExit as error:

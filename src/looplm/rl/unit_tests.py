@@ -6,6 +6,7 @@ that nothing calls are listed for the runner in `sandboxed.py`, and each check i
 
 import ast
 import doctest
+import re
 import sys
 import textwrap
 import warnings
@@ -61,6 +62,8 @@ def prepare_tests(source: str, entry_point: str | None = None) -> UnitTests:
     if needs_pytest and not find_spec("pytest"):
         raise LooplmError("the tests need pytest: pip install pytest")
     names = _collect(tree, uses, entry_point)
+    if not re.search(r"\bANY\b|__eq__", source):  # or the tests may have their own value that equals everything
+        _watch_comparisons(tree)
     _Reporting().visit(tree)
     return UnitTests(
         source=ast.unparse(ast.fix_missing_locations(tree)),
@@ -288,6 +291,21 @@ class _WithoutMainCalls(ast.NodeTransformer):
         return ast.Pass() if self._main_calls.intersection(calls) else node
 
     visit_Raise = visit_Expr
+
+
+def _watch_comparisons(tree: ast.Module) -> None:
+    """Passes the values that assertions compare through the runner's `__compared__`."""
+
+    def watched(value: ast.expr) -> ast.expr:
+        return value if isinstance(value, ast.Constant | ast.Starred) else ast.Call(ast.Name("__compared__"), [value])
+
+    for node in list(ast.walk(tree)):
+        if isinstance(node, ast.Call) and _called(node).startswith("assert"):
+            node.args = list(map(watched, node.args))
+        elif isinstance(node, ast.Assert):
+            for comparison in [each for each in ast.walk(node.test) if isinstance(each, ast.Compare)]:
+                comparison.left = watched(comparison.left)
+                comparison.comparators = list(map(watched, comparison.comparators))
 
 
 class _Reporting(ast.NodeTransformer):
