@@ -32,7 +32,7 @@ def test_the_default_is_the_checkpoints_own_precision_and_a_shared_matrix_is_sto
     matrices = 2 * (4 * 256 * 256 + 3 * 256 * 768) + 4096 * 256
     assert looplm.LLM(folder("trained-ouro")).weight_bytes == 2 * matrices
     assert looplm.LLM(folder("trained-ouro"), quantize="int4").weight_bytes == matrices * 4.5 / 8
-    assert len(list(cache_root().iterdir())) == 1
+    assert len(list(cache_root().glob("*.weights"))) == 1
 
 
 def test_the_copy_is_reused_unless_it_is_damaged_or_stale(tmp_path, monkeypatch):
@@ -41,13 +41,13 @@ def test_the_copy_is_reused_unless_it_is_damaged_or_stale(tmp_path, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(PackedMatrix, "fill", Mock(side_effect=AssertionError("quantised again")))
         assert output(model) == first
-    (copy,) = cache_root().iterdir()
+    (copy,) = cache_root().glob("*.weights")
     copy.write_bytes(bytes(5000) + copy.read_bytes()[5000:])
     assert output(model) == first
     weights = {name: 2 * value for name, value in load_file(model / "model.safetensors").items()}
     save_file(weights, model / "model.safetensors")
     assert output(model) == output(looplm.load(model)) != first
-    assert len(list(cache_root().iterdir())) == 1
+    assert len(list(cache_root().glob("*.weights"))) == 1
 
 
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path, monkeypatch):
@@ -67,7 +67,7 @@ def test_other_options_leave_the_copy_in_place(options, monkeypatch):
 
 def test_a_folder_in_the_copys_place_costs_only_a_warning():
     first = output(folder("ouro"))
-    (copy,) = cache_root().iterdir()
+    (copy,) = cache_root().glob("*.weights")
     copy.unlink()
     copy.mkdir()
     with pytest.warns(looplm.LooplmWarning, match="not cached"):

@@ -1,5 +1,6 @@
 """Finds the folder that a MODEL argument names."""
 
+import io
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -12,10 +13,10 @@ lazy from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 lazy from huggingface_hub.utils.tqdm import tqdm
 
 from looplm.util.errors import LooplmError
+from looplm.util.progress import showing_progress
 
 DEMO = Path(__file__).parent.parent / "demo"
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-_QUIET_SECONDS = 3
 _HUB_ANSWERS = {
     401: "Hugging Face has no such model, or refuses access to it (401); if it is private, run `hf auth login`",
     403: "Hugging Face refuses access to it (403); accept its terms there, and run `hf auth login`",
@@ -81,15 +82,25 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _download(model: str, patterns: list[str]) -> Path:
-    class OnlyIfSlow(tqdm):
-        """A snapshot shows its bars even when every file is cached."""
-
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"delay": _QUIET_SECONDS})
-
-        def display(self, *arguments: Any, **options: Any) -> Any:
-            return self.format_dict["elapsed"] >= _QUIET_SECONDS and super().display(*arguments, **options)
-
     if len(patterns) == 1:
         return Path(hf_hub_download(model, patterns[0])).parent
-    return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=OnlyIfSlow))
+    counters = []
+
+    class Counter(tqdm):
+        """The client's own bars are three for each call, and show even when every file is cached."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
+            if options.get("unit") == "B":  # one counts what is received, and one what is written
+                counters.append(self)
+
+        def display(self, *_: Any, **__: Any) -> None:
+            pass
+
+    def measure() -> tuple[float, float]:
+        total = max((counter.total or 0 for counter in counters), default=0)
+        received = max((counter.n for counter in counters), default=0)
+        return min(received, total), total
+
+    with showing_progress(f"Downloading {model}", measure, is_download=True):
+        return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=Counter))

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+lazy from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -14,6 +15,7 @@ from looplm.cli.evaluate import evaluate
 from looplm.cli.export import export
 from looplm.cli.generate import generate
 from looplm.cli.inspect import inspect
+from looplm.cli.models import models
 from looplm.cli.output import note
 from looplm.cli.plan import plan
 from looplm.cli.rl import rl
@@ -27,15 +29,26 @@ lazy from looplm.spec.importing import import_file
 _IMPORT_HELP = "A Python file with parts of your own. May be repeated, or listed in LOOPLM_IMPORT."
 ImportOption = Annotated[list[Path] | None, typer.Option("--import", metavar="FILE.py", help=_IMPORT_HELP)]
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+VersionOption = Annotated[bool, typer.Option("--version", help="Print the version, and exit.")]
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for command in (generate, chat, serve, solve, train, rl, convert, export, plan, inspect, tune):
     app.command()(command)
 app.command("eval")(evaluate)
+app.add_typer(models, name="models")
 
 
 @app.callback(invoke_without_command=True)
-def overview(context: typer.Context, files: ImportOption = None) -> None:
+def overview(context: typer.Context, files: ImportOption = None, wants_version: VersionOption = False) -> None:
     """Plan, train, inspect, run and serve looped (recurrent-depth) transformers."""
+    if wants_version:
+        print(f"looplm {version('looplm')}")
+        raise typer.Exit
     for file in files or ():
         import_file(file)
     if not context.invoked_subcommand:

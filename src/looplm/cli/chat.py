@@ -1,14 +1,22 @@
 """`looplm chat`"""
 
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from looplm.cli.output import introduce, note, show, write
+from looplm.cli.output import introduce, show
 from looplm.cli.settings import JsonOption, Loading, ModelArgument, Sampling, text_input, with_settings
-from looplm.util.errors import LooplmError
+from looplm.util.errors import ContextFullError, LooplmError
+lazy from looplm.cli.terminal.conversation import Conversation
+lazy from looplm.cli.terminal.editor import holding_keys
+lazy from looplm.cli.terminal.markdown_view import answer_view
+lazy from looplm.cli.terminal.session import Session
+lazy from looplm.llm.sizes import MAX_CHARACTERS_PER_TOKEN
+
+_QUESTION_HELP = "Answer this, and exit. Piped input is put before it, or is the question."
 
 
 @with_settings
@@ -16,36 +24,49 @@ def chat(
     model: ModelArgument,
     sampling: Sampling,
     loading: Loading,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
+    question: Annotated[str | None, Argument(metavar="[QUESTION]", help=_QUESTION_HELP)] = None,
+    system: Annotated[str, Option(help="A system message.", show_default=False)] = "",
     enable_thinking: Annotated[bool | None, Option(help="The chat template's thinking switch.")] = None,
+    lines: Annotated[bool, Option("--lines", help="Take each line of stdin as a message or a command.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Chat, one line a message. Reasoning goes to stderr."""
-    llm = loading.open(model)
-    interactive = sys.stdin.isatty()
+    """Chat, or answer one question."""
+    if lines and question is not None:
+        raise LooplmError("--lines takes its messages from stdin, so give no question")
     options = asdict(sampling) | {"enable_thinking": enable_thinking}
-    opening = [{"role": "system", "content": system}] if system else []
-    llm.prepare([*opening, {"role": "user", "content": "?"}], **options)  # refuses bad settings now
-    introduce(model, llm)
-    if interactive:
-        note("Ctrl-C stops an answer, /reset forgets the conversation, and /exit or Ctrl-D ends it.")
-    history = opening
-    lines = text_input()
-    while True:
-        if interactive:
-            write("> ", sys.stderr)
-        line = lines.readline()
-        if not line or line.strip() in ("/exit", "/quit"):
+    is_interactive = question is None and not lines and not _has_piped_input() and sys.stdin is not None
+    with holding_keys() if is_interactive else nullcontext():
+        llm = loading.open(model)
+        if not is_interactive and not lines:
+            messages = Conversation(system).asking(_whole_question(question, llm.spec.context))
+            stream = llm.stream(messages, **options)
+            introduce(model, llm)
+            show(stream, as_json, answer_view())
             return
-        if line.strip() == "/reset":
-            history = opening
-        elif line.strip():
-            asked = [*history, {"role": "user", "content": line.rstrip("\n")}]
-            try:
-                result = show(llm.stream(asked, **options), as_json)
-            except (LooplmError, KeyboardInterrupt) as error:
-                if not interactive:
-                    raise
-                note(f"error: {error}" if isinstance(error, LooplmError) else "\nStopped; this turn is forgotten.")
-                continue
-            history = [*asked, result.message]
+        session = Session(llm, system, options, as_json)
+        introduce(model, llm)
+        if is_interactive:
+            session.run_on_keyboard()
+            return
+        for line in text_input():
+            session.handle(line.rstrip("\n"))
+            if session.is_over:
+                return
+
+
+def _has_piped_input() -> bool:
+    return sys.stdin is not None and not sys.stdin.isatty()
+
+
+def _whole_question(question: str | None, context: int) -> str:
+    piped = ""
+    if _has_piped_input() or question == "-":
+        most = MAX_CHARACTERS_PER_TOKEN * context
+        piped = text_input().read(most + 1)
+        if len(piped) > most:
+            raise ContextFullError(f"the piped input is longer than the model's context of {context} tokens")
+    parts = [piped.strip("\n"), "" if question in (None, "-") else str(question)]
+    whole = "\n\n".join(part for part in parts if part.strip())
+    if not whole:
+        raise LooplmError("the question is empty")
+    return whole

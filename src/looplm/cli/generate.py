@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from looplm.cli.output import introduce, show
+from looplm.cli.output import IdsView, TextView, introduce, show
 from looplm.cli.settings import JsonOption, Loading, ModelArgument, Sampling, read_prompt, with_settings
 
 
@@ -23,4 +23,4 @@ def generate(
     llm = loading.open(model)
     stream = llm.stream(given, **asdict(sampling))
     introduce(model, llm)
-    show(stream, as_json, ids)
+    show(stream, as_json, IdsView() if ids else TextView())

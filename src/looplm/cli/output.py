@@ -4,42 +4,86 @@ import json
 import re
 import sys
 from dataclasses import asdict
+from itertools import chain, islice
 from typing import TextIO
 
+from looplm.util.progress import showing_progress
+lazy from rich.console import Console
 lazy from looplm.llm import LLM
-lazy from looplm.llm.results import Result, Stream
+lazy from looplm.llm.results import Chunk, Result, Stream
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def write(text: str, file: TextIO) -> None:
+def printable(text: str) -> str:
     """A model's text must not be able to steer the terminal."""
-    print(_CONTROL.sub("", text) if file.isatty() else text, end="", file=file, flush=True)
+    return _CONTROL.sub("", text)
+
+
+def write(text: str, file: TextIO) -> None:
+    print(printable(text) if file.isatty() else text, end="", file=file, flush=True)
 
 
 def note(line: str) -> None:
     write(line + "\n", sys.stderr)
 
 
-def show(stream: Stream, as_json: bool, as_ids: bool = False) -> Result:
+def write_dimmed(text: str) -> None:
+    if sys.stderr.isatty():
+        Console(stderr=True).out(printable(text), style="dim", end="", highlight=False)
+    else:
+        write(text, sys.stderr)
+
+
+class TextView:
+    """Prints an answer's text as it is."""
+
+    def add(self, chunk: Chunk) -> None:
+        write(chunk, sys.stdout)
+
+    def close(self) -> None:
+        """Called however the answer ends."""
+        write("\n", sys.stdout)
+
+
+class IdsView(TextView):
+    def add(self, chunk: Chunk) -> None:
+        write("".join(f"{token} " for token in chunk.token_ids), sys.stdout)
+
+
+def show(stream: Stream, as_json: bool, view: TextView) -> Result:
     """Print a stream as it comes, and then how fast it was."""
     with stream:
-        in_reasoning = False
-        for chunk in stream:
-            if as_json:
-                continue
+        with showing_progress("Reading the prompt", stream.prompt_progress):
+            first = list(islice(stream, 1))
+        chunks = chain(first, stream)
+        if as_json:
+            list(chunks)
+        else:
+            _print_chunks(chunks, view)
+    result = stream.result
+    if as_json:
+        figures = {"tokens_per_second": result.tokens_per_second, "passes_per_token": result.passes_per_token}
+        print(json.dumps(asdict(result) | figures), flush=True)
+    write_dimmed(_speed_line(result) + "\n")
+    return result
+
+
+def _print_chunks(chunks: chain[Chunk], view: TextView) -> None:
+    in_reasoning = False
+    try:
+        for chunk in chunks:
             if chunk.reasoning:
                 in_reasoning = True
-                write(chunk.reasoning, sys.stderr)
+                write_dimmed(chunk.reasoning)
             if chunk and in_reasoning:
                 in_reasoning = False
                 write("\n\n", sys.stderr)
-            write("".join(f"{token} " for token in chunk.token_ids) if as_ids else chunk, sys.stdout)
-    result = stream.result
-    figures = {"tokens_per_second": result.tokens_per_second, "passes_per_token": result.passes_per_token}
-    print(json.dumps(asdict(result) | figures) if as_json else "", flush=True)
-    note(_speed_line(result))
-    return result
+            view.add(chunk)
+    finally:
+        if in_reasoning:
+            write("\n", sys.stderr)
+        view.close()
 
 
 def _speed_line(result: Result) -> str:

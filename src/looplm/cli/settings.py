@@ -69,6 +69,8 @@ class Loading:
 
 
 def text_input() -> TextIO:
+    if sys.stdin is None:
+        raise LooplmError("stdin is closed")
     sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
     return sys.stdin
 

@@ -7,16 +7,17 @@ quantised copy is kept in the cache. The other parameters stay tensors. None ref
 import math
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from looplm.engine.calibration_file import read_moments
-from looplm.engine.stored import stored_file, storing
+from looplm.engine.stored import stored_file, storing, weights_source
 from looplm.model.layers import Assembly
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
@@ -24,13 +25,15 @@ from looplm.ops.cpu.backend import CpuBackend
 from looplm.ops.cpu.memory import allocate, round_up
 from looplm.ops.cpu.packing import LAYOUT, PackedMatrix
 from looplm.ops.cpu.pool import Pool
-from looplm.ops.devices import free_memory
+from looplm.ops.devices import SMALLER_WEIGHTS, free_memory, packed_bytes
 from looplm.util.errors import LooplmError, LooplmWarning
 from looplm.util.files import cache_root
 from looplm.util.machine import in_words
+from looplm.util.progress import showing_progress
 
 QUANTIZED_BITS = {"int8": 8, "int4": 4, "int8-calibrated": 8, "int4-calibrated": 4}
 LARGE_TABLE_BYTES = 128 << 20
+_SHARE_FOR_WEIGHTS = 0.9  # of the free memory: an option that is advised must leave some for the cache
 
 type Read = Callable[[str], Tensor]  # a parameter by its name
 
@@ -42,7 +45,8 @@ def cache_file(
     name = f"int{bits}-calibrated.weights" if calibration else f"int{bits}.weights"
     calibrated_by = (calibration.stat().st_mtime_ns, calibration.stat().st_ino) if calibration else None
     matrices = [(name, part.precise) for name, part, attribute in network.places() if attribute in part.matrices]
-    return stored_file(name, (str(folder.resolve()), precise_bits), (LAYOUT, fingerprint, calibrated_by), matrices)
+    source = weights_source(folder, precise_bits)
+    return stored_file(name, source, (LAYOUT, fingerprint, calibrated_by), matrices)
 
 
 def install(
@@ -60,27 +64,32 @@ def install(
     """
     matrices = {}
     tensors = []
+    precise_size = 0
+    numbers = 0
     for name, part, attribute in network.places():
         shape = tuple(getattr(part, attribute).shape)
         delattr(part, attribute)
         if attribute in part.matrices:
             matrices[name] = backend.matrix(shape, precise_bits if part.precise else bits)
             setattr(part, attribute, matrices[name])
+            if part.precise:
+                precise_size += matrices[name].size
+            else:
+                numbers += math.prod(shape)
         else:
             tensors.append((name, part, attribute))
     size = sum(matrix.size for matrix in matrices.values())
-    _require_room(size, sum(math.prod(matrix.shape) for matrix in matrices.values()), bits, backend)
+    _require_room(size, numbers, precise_size, bits, backend)
 
     on_cpu = isinstance(backend, CpuBackend)
     for name, part, attribute in tensors:
         setattr(part, attribute, _paged_if_large(read(name)) if on_cpu else read(name))
     if isinstance(backend, CpuBackend):
-        _fill_arena(matrices, read, backend.pool, copy, calibration)
+        _fill_arena(matrices, read, bits, backend.pool, copy, calibration)
     elif calibration:
         raise LooplmError("calibrated weights need device cpu")
     else:  # a GPU quantises faster than a disk reads
-        for name, matrix in matrices.items():
-            matrix.fill(read(name))
+        _fill_each(matrices, bits, lambda name: matrices[name].fill(read(name)))
     return size
 
 
@@ -100,16 +109,20 @@ def refill(network: Network, read: Read, backend: Backend) -> None:
             setattr(installed[part], attribute, value.to("cpu", copy=True))
 
 
-def _require_room(size: int, numbers: int, bits: int, backend: Backend) -> None:
+def _require_room(size: int, numbers: int, precise_size: int, bits: int, backend: Backend) -> None:
+    """Of `size`, quantising leaves `precise_size` as it is. The other matrices have `numbers` weights."""
     free = free_memory(backend.device)
     if size <= free:
         return
-    message = f"the model needs {in_words(size)} of memory, and {in_words(free)} is free"
-    for name, fewer_bits in QUANTIZED_BITS.items():
-        smaller = int(numbers * (fewer_bits + 0.5) / 8)  # the scales add half a bit
-        if fewer_bits < bits and smaller < free:
-            raise LooplmError(f"{message}; with quantize {name} it needs {in_words(smaller)}")
-    raise LooplmError(message)
+    advice = ""
+    for option, fewer_bits in SMALLER_WEIGHTS.items():
+        if fewer_bits < bits:
+            smaller = precise_size + packed_bytes(numbers, fewer_bits)
+            if smaller <= _SHARE_FOR_WEIGHTS * free:
+                advice = f"; with {option} it needs {in_words(smaller)}"
+                break
+            advice = f"; even with {option} it needs {in_words(smaller)}, and more for its cache"
+    raise LooplmError(f"the model needs {in_words(size)} of memory, and {in_words(free)} is free{advice}")
 
 
 def _paged_if_large(table: Tensor) -> Tensor:
@@ -128,7 +141,7 @@ def _paged_if_large(table: Tensor) -> Tensor:
 
 
 def _fill_arena(
-    matrices: dict[str, PackedMatrix], read: Read, pool: Pool, copy: Path | None, calibration: Path | None
+    matrices: dict[str, PackedMatrix], read: Read, bits: int, pool: Pool, copy: Path | None, calibration: Path | None
 ) -> None:
     # One block of memory in the order of use, so that prefetching runs on from one matrix into the next.
     starts = list(accumulate((round_up(matrix.size, 64) for matrix in matrices.values()), initial=0))
@@ -138,12 +151,25 @@ def _fill_arena(
         matrix.data = arena[start : start + matrix.size]
     if copy and _restore(copy, arena):
         return
-    # Largest first: its source is in memory while little else is.
-    for name in sorted(matrices, key=lambda name: -matrices[name].size):
+
+    def fill(name: str) -> None:
         moments = read_moments(calibration, name, matrices[name].shape[-1]) if calibration else None
         matrices[name].fill(read(name), pool, moments)
+
+    _fill_each(matrices, bits, fill)
     if copy:
         _store(copy, arena)
+
+
+def _fill_each(matrices: Mapping[str, Any], bits: int, fill: Callable[[str], None]) -> None:
+    what = f"Quantising to int{bits}" if bits in QUANTIZED_BITS.values() else "Loading the weights"
+    total = sum(matrix.size for matrix in matrices.values())
+    done = 0
+    with showing_progress(what, lambda: (done, total)):
+        # Largest first: its source is in memory while little else is.
+        for name in sorted(matrices, key=lambda name: -matrices[name].size):
+            fill(name)
+            done += matrices[name].size
 
 
 def _restore(copy: Path, arena: np.ndarray) -> bool:

@@ -163,7 +163,7 @@ class LLM:
     def stream(self, prompt: Prompt | Messages, **options: Unpack[ChatKeywords]) -> Stream:
         """Continue one prompt, or answer one conversation, chunk by chunk."""
         transcript = self.prepare(prompt, **options)
-        return Stream(self.driver.stream(transcript), transcript.result)
+        return Stream(self.driver.stream(transcript), transcript)
 
     def prepare(self, prompt: Prompt | Messages, **options: Unpack[ChatKeywords]) -> Transcript:
         """Check and tokenise one prompt or conversation, and run nothing yet."""

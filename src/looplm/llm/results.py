@@ -168,12 +168,26 @@ class Transcript:
 class Stream(Iterator[Chunk]):
     """Chunks as they come. `result` is whole at the end. Closing or dropping a stream frees its cache."""
 
-    def __init__(self, chunks: Generator[Chunk], result: Result) -> None:
+    def __init__(self, chunks: Generator[Chunk], transcript: Transcript) -> None:
         self._chunks = chunks
-        self.result = result
+        self._sequence = transcript.sequence
+        self._texts: list[str] = []
+        self.result = transcript.result
 
     def __next__(self) -> Chunk:
-        return next(self._chunks)
+        chunk = next(self._chunks)
+        self._texts.append(chunk.text)
+        return chunk
+
+    @property
+    def text_so_far(self) -> str:
+        """Of the chunks that have been taken, even if the stream was then closed."""
+        return "".join(self._texts)
+
+    def prompt_progress(self) -> tuple[int, int]:
+        """How many of the prompt's tokens have been run, and how many it has. Any thread may call it."""
+        total = self.result.prompt_tokens
+        return min(len(self._sequence.depths), total), total
 
     def close(self) -> None:
         self._chunks.close()

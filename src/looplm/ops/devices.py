@@ -27,7 +27,7 @@ lazy from looplm.ops.tensor.backend import TensorBackend
 
 CPU = torch.device("cpu")
 _OLDEST_CARD = (8, 0)  # Ampere, the first with bfloat16
-_SMALLER_WEIGHTS = {"dtype bfloat16": 16, "quantize int8": 8, "quantize int4": 4}
+SMALLER_WEIGHTS = {"dtype bfloat16": 16, "quantize int8": 8, "quantize int4": 4}
 
 
 def named_device(device: str | torch.device) -> torch.device:
@@ -152,12 +152,13 @@ def _card_for_engine(device: str | torch.device, card: torch.device, numbers: in
     fault = card_fault(card, [PYTORCH]) or _lack(card) or card_fault(card, triton_checks(bits))
     if fault:
         return _cpu_instead(device, fault)
+    smaller = {option: packed_bytes(numbers, each) for option, each in SMALLER_WEIGHTS.items()}
+    return _with_room(device, card, packed_bytes(numbers, bits), smaller)
 
-    def size(bits: int) -> int:
-        scale_bits = 0.5 if bits <= 8 else 0
-        return int(numbers * (bits + scale_bits) / 8)
 
-    return _with_room(device, card, size(bits), {option: size(each) for option, each in _SMALLER_WEIGHTS.items()})
+def packed_bytes(numbers: int, bits: int) -> int:
+    scale_bits = 0.5 if bits <= 8 else 0
+    return int(numbers * (bits + scale_bits) / 8)
 
 
 def _lack(card: torch.device) -> str | None:

@@ -1,0 +1,1 @@
+"""The chat in a terminal. `session.py` joins the other files."""
