@@ -63,7 +63,7 @@ def test_tuning_changes_no_output_and_only_a_calibrated_name_uses_the_calibratio
         sample(NANBEIGE, quantize="int4-calibrated")
     found = tune(NANBEIGE, options=[], **QUICK)
     assert found.drafter.loops[0].uses_map
-    assert sorted(path.suffix for path in cache_root().iterdir()) == [".calibration", ".drafter"]
+    assert sorted(path.suffix for path in cache_root().glob("*.*")) == [".calibration", ".drafter"]
     assert [sample(NANBEIGE, quantize=name) for name in (None, "int4")] == before
     first = sample(NANBEIGE, quantize="int4-calibrated")
     assert first == sample(NANBEIGE, quantize="int4-calibrated") != before[1] == sample(NANBEIGE, quantize="int4")

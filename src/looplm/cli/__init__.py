@@ -3,9 +3,9 @@
 import os
 import sys
 import warnings
-lazy from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NoReturn
+lazy from importlib.metadata import version
 
 import typer
 

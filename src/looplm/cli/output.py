@@ -7,8 +7,9 @@ from dataclasses import asdict
 from itertools import chain, islice
 from typing import TextIO
 
-from looplm.util.progress import showing_progress
 lazy from rich.console import Console
+
+from looplm.util.progress import showing_progress
 lazy from looplm.llm import LLM
 lazy from looplm.llm.results import Chunk, Result, Stream
 

@@ -13,6 +13,7 @@ from looplm.checkpoint.source import ModelSource
 from looplm.engine import SecondModel, weights
 from looplm.engine.calibration_file import calibration_file
 from looplm.engine.drafter_file import drafter_file
+from looplm.engine.stored import remember_folder
 from looplm.engine.weights import QUANTIZED_BITS
 from looplm.llm.drafters import DrafterLike, OpenDrafter, open_drafter
 from looplm.model.network import Network
@@ -77,6 +78,7 @@ class LoadedModel:
     def _install(self, source: ModelSource, precise_bits: int, calibration: Path | None, keep_copy: bool) -> None:
         copy = None
         if keep_copy and source.origin:
+            remember_folder(source.folder)
             copy = weights.cache_file(
                 self.network, source.folder, source.fingerprint, self.bits, precise_bits, calibration
             )

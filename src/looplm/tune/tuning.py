@@ -11,6 +11,7 @@ import torch
 from looplm.checkpoint.model import checked_dtype
 from looplm.checkpoint.opening import open_source
 from looplm.data import Sources
+from looplm.engine.stored import remember_folder
 from looplm.evaluate.generated import FEWEST_TOKENS
 from looplm.evaluate.measurement import check_count
 from looplm.llm import LLM
@@ -78,6 +79,7 @@ def tune(
 
     loading: dict[str, Any] = {"dtype": dtype, "quantize": quantize, "device": device, "threads": threads}
     llm = LLM(source.folder, **loading)
+    remember_folder(source.folder)
     progress("fitting the drafter")
     drafter = fit_drafter(llm, texts.rows, generate=data is None, tokens=tokens)
     running_on = llm.running_on

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+lazy import termios
+lazy import tty
 
 import platformdirs
 from prompt_toolkit import PromptSession
@@ -15,8 +17,6 @@ from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
-lazy import termios
-lazy import tty
 
 from looplm.cli.output import note
 from looplm.util.errors import LooplmWarning
