@@ -1,8 +1,9 @@
-"""`looplm generate` and `looplm chat`, as processes."""
+"""`looplm` and `looplm generate`, as processes."""
 
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from support import folder
@@ -19,10 +20,14 @@ def run(*arguments, stdin=b""):
 
 
 def test_help_does_not_import_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "looplm", "--help"]
+    command = [sys.executable, "-X", "importtime", "-m", "looplm", "-h"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "generate" in done.stdout
     assert "typer" in done.stderr and "torch" not in done.stderr
+
+
+def test_version():
+    assert run("--version") == (0, f"looplm {version('looplm')}\n", [])
 
 
 def test_generate_prints_the_text_and_then_its_speed():
@@ -42,16 +47,6 @@ def test_json_stdin_as_windows_saves_it_and_the_depth_warning():
         (want,) = looplm.LLM(MODEL).generate("Café\nOnce", seed=1, max_tokens=9, ignore_eos=True, loops=5)
     assert (status, json.loads(line)["token_ids"], json.loads(line)["passes_per_token"]) == (0, want.token_ids, 5)
     assert notes[0].startswith("warning: loops=5")
-
-
-def test_chat_remembers_until_reset():
-    _, lines, _ = run("chat", MODEL, "--seed", "0", "--max-tokens", "20", "--json", stdin=b"Hi\n\nMore\n/reset\nHi\n")
-    first, second, third = map(json.loads, lines.splitlines())
-    assert (
-        first["token_ids"]
-        == looplm.LLM(MODEL).chat([{"role": "user", "content": "Hi"}], seed=0, max_tokens=20).token_ids
-    )
-    assert second["prompt_tokens"] > first["prompt_tokens"] == third["prompt_tokens"]
 
 
 @pytest.mark.parametrize(

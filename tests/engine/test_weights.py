@@ -10,6 +10,7 @@ from support import edited, folder
 import looplm
 from looplm.ops.cpu.packing import PackedMatrix
 from looplm.util.files import cache_root
+from looplm.util.machine import in_words
 
 
 def output(model):
@@ -72,3 +73,15 @@ def test_a_folder_in_the_copys_place_costs_only_a_warning():
     copy.mkdir()
     with pytest.warns(looplm.LooplmWarning, match="not cached"):
         assert output(folder("ouro")) == first
+
+
+@pytest.mark.parametrize("option", [{"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}])
+def test_a_model_that_will_not_fit_names_the_mildest_option_that_would(option, monkeypatch):
+    size = looplm.LLM(folder("ouro"), **option).weight_bytes
+    monkeypatch.setattr("looplm.engine.weights.free_memory", lambda _: size * 1.2)
+    ((name, value),) = option.items()
+    with pytest.raises(looplm.LooplmError, match=f"is free; with {name} {value} it needs {in_words(size)}"):
+        looplm.LLM(folder("ouro"), dtype="float32")
+    monkeypatch.setattr("looplm.engine.weights.free_memory", lambda _: 1)
+    with pytest.raises(looplm.LooplmError, match="even with quantize int4"):
+        looplm.LLM(folder("ouro"))

@@ -82,16 +82,14 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _download(model: str, patterns: list[str]) -> Path:
-    if len(patterns) == 1:
-        return Path(hf_hub_download(model, patterns[0])).parent
     counters = []
 
     class Counter(tqdm):
-        """The client's own bars are three for each call, and show even when every file is cached."""
+        """The client's own bars are several, and show even when every file is cached."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
-            if options.get("unit") == "B":  # one counts what is received, and one what is written
+            if options.get("unit") == "B":  # a snapshot counts both what is received and what is written
                 counters.append(self)
 
         def display(self, *_: Any, **__: Any) -> None:
@@ -103,4 +101,6 @@ def _download(model: str, patterns: list[str]) -> Path:
         return min(received, total), total
 
     with showing_progress(f"Downloading {model}", measure, is_download=True):
+        if len(patterns) == 1:
+            return Path(hf_hub_download(model, patterns[0], tqdm_class=Counter)).parent
         return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=Counter))

@@ -11,7 +11,7 @@ from looplm.cli.output import introduce, show
 from looplm.cli.settings import JsonOption, Loading, ModelArgument, Sampling, text_input, with_settings
 from looplm.util.errors import ContextFullError, LooplmError
 lazy from looplm.cli.terminal.conversation import Conversation
-lazy from looplm.cli.terminal.editor import holding_keys
+lazy from looplm.cli.terminal.editor import using_keyboard
 lazy from looplm.cli.terminal.markdown_view import answer_view
 lazy from looplm.cli.terminal.session import Session
 lazy from looplm.llm.sizes import MAX_CHARACTERS_PER_TOKEN
@@ -35,7 +35,7 @@ def chat(
         raise LooplmError("--lines takes its messages from stdin, so give no question")
     options = asdict(sampling) | {"enable_thinking": enable_thinking}
     is_interactive = question is None and not lines and not _has_piped_input() and sys.stdin is not None
-    with holding_keys() if is_interactive else nullcontext():
+    with using_keyboard() if is_interactive else nullcontext():
         llm = loading.open(model)
         if not is_interactive and not lines:
             messages = Conversation(system).asking(_whole_question(question, llm.spec.context))

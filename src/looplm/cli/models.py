@@ -27,7 +27,7 @@ def overview(context: Context) -> None:
 
 @models.command("list")
 def list_(as_json: JsonOption = False) -> None:
-    """Show each download, quantised copy and result of tune, with its size."""
+    """Show the downloads and quantised copies, with their sizes."""
     entries = list_models()
     if as_json:
         for entry in entries:

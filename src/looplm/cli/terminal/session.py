@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from prompt_toolkit.completion import Completer, NestedCompleter, PathCompleter
+from prompt_toolkit.completion import Completer, PathCompleter
 
 from looplm.cli.output import note, show, write_dimmed
 from looplm.cli.terminal.conversation import Conversation, Turn
-from looplm.cli.terminal.editor import typed_messages
+from looplm.cli.terminal.editor import CommandCompleter, typed_messages
 from looplm.cli.terminal.markdown_view import answer_view
 from looplm.cli.terminal.saved_chat import ChatFile
 from looplm.util.errors import LooplmError
@@ -22,8 +22,8 @@ lazy from looplm.llm import LLM
 _COMMAND = re.compile(r"(/[a-z]+|/\?)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)  # so /etc/hosts starts a message
 _ALIASES = {"/?": "/help", "/clear": "/reset", "/quit": "/exit", "/bye": "/exit"}
 _KEYS = """
-Enter sends, and Alt-Enter starts a new line. Tab completes a command. Up and Ctrl-R find earlier messages.
-Ctrl-C stops an answer, and Ctrl-D ends the chat."""
+Enter sends, and Alt-Enter starts a new line. Tab completes a command.
+Up and Ctrl-R find earlier messages. Ctrl-C stops an answer."""
 
 
 class Command(NamedTuple):
@@ -45,9 +45,7 @@ class Session:
         self._commands = {
             "/help": Command(self._help, "", "Show this."),
             "/system": Command(self._system, "[TEXT]", "Show or set the system message. `none` removes it."),
-            "/set": Command(
-                self._set, "[NAME VALUE]", "Show the options, or set one: /set loops 2. `default` unsets it."
-            ),
+            "/set": Command(self._set, "[NAME VALUE]", "Show or set options: /set loops 2, /set loops default."),
             "/retry": Command(self._retry, "", "Answer the last message again."),
             "/save": Command(self._save, "[FILE]", "Save the conversation, by default where it last was."),
             "/load": Command(self._load, "FILE", "Go on with a saved conversation, in place of this one."),
@@ -112,7 +110,7 @@ class Session:
         words: dict[str, Any] = dict.fromkeys(self._commands)
         words["/set"] = set(self._options)
         words["/save"] = words["/load"] = PathCompleter(expanduser=True)
-        return NestedCompleter.from_nested_dict(words)
+        return CommandCompleter.from_nested_dict(words)
 
     # Commands
 
