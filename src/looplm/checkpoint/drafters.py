@@ -60,10 +60,14 @@ def is_block_drafter(drafter: str | os.PathLike[str]) -> bool:
     return describes_block_drafter(read_config(locate(drafter, [CONFIG])))
 
 
+def fetch_block_drafter(drafter: str | os.PathLike[str]) -> Path:
+    return fetch_weights(drafter, WEIGHTS, [_MASK_EMBEDDING])
+
+
 def open_block_drafter(drafter: str | os.PathLike[str], target: ModelSpec) -> DrafterSource:
     """A folder or a Hugging Face id. A drafter that cannot serve `target` is refused before its weights download."""
     _checked_spec(Snapshot(locate(drafter, [CONFIG])), drafter, target)
-    files = Snapshot(fetch_weights(drafter, WEIGHTS, [_MASK_EMBEDDING]))
+    files = Snapshot(fetch_block_drafter(drafter))
     with files.unchanged():
         tensors = list_tensors(files)
         spec = replace(

@@ -9,6 +9,7 @@ from typer import Argument, Context, Option, Typer
 from looplm.cli.output import note, printable
 from looplm.cli.settings import JsonOption
 from looplm.util.errors import LooplmError
+lazy from looplm.checkpoint.drafters import fetch_block_drafter, is_block_drafter
 lazy from looplm.checkpoint.opening import open_source
 lazy from looplm.llm import LLM
 lazy from looplm.llm.inventory import Entry, find_model, list_models, remove_model
@@ -49,7 +50,10 @@ def pull(
         raise LooplmError(f"{model} is on disk already; pull takes a Hugging Face id, as in owner/name")
     if quantize not in (None, "int8", "int4"):
         raise LooplmError(f"quantize must be int8 or int4, not {quantize!r:.40}")
-    folder = open_source(model).folder
+    is_drafter = is_block_drafter(model)
+    if is_drafter and quantize:
+        raise LooplmError(f"{model} is a drafter, which is quantised when it is first used; leave out --quantize")
+    folder = fetch_block_drafter(model) if is_drafter else open_source(model).folder
     if quantize:
         LLM(folder, quantize=quantize, device="cpu").close()
     note(f"{model} is ready.")

@@ -97,6 +97,7 @@ class LoadedModel:
         copy = None
         if keep_copy and drafter.origin and bits < precise_bits:
             folder, fingerprint, _ = drafter.origin
+            remember_folder(folder)
             shaped = f"{fingerprint} for {self.spec.vocab_size} tokens" if drafter.is_resized else fingerprint
             copy = weights.cache_file(drafter.model, folder, shaped, bits, precise_bits, None)
         with explaining_memory("try without the drafter"):
