@@ -88,7 +88,9 @@ def test_a_drafter_of_version_1_is_used_until_the_weights_change(tuned, monkeypa
     assert read_drafter(looplm.LLM(tuned).drafter_file, llm.spec) is None
 
 
-def test_a_calibration_of_version_1_rounds_the_weights_as_it_did(tuned):
+def test_a_calibration_of_version_1_rounds_the_weights_as_it_did(tuned, monkeypatch):
+    monkeypatch.setattr("looplm.model.network.LEAST_HEAD_BITS", 4)  # as in the release that wrote it
+
     def logprobs(quantize):
         llm = looplm.LLM(tuned, quantize=quantize)
         (result,) = llm.generate([[1, 2, 3, *want["token_ids"]]], max_tokens=0, prompt_logprobs=0)

@@ -30,9 +30,10 @@ def test_kl_from_float32_over_generated_text(settings, most):
 
 
 def test_the_default_is_the_checkpoints_own_precision_and_a_shared_matrix_is_stored_once():
-    matrices = 2 * (4 * 256 * 256 + 3 * 256 * 768) + 4096 * 256
-    assert looplm.LLM(folder("trained-ouro")).weight_bytes == 2 * matrices
-    assert looplm.LLM(folder("trained-ouro"), quantize="int4").weight_bytes == matrices * 4.5 / 8
+    blocks = 2 * (4 * 256 * 256 + 3 * 256 * 768)
+    head = 4096 * 256
+    assert looplm.LLM(folder("trained-ouro")).weight_bytes == 2 * (blocks + head)
+    assert looplm.LLM(folder("trained-ouro"), quantize="int4").weight_bytes == (blocks * 4.5 + head * 8.5) / 8
     assert len(list(cache_root().glob("*.weights"))) == 1
 
 

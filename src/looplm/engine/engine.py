@@ -29,7 +29,7 @@ from looplm.model.block_drafter import BlockDrafter
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
 from looplm.ops.devices import explaining_memory
-from looplm.util.errors import ContextFullError
+from looplm.util.errors import ContextFullError, LooplmError
 from looplm.util.machine import in_words
 
 MAX_CHUNK = PASS_ROWS

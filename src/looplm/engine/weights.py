@@ -7,6 +7,7 @@ quantised copy is kept in the cache. The other parameters stay tensors. None ref
 import math
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping
 from itertools import accumulate
 from pathlib import Path
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from looplm.engine.calibration_file import read_moments
 from looplm.engine.stored import stored_file, storing, weights_source
-from looplm.model.layers import Assembly
+from looplm.model.layers import Assembly, Part
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
 from looplm.ops.cpu.backend import CpuBackend
@@ -44,7 +45,8 @@ def cache_file(
     """Where the quantised copy is kept. Options that leave the same matrices share it."""
     name = f"int{bits}-calibrated.weights" if calibration else f"int{bits}.weights"
     calibrated_by = (calibration.stat().st_mtime_ns, calibration.stat().st_ino) if calibration else None
-    matrices = [(name, part.precise) for name, part, attribute in network.places() if attribute in part.matrices]
+    places = [(name, part) for name, part, attribute in network.places() if attribute in part.matrices]
+    matrices = [(name, _bits_of(part, bits, precise_bits)) for name, part in places]
     source = weights_source(folder, precise_bits)
     return stored_file(name, source, (LAYOUT, fingerprint, calibrated_by), matrices)
 
@@ -64,22 +66,18 @@ def install(
     """
     matrices = {}
     tensors = []
-    precise_size = 0
-    numbers = 0
+    numbers = Counter[int]()  # of weights, by the fewest bits that they may have
     for name, part, attribute in network.places():
         shape = tuple(getattr(part, attribute).shape)
         delattr(part, attribute)
         if attribute in part.matrices:
-            matrices[name] = backend.matrix(shape, precise_bits if part.precise else bits)
+            matrices[name] = backend.matrix(shape, _bits_of(part, bits, precise_bits))
             setattr(part, attribute, matrices[name])
-            if part.precise:
-                precise_size += matrices[name].size
-            else:
-                numbers += math.prod(shape)
+            numbers[_bits_of(part, 0, precise_bits)] += math.prod(shape)
         else:
             tensors.append((name, part, attribute))
     size = sum(matrix.size for matrix in matrices.values())
-    _require_room(size, numbers, precise_size, bits, backend)
+    _require_room(size, numbers, bits, backend)
 
     on_cpu = isinstance(backend, CpuBackend)
     for name, part, attribute in tensors:
@@ -109,15 +107,18 @@ def refill(network: Network, read: Read, backend: Backend) -> None:
             setattr(installed[part], attribute, value.to("cpu", copy=True))
 
 
-def _require_room(size: int, numbers: int, precise_size: int, bits: int, backend: Backend) -> None:
-    """Of `size`, quantising leaves `precise_size` as it is. The other matrices have `numbers` weights."""
+def _bits_of(part: Part, bits: int, precise_bits: int) -> int:
+    return precise_bits if part.precise else max(bits, part.least_bits)
+
+
+def _require_room(size: int, numbers: Counter[int], bits: int, backend: Backend) -> None:
     free = free_memory(backend.device)
     if size <= free:
         return
     advice = ""
     for option, fewer_bits in SMALLER_WEIGHTS.items():
         if fewer_bits < bits:
-            smaller = precise_size + packed_bytes(numbers, fewer_bits)
+            smaller = sum(packed_bytes(count, max(fewer_bits, least)) for least, count in numbers.items())
             if smaller <= _SHARE_FOR_WEIGHTS * free:
                 advice = f"; with {option} it needs {in_words(smaller)}"
                 break

@@ -31,6 +31,7 @@ class Part(nn.Module):
 
     matrices: tuple[str, ...] = ()  # parameters that only `ops.linear` or `ops.experts` read: the engine packs them
     precise = False  # whether those must never be quantised
+    least_bits = 4  # if they are
 
     def __init__(self) -> None:
         super().__init__()

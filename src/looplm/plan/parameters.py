@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from looplm.spec import BlockSpec, ModelSpec, StageSpec
 from looplm.spec.axes.shape import inner_loops
 from looplm.spec.cache import stage_loops
-from looplm.spec.costs import Count
+from looplm.spec.costs import LEAST_HEAD_BITS, Count
 
 _SCALE_BITS = 0.5  # for each quantised weight: 32 of them share a bfloat16 scale
 
@@ -31,9 +31,14 @@ def parameters(spec: ModelSpec) -> Parameters:
 
 def weight_bytes(spec: ModelSpec, bits: int, precise_bits: int) -> int:
     """What the engine holds. It maps the embedding from the file, so only a tied head's packed copy counts."""
-    count = body(spec) + Count(matrices=spec.vocab_size * spec.width)
-    packed = (count.matrices + count.idle) * (bits + (_SCALE_BITS if bits <= 8 else 0))
-    return int(packed + (count.precise + count.others) * precise_bits) // 8
+    count = body(spec)
+    packed = (count.matrices + count.idle) * _with_scales(bits)
+    head = spec.vocab_size * spec.width * _with_scales(max(bits, LEAST_HEAD_BITS))
+    return int(packed + head + (count.precise + count.others) * precise_bits) // 8
+
+
+def _with_scales(bits: int) -> float:
+    return bits + _SCALE_BITS if bits <= 8 else bits
 
 
 def body(spec: ModelSpec) -> Count:
