@@ -31,11 +31,14 @@ class Display:
             self._seconds = seconds
         else:
             self._seconds = 0.9 * self._seconds + 0.1 * seconds
-        left = timedelta(seconds=round(self._seconds * (steps - step)))
-        text = f"{self._headline} {entry[self._headline]:.3f}, {entry['tokens_per_second']:,.0f} tokens/s, {left} left"
-        self.bar.update(self._task, total=steps, completed=step, description=text, refresh=True)
-        if self.bar.disable and (step == steps or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES):
-            self._last_line = time.monotonic()
-            self.note(f"step {step}/{steps}: {text}")
+        text = f"{self._headline} {entry[self._headline]:.3f}, {entry['tokens_per_second']:,.0f} tokens/s"
+        self.show_count("step", step, steps, text, self._seconds)
         if "validation" in entry:
             self.note(f"step {step}: validation loss {entry['validation']['loss']:.3f}")
+
+    def show_count(self, unit: str, done: int, total: int, text: str, seconds_each: float) -> None:
+        text = f"{text}, {timedelta(seconds=round(seconds_each * (total - done)))} left"
+        self.bar.update(self._task, total=total, completed=done, description=text, refresh=True)
+        if self.bar.disable and (done == total or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES):
+            self._last_line = time.monotonic()
+            self.note(f"{unit} {done}/{total}: {text}")
