@@ -192,3 +192,13 @@ def test_an_interrupted_step_leaves_the_engine_usable(llm, monkeypatch):
         llm.generate("The", **SEEDED)
     assert llm.engine.cache.bytes_in_use == 0
     assert llm.generate("The", **SEEDED) == before
+
+
+def test_a_request_that_was_interrupted_is_refused_and_never_passed_off_as_whole():
+    llm = looplm.LLM("demo")
+    transcript = llm.prepare("Once", max_tokens=30, ignore_eos=True)
+    chunks = llm.driver.stream(transcript)
+    next(chunks)
+    chunks.close()
+    with pytest.raises(looplm.LooplmError, match="prepare it again"):
+        llm.complete([transcript])

@@ -78,6 +78,8 @@ class Driver:
             self._engine.check(transcript.sequence.request)
             if transcript.sequence in self._calls:
                 raise LooplmError("this request is under way already")
+            if transcript.sequence.finish_reason and not transcript.result.finish_reason:
+                raise LooplmError("this request was interrupted, or has failed; prepare it again")
         client = next(_clients)
         for index, transcript in enumerate(call.transcripts):
             sequence = transcript.sequence
