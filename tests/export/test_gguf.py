@@ -225,3 +225,13 @@ def test_llama_cpp_finds_named_templates_and_stops_where_the_template_ends_a_tur
     peer = llama_cpp.Llama(str(tmp_path / "a.gguf"), vocab_only=True, verbose=False)
     assert llama_cpp.llama_model_chat_template(peer.model, b"tool_use") == b"with tools"
     assert llama_cpp.llama_vocab_is_eog(llama_cpp.llama_model_get_vocab(peer.model), 4096)
+
+
+def test_defaults_that_gguf_cannot_hold_are_left_out(tmp_path):
+    model = looplm.load(folder("trained-nanbeige"))
+    settings = {"temperature": 0.5, "top_k": 20.0, "stop_strings": ["END"], "presence_penalty": 1}
+    model.companions["generation_config.json"] = json.dumps(settings).encode()
+    export(model, "gguf", tmp_path / "m.gguf")
+    fields = gguf.GGUFReader(tmp_path / "m.gguf").fields
+    sampling = {name: field.contents() for name, field in fields.items() if "sampling" in name}
+    assert sampling == {"general.sampling.temp": 0.5, "general.sampling.top_k": 20}

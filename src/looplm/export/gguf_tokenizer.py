@@ -23,7 +23,13 @@ _SPLITTERS = {
     ((_WORDS % r"\p{N}",), False): "qwen2",
     ((_WORDS % r"\p{N}{1,3}",), True): "llama-bpe",
 }
-_SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+_SAMPLING = {  # the defaults that GGUF can hold, with its names for them
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, source: ModelSource) -> None:
@@ -55,7 +61,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, source: ModelSource) -> None:
     writer.add_token_types(types)
     _add_special_tokens(writer, tokenizer, [token for token in source.stop_ids if token < vocab_size])
     for name, value in default_options(source.generation_config, chat=True).items():
-        getattr(writer, f"add_sampling_{_SAMPLING.get(name, name)}")(value)
+        if name in _SAMPLING:
+            getattr(writer, f"add_sampling_{_SAMPLING[name]}")(int(value) if name == "top_k" else value)
     writer.add_chat_template([{"name": name, "template": text} for name, text in tokenizer.files.templates.items()])
 
 
