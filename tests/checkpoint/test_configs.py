@@ -68,6 +68,9 @@ DENSE_LAYERS = {"mlp_only_layers": st.sampled_from([None, [1]]), "decoder_sparse
 FAMILIES = {
     "llama": {"attention_bias": st.booleans(), "mlp_bias": st.booleans()},
     "mistral": {"sliding_window": WINDOW["sliding_window"]},
+    "ministral": {"sliding_window": st.sampled_from([3, 7])},
+    "olmo2": {"attention_bias": st.booleans()},
+    "smollm3": {"no_rope_layer_interval": st.integers(1, 4), "pad_token_id": st.just(0)},
     "qwen2": BY_LAYER,
     "qwen3": BY_LAYER | {"attention_bias": st.booleans()},
     "qwen3_moe": WINDOW | {"attention_bias": st.booleans(), "norm_topk_prob": st.booleans()} | DENSE_LAYERS,
@@ -196,3 +199,29 @@ def test_unknown_keys_are_named_once(tmp_path):
         looplm.LLM(tmp_path)
     (message,) = [str(each.message) for each in heard if each.category is looplm.LooplmWarning]
     assert "lab_notebook, rope_parameters.attn_factor" in message
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("ministral", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}),
+        ("olmo2", {}),
+        ("smollm3", {"no_rope_layers": [1, 0, 1], "pad_token_id": 0}),
+    ],
+)
+def test_llamas_relatives_give_transformers_logits_with_or_without_their_defaults(tmp_path, family, changes):
+    saved(tmp_path, family, **changes)
+    assert_as_transformers(tmp_path)
+    rewrite(tmp_path, drop=["rope_parameters", "rms_norm_eps", "tie_word_embeddings", "max_position_embeddings"])
+    assert_as_transformers(tmp_path)
+
+
+def test_a_value_head_is_passed_over_and_an_adapter_is_named(tmp_path):
+    saved(tmp_path, "llama")
+    path = tmp_path / "model.safetensors"
+    tensors = {name: value.clone() for name, value in load_file(path).items()}
+    save_file(tensors | {"v_head.summary.weight": torch.ones(1, 32)}, path, {"format": "pt"})
+    assert_as_transformers(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.warns(looplm.LooplmWarning, match="adapter"):
+        looplm.load(tmp_path)

@@ -59,6 +59,10 @@ def test_a_setting_that_is_not_applied_is_named():
     assert len(heard) == 1
 
 
+def test_a_top_p_of_zero_is_greedy():
+    assert default_options({"do_sample": True, "top_p": 0}) == {"top_p": 1, "temperature": 0}
+
+
 def test_the_generation_configs_stop_strings_and_banned_tokens_apply(tmp_path):
     plain = looplm.LLM(folder("trained-ouro"))
     options = {"max_tokens": 12, "temperature": 0}

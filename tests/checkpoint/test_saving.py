@@ -212,6 +212,7 @@ ALTERATIONS = {
     "Parametrized": lambda model: parametrize.register_parametrization(model.norm, "weight", Doubled()),
     "own forward": lambda model: setattr(model.norm, "forward", lambda x, _: x),
     "own embed": subclassed,
+    "another RoPE": lambda model: setattr(model, "spec", model.spec.replace(positions={"kind": "rope", "theta": 50})),
     "eps = 0.5": lambda model: setattr(model.norm, "eps", 0.5),
     "has shape": lambda model: setattr(model.head, "weight", nn.Parameter(model.head.weight[:9].clone())),
     "tied to another": lambda model: setattr(model.head, "weight", model.embedding),

@@ -7,6 +7,7 @@ any weight is read. If a file changes afterwards, reading it fails, so a model n
 import glob
 import json
 import os
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,8 +25,10 @@ from looplm.checkpoint.source import ModelSource, Origin, first_few, parameter_s
 from looplm.checkpoint.tensors import INDEX, WEIGHTS, Stored, list_tensors, read_index, read_joined
 from looplm.checkpoint.translation import CONFIG, MODEL_TYPE, name_unknown_keys, read_config, translate
 from looplm.util.atomic import FileState, Snapshot
-from looplm.util.errors import LooplmError
+from looplm.util.errors import LooplmError, LooplmWarning
 from looplm.util.files import is_file_name, read_json
+
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 def folder_source(model: str | os.PathLike[str]) -> ModelSource:
@@ -39,6 +42,9 @@ def folder_source(model: str | os.PathLike[str]) -> ModelSource:
         check_tensors(files.folder, tensors, sources, shapes, translation.derived)
         companions = _companions(files, config, translation)
     name_unknown_keys(translation, files.folder)
+    if files.has(_ADAPTER_CONFIG):  # whether it has been merged already, nothing tells
+        message = f"{files.folder} holds whole weights and an adapter; the weights are loaded, without the adapter"
+        warnings.warn(message, LooplmWarning, stacklevel=1)
 
     def read(name: str) -> Tensor:
         return read_pieces(tensors, sources[name], shapes[name])

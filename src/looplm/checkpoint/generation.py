@@ -64,6 +64,8 @@ def default_options(settings: dict[str, Any], chat: bool = False, vocab_size: in
         options["logit_bias"] = dict.fromkeys(banned, _BANNED)
     samples = settings.get("do_sample", "temperature" in settings)
     options["temperature"] = settings.get("temperature", 1.0) if samples else 0.0
+    if options.get("top_p") == 0:  # transformers then keeps the likeliest token alone
+        options |= {"top_p": 1, "temperature": 0.0}
     return options
 
 

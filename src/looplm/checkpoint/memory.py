@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from looplm.checkpoint.source import ModelSource
+from looplm.model.rope import Rotary
+from looplm.spec.axes import Mixer, Mlp
 from looplm.util.errors import LooplmError
 lazy from looplm.checkpoint.model import Model
 
-_SETTING_TYPES = (bool, int, float, str)
+_SETTING_TYPES = (bool, int, float, str, Mixer, Mlp)
 
 
 def memory_source(model: nn.Module) -> ModelSource:
@@ -75,8 +77,13 @@ def _module_alterations(what: str, module: nn.Module, expected: nn.Module) -> It
         yield f"{what} has been given a module {name}"
     for name, value in vars(expected).items():
         is_setting = isinstance(value, _SETTING_TYPES) and name != "training" and not name.startswith("_")
-        if is_setting and getattr(module, name, None) != value:
-            yield f"{what} has {name} = {getattr(module, name, None)!r} in place of {value!r}"
+        actual = getattr(module, name, None)
+        if is_setting and actual != value:
+            yield f"{what} has {name} = {actual!r:.200} in place of {value!r:.200}"
+        if isinstance(value, Rotary) and getattr(actual, "key", None) != value.key:
+            yield f"{what} has another RoPE"
+        if isinstance(value, Tensor) and not (isinstance(actual, Tensor) and actual.equal(value.to(actual))):
+            yield f"{what} has a tensor {name} that is not a parameter"
     # A method can be replaced on the module itself, or by a subclass of the model.
     for owner in (module, *type(module).__mro__[: type(module).__mro__.index(type(expected))]):
         for name in vars(owner):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from looplm.checkpoint.config import Config
-from looplm.checkpoint.families import huginn, llama, nanbeige, ouro, qwen
+from looplm.checkpoint.families import huginn, llama, nanbeige, olmo, ouro, qwen, smollm
 from looplm.checkpoint.families.common import Translation
 from looplm.checkpoint.locate import locate
 from looplm.spec import ModelSpec
@@ -23,12 +23,15 @@ FORMAT_VERSION = 1
 FAMILIES = {
     "huginn_raven": huginn.huginn,
     "llama": llama.llama,
+    "ministral": llama.mistral,
     "mistral": llama.mistral,
     "nanbeige": nanbeige.nanbeige,
+    "olmo2": olmo.olmo2,
     "ouro": ouro.ouro,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
+    "smollm3": smollm.smollm3,
 }
 
 

@@ -23,7 +23,7 @@ class Translation:
     spec: ModelSpec
     sources: Sources  # empty where each parameter is stored under its own name
     tied_head: str | None = None  # the name under which a tied head may be stored as well
-    derived: tuple[str, ...] = ()  # endings of the names of stored tables that we compute
+    derived: tuple[str, ...] = ()  # endings of the names of stored tensors that we compute, or do not need
     chat_sampling: dict[str, float] = field(default_factory=dict)  # what the family's authors recommend
     unknown_keys: Sequence[str] = ()
 

@@ -11,6 +11,7 @@ from looplm.spec.axes import MAX_BLOCKS, Attention, Dense, Experts, Mixer, Mlp
 from looplm.util.errors import LooplmError
 
 _HEAD = "lm_head.weight"
+_UNUSED = ("rotary_emb.inv_freq", "v_head.summary.weight", "v_head.summary.bias")  # the last two are TRL's, for PPO
 
 
 def llama(config: Config, tensors: Collection[str]) -> Translation:
@@ -121,7 +122,7 @@ def translation(
         else:
             parts |= _dense(block.mlp, spec.width, f"{layer}.mlp")
         sources |= {f"{ours}.{name}": pieces for name, pieces in parts.items()}
-    return Translation(spec, sources, _HEAD if spec.tied_head else None, derived=("rotary_emb.inv_freq",))
+    return Translation(spec, sources, _HEAD if spec.tied_head else None, derived=_UNUSED)
 
 
 def _attention(mixer: Mixer, width: int, prefix: str, qk_norm_name: str) -> Sources:
@@ -136,6 +137,9 @@ def _attention(mixer: Mixer, width: int, prefix: str, qk_norm_name: str) -> Sour
 
 
 def _norms(block: BlockSpec, layer: str) -> Sources:
+    if block.norms == "after-branch":
+        stored = enumerate(("post_attention_layernorm", "post_feedforward_layernorm"))
+        return {f"norms_after.{position}.weight": [Piece(f"{layer}.{norm}.weight")] for position, norm in stored}
     sources: Sources = {}
     for position, norm in enumerate(("input_layernorm", "post_attention_layernorm")):
         sources[f"norms_before.{position}.weight"] = [Piece(f"{layer}.{norm}.weight")]
