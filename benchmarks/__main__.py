@@ -12,6 +12,7 @@ from pathlib import Path
 
 BENCHMARKS = {
     "generation": "benchmarks.decode.generation",
+    "drafters": "benchmarks.drafters.run",
     "cases": "benchmarks.decode.cases",
     "designs": "benchmarks.decode.designs",
     "real-drafts": "benchmarks.decode.real_drafts",

@@ -1,6 +1,7 @@
 """Prompts for timing. Nothing was tuned on them, and no fixture saw them in training."""
 
 from looplm import LLM
+from looplm.text.tokenizer import Tokenizer
 
 PROMPTS = {
     "prose": (
@@ -25,8 +26,11 @@ PROMPTS = {
 
 
 def prompt_ids(llm: LLM, kind: str) -> list[int]:
-    prompt = PROMPTS[kind]
-    return llm.tokenizer.encode(prompt) if isinstance(prompt, str) else llm.tokenizer.encode_chat(prompt)
+    return encoded(llm.tokenizer, PROMPTS[kind])
+
+
+def encoded(tokenizer: Tokenizer, prompt: str | list[dict]) -> list[int]:
+    return tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
 
 
 _SUBJECTS = ("tides", "bread", "sorting a list", "the Roman calendar", "fractions", "a lost dog", "vaccines", "chess")

@@ -16,6 +16,12 @@ def in_own_process[T](function: Callable[..., T], *arguments: Any, **settings: A
         return pool.submit(function, *arguments, **settings).result()
 
 
+def rotated[T](sides: list[T], round_number: int) -> list[T]:
+    """So that each goes first in some round."""
+    first = round_number % len(sides)
+    return sides[first:] + sides[:first]
+
+
 def _field(file: str, name: str) -> str | None:
     found = Path(file).exists() and re.search(rf"^{name}\s*:\s*(.*)$", Path(file).read_text(), re.MULTILINE)
     return found[1] if found else None

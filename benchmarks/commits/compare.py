@@ -5,20 +5,19 @@ It exits with 1 if the first of those commits generated anything else than this 
 
 import argparse
 import json
-import os
-import subprocess
 import sys
-import tarfile
 from collections import defaultdict
-from io import BytesIO
+from itertools import pairwise
+from operator import truediv
 from pathlib import Path
 from statistics import median
 
+from benchmarks.commits.checkouts import Checkout, checkout_of, this_checkout
 from benchmarks.standins.grow import grown
-from benchmarks.turns import in_own_process, processor, table, with_spread
+from benchmarks.turns import processor, rotated, table, with_spread
 from looplm.util.files import cache_root
+from looplm.util.machine import usable_cores
 
-ROOT = Path(__file__).parents[2]
 HERE = "this checkout"
 SMALL_WORKS = ("presets", "batches", "serving", "training", "reinforcing")  # functions of turn.py
 LARGE_WORKS = {
@@ -29,64 +28,51 @@ LARGE_WORKS = {
 }
 
 
-def source_of(commit: str, work: Path) -> Path:
-    """It stays between runs, and so do the kernels that it compiles."""
-    full = subprocess.check_output(["git", "rev-parse", "--verify", commit], cwd=ROOT, text=True).strip()
-    folder = work / f"commit-{full}"
-    if not folder.exists():
-        archive = subprocess.check_output(["git", "archive", full, "src"], cwd=ROOT)
-        with tarfile.open(fileobj=BytesIO(archive)) as files:
-            files.extractall(folder)
-    return folder / "src"
+def turn(checkout: Checkout, work: str, seed: int, args: argparse.Namespace) -> dict:
+    job = {"work": work, "seed": seed, "is_trial": args.prepare}
+    if work in LARGE_WORKS:
+        name, quantize = LARGE_WORKS[work]
+        job |= {"work": "large", "name": name, "folder": str(grown(name, args.work)), "quantize": quantize}
+    return checkout.run("benchmarks.commits.turn", job, args.threads)
 
 
-def turn(source: Path, cache: Path, function: str, seed: int, arguments: list[str]) -> dict:
-    command = [sys.executable, str(Path(__file__).with_name("turn.py")), function, str(seed), *arguments]
-    environment = os.environ | {"PYTHONPATH": str(source), "LOOPLM_CACHE": str(cache)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{function} failed on {source}:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+def report(speeds: dict[str, dict[str, list[float]]], names: list[str]) -> str:
+    pairs = list(pairwise(names))
+    rows = []
+    for figure, by_commit in speeds.items():
+        ratios = [map(truediv, by_commit[later], by_commit[earlier], strict=True) for later, earlier in pairs]
+        rows.append([figure, f"{median(by_commit[HERE]):,.1f}", *map(with_spread, ratios)])
+    return table(["Work", "Tokens/s", *(f"{later} against {earlier}" for later, earlier in pairs)], rows)
 
 
 def main() -> None:
     everything = [*SMALL_WORKS, *LARGE_WORKS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("commits", nargs="+")
+    parser.add_argument("commits", nargs="+", help="the latest first")
     parser.add_argument("--works", nargs="+", choices=everything, default=everything)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--work", type=Path, default=cache_root() / "benchmarks", help="for models and sources")
+    parser.add_argument("--prepare", action="store_true", help="one tiny round, which compiles and quantises")
     args = parser.parse_args()
-    sources = {HERE: ROOT / "src"} | {commit: source_of(commit, args.work) for commit in args.commits}
+    checkouts = {HERE: this_checkout(args.work)} | {commit: checkout_of(commit, args.work) for commit in args.commits}
 
     speeds = defaultdict(lambda: defaultdict(list))  # by figure, then by commit
     differing = set()
     for work in args.works:
-        function = work
-        arguments = []
-        if work in LARGE_WORKS:
-            name, quantize = LARGE_WORKS[work]
-            function = "large"
-            arguments = [name, str(in_own_process(grown, name, args.work)), quantize]
-        for seed in range(args.rounds):
-            order = list(sources)[seed % len(sources) :] + list(sources)[: seed % len(sources)]  # each goes first
-            found = {
-                each: turn(sources[each], args.work / f"cache {each}", function, seed, arguments) for each in order
-            }
+        rounds = 1 if args.prepare or work == "presets" else args.rounds
+        for seed in range(rounds):
+            found = {name: turn(checkouts[name], work, seed, args) for name in rotated(list(checkouts), seed)}
             print(work, seed, json.dumps(found), file=sys.stderr, flush=True)
-            for commit, result in found.items():
+            for name, result in found.items():
                 for figure, speed in result["speeds"].items():
-                    speeds[figure][commit].append(speed)
+                    speeds[figure][name].append(speed)
             if found[HERE]["digest"] != found[args.commits[0]]["digest"]:
                 differing.add(work)
 
-    rows = []
-    for figure, by_commit in speeds.items():
-        ours = by_commit[HERE]
-        ratios = [[new / old for new, old in zip(ours, by_commit[each], strict=True)] for each in args.commits]
-        rows.append([figure, f"{median(ours):,.1f}", *map(with_spread, ratios)])
-    print(f"{processor()}\n")
-    print(table(["Work", "Tokens/s", *(f"Against {commit}" for commit in args.commits)], rows))
+    if not args.prepare:
+        print(f"{processor()}, {args.threads} threads.\n")
+        print(report(speeds, list(checkouts)))
     if differing:
         sys.exit(f"the tokens differ from those of {args.commits[0]} in: {', '.join(sorted(differing))}")
     print(f"All tokens are those of {args.commits[0]}.")

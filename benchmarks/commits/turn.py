@@ -1,4 +1,4 @@
-"""One turn of one commit. It runs as a script on that commit's source, and so uses only public names.
+"""One turn of one commit. It runs on that commit's source, and so uses only public names.
 
 It prints its speeds, in tokens a second, and a digest of all that it generated.
 """
@@ -14,6 +14,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from typing import NamedTuple
 from urllib.request import Request, urlopen
 
 import looplm
@@ -25,59 +26,72 @@ TEXT = (Path(__file__).parents[2] / "LICENSE").read_text()
 WORDS = TEXT.split()
 
 
+class Size(NamedTuple):
+    tokens: int  # of an answer
+    steps: int  # of training
+    repeats: int
+
+
+FULL = Size(tokens=128, steps=12, repeats=3)
+TRIAL = Size(tokens=4, steps=3, repeats=1)
+
+
 def prompts(count: int, seed: int) -> list[str]:
     starts = range(7 * seed, 7 * seed + 11 * count, 11)
     return [" ".join(WORDS[start % 1400 : start % 1400 + 8]) for start in starts]
 
 
-def batches(seed: int) -> tuple[dict, object]:
+def batches(seed: int, size: Size) -> tuple[dict, object]:
     llm = looplm.LLM("demo", device="cpu")
     llm.generate(prompts(4, 99), max_tokens=64, seed=0, **SAMPLED)
     speeds = {}
     written = []
-    for requests, repeats in ((1, 12), (8, 4), (64, 3)):
+    for requests, repeats in ((1, 3 * size.repeats), (8, size.repeats), (64, size.repeats)):
         seconds = []
         for repeat in range(repeats):
             asked = prompts(requests, 20 * seed + repeat)
             began = perf_counter()
-            results = llm.generate(asked, max_tokens=128, seed=seed, **SAMPLED)
+            results = llm.generate(asked, max_tokens=size.tokens, seed=seed, **SAMPLED)
             seconds.append(perf_counter() - began)
             written.append([result.token_ids for result in results])
-        speeds[f"`demo`, {requests} at once"] = requests * 128 / median(seconds)
+        speeds[f"`demo`, {requests} at once"] = requests * size.tokens / median(seconds)
     return speeds, written
 
 
-def presets(seed: int) -> tuple[dict, object]:
+def presets(seed: int, size: Size) -> tuple[dict, object]:
     """Only for the bits: every design, with its log probabilities."""
     written = []
     for name in looplm.PRESETS:
         model = looplm.build(name, seed)
         for quantize in (None, "int8"):
             llm = looplm.LLM(model, quantize=quantize, device="cpu")
-            results = llm.generate([[1, 2, 3] * 50, [9]], max_tokens=40, seed=seed, logprobs=3, **SAMPLED)
+            results = llm.generate([[1, 2, 3] * 50, [9]], max_tokens=size.tokens // 4, seed=seed, logprobs=3, **SAMPLED)
             written.append([(result.token_ids, result.loops, result.logprobs) for result in results])
     return {}, written
 
 
-def large(seed: int, name: str, folder: str, quantize: str) -> tuple[dict, object]:
+def large(seed: int, size: Size, name: str, folder: str, quantize: str) -> tuple[dict, object]:
+    began = perf_counter()
     llm = looplm.LLM(folder, quantize=quantize, device="cpu")
+    loading_seconds = perf_counter() - began
     question = [{"role": "user", "content": f"What does this mean? {prompts(1, 30 * seed + 40)[0]}"}]
-    answer = llm.chat(question, max_tokens=128, seed=seed, **SAMPLED)
-    (long,) = llm.generate([list(islice(cycle(answer.token_ids), 256))], max_tokens=1, seed=seed)
+    answer = llm.chat(question, max_tokens=size.tokens, seed=seed, **SAMPLED)
+    (long,) = llm.generate([list(islice(cycle(answer.token_ids), 2 * size.tokens))], max_tokens=1, seed=seed)
     speeds = {
         f"{name}, {quantize}, decoding": answer.tokens_per_second,
-        f"{name}, {quantize}, prefill": 256 / long.stats.prefill_seconds,
+        f"{name}, {quantize}, prefill": long.prompt_tokens / long.stats.prefill_seconds,
+        f"{name}, {quantize}, loads a minute": 60 / loading_seconds,
     }
     return speeds, [answer.token_ids, long.token_ids]
 
 
-def serving(seed: int) -> tuple[dict, object]:
+def serving(seed: int, size: Size) -> tuple[dict, object]:
     command = [sys.executable, "-m", "looplm", "serve", "demo", "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
         url = server.stdout.readline().strip()
 
         def streamed(prompt: str) -> str:
-            body = json.dumps({"prompt": prompt, "max_tokens": 128, "seed": seed, "stream": True} | SAMPLED)
+            body = json.dumps({"prompt": prompt, "max_tokens": size.tokens, "seed": seed, "stream": True} | SAMPLED)
             with urlopen(
                 Request(f"{url}/v1/completions", body.encode(), {"Content-Type": "application/json"})
             ) as reply:
@@ -86,11 +100,11 @@ def serving(seed: int) -> tuple[dict, object]:
         speeds = {}
         written = []
         try:
-            for clients, requests in ((1, 16), (8, 64), (64, 192)):
+            for clients, requests in ((1, 4 * size.repeats), (8, 16 * size.repeats), (64, 64 * size.repeats)):
                 with ThreadPoolExecutor(clients) as pool:
                     began = perf_counter()
                     replies = list(pool.map(streamed, prompts(requests, seed + clients)))
-                speeds[f"`demo` served, {clients} at once"] = requests * 128 / (perf_counter() - began)
+                speeds[f"`demo` served, {clients} at once"] = requests * size.tokens / (perf_counter() - began)
                 written.append([_text_of(reply) for reply in replies])
         finally:
             server.kill()
@@ -102,23 +116,24 @@ def _text_of(reply: str) -> str:
     return "".join(event["choices"][0]["text"] for event in events)
 
 
-def training(seed: int) -> tuple[dict, object]:
+def training(seed: int, size: Size) -> tuple[dict, object]:
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "text.txt")
         data.write_text(TEXT)
-        train("demo", Path(folder, "run"), data=str(data), steps=20, batch=8, context=256, seed=seed, device="cpu")
+        settings = {"batch": 8, "context": 256, "seed": seed, "device": "cpu"}
+        train("demo", Path(folder, "run"), data=str(data), steps=size.steps, **settings)
         log = _log(Path(folder, "run"))
     return {"Training `demo`": median(entry["tokens_per_second"] for entry in log[2:])}, None
 
 
-def reinforcing(seed: int) -> tuple[dict, object]:
+def reinforcing(seed: int, size: Size) -> tuple[dict, object]:
     with tempfile.TemporaryDirectory() as folder:
         model = looplm.build("vanilla", size=2, loops=2, vocab_size=4096)
         model.companions = looplm.load("demo", device="cpu").companions
         model.save(Path(folder, "model"))
         task = Path(folder, "prompts.jsonl")
         task.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts(120, seed)))
-        settings = {"steps": 10, "batch": 32, "group": 8, "max_tokens": 16, "chat": False, "device": "cpu"}
+        settings = {"steps": size.steps, "batch": 32, "group": 8, "max_tokens": 16, "chat": False, "device": "cpu"}
         reinforce(Path(folder, "model"), Path(folder, "run"), task=task, reward=_reward, quiet=True, **settings)
         log = _log(Path(folder, "run"))[1:]
     speeds = {
@@ -137,7 +152,9 @@ def _log(run: Path) -> list[dict]:
 
 
 if __name__ == "__main__":
-    work, seed, *arguments = sys.argv[1:]
-    speeds, written = globals()[work](int(seed), *arguments)
+    job = json.loads(sys.argv[1])
+    work = globals()[job.pop("work")]
+    size = TRIAL if job.pop("is_trial") else FULL
+    speeds, written = work(size=size, **job)
     digest = None if written is None else hashlib.sha256(repr(written).encode()).hexdigest()
     print(json.dumps({"speeds": speeds, "digest": digest}))

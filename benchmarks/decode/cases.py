@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -17,10 +18,11 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from benchmarks.decode.real_drafts import SMOLLM, real_drafts
+from benchmarks.decode.real_drafts import real_drafts
 from benchmarks.peers.timing import NEW_TOKENS, STEADY_TOKENS
 from benchmarks.prompts import EDITS, FITTING, PROMPTS, prompt_ids
 from benchmarks.standins import grow_huginn
+from benchmarks.standins.drafters import SMOLLM
 from benchmarks.standins.grow import SOURCES, grown
 from benchmarks.standins.scripted import script_drafts, script_text
 from benchmarks.turns import in_own_process, processor, table, with_spread
@@ -180,10 +182,10 @@ def _settling(settles: np.ndarray, position: int, loop: int) -> tuple[int, None]
     return (99 if loop < settles[position] else 0), None
 
 
-def deep(_work: Path) -> Iterator[Figure]:
+def deep(_work: Path, rounds: int = len(PROMPTS)) -> Iterator[Figure]:
     llm = in_int8(grow_huginn.grown_huginn(**grow_huginn.RELEASED))
     grow_huginn.check(llm)
-    for seed, kind in enumerate(PROMPTS):
+    for seed, kind in enumerate(islice(cycle(PROMPTS), rounds)):
         prompt = prompt_ids(llm, kind)[-24:]
         what = "Huginn-0125 shape, 32 loops"
         result = run(cold(llm), prompt, seed)

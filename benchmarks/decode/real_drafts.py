@@ -9,6 +9,7 @@ from torch import Tensor
 
 import looplm
 from benchmarks.prompts import EDITS, FITTING
+from benchmarks.standins.drafters import SMOLLM
 from benchmarks.turns import table
 from looplm.engine.speculation import ridge
 from looplm.inspect import hook
@@ -16,7 +17,6 @@ from looplm.ops.backend import CANDIDATES
 from looplm.tune.drafter import SHORTLIST_WORDS, TOP
 from looplm.util.files import cache_root
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPERATURE = 0.7
 HELD_OUT_PROMPTS = 6
 

@@ -1,75 +1,15 @@
 """llama.cpp as the peer, on random weights in a checkpoint's shape: its time does not depend on their values."""
 
-import hashlib
 import logging
-import math
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import perf_counter
 
-import gguf
 import llama_cpp
-import numpy as np
 
+from benchmarks.peers.random_gguf import model_gguf, nearest
 from benchmarks.peers.timing import Timing
 from looplm.checkpoint.translation import read_spec
-from looplm.export.gguf_file import architecture, describe, shapes
 from looplm.spec import ModelSpec
-
-
-def nearest(spec: ModelSpec) -> ModelSpec:
-    """The same blocks as llama.cpp can run them. Whatever it lacks is left out, which favours it.
-
-    It loops only whole stacks of Llama's blocks, so a prelude and a coda go, and other loops are unrolled.
-    """
-    if len(set(spec.mixers)) > 1 or spec.mixers[0].kind != "attention" or spec.mlp.kind == "gelu":
-        raise SystemExit("llama.cpp has nothing like this model's blocks to compare with")
-    kept = {name: getattr(spec, name) for name in ("vocab_size", "width", "context", "mixers", "mlp", "tied_head")}
-    looped = ModelSpec(**kept, shape={"core": spec.shape.core}, loops=spec.loops, carry="norm")
-    if architecture(looped) == "nanbeige":
-        return looped
-    return ModelSpec(**kept, shape={"core": spec.blocks + spec.shape.core * (spec.loops - 1)})
-
-
-def write_gguf(spec: ModelSpec, kind: str, out: Path) -> None:
-    """Write a random GGUF with every matrix stored as `kind`, such as Q8_0 or BF16."""
-    matrix_type = gguf.GGMLQuantizationType[kind]
-    # A prime number of blocks, so that the rows cut from this tile differ. No value is small enough to be denormal.
-    random = np.random.default_rng(0)
-    values = random.uniform(0.002, 0.03, (8191, 32)) * random.choice([-1, 1], (8191, 32))
-    tile = gguf.quantize(values.astype(np.float32), matrix_type).view(np.uint8).ravel()
-    # Each tensor as its type, its shape in bytes and the bytes to repeat.
-    tensors = {
-        name: (matrix_type, gguf.quant_shape_to_byte_shape(shape, matrix_type), tile)
-        if len(shape) > 1
-        else (gguf.GGMLQuantizationType.F32, (4 * shape[0],), np.ones(1, np.float32).view(np.uint8))
-        for name, shape in shapes(spec).items()
-    }
-
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=out.parent) as staging:
-        unfinished = Path(staging) / out.name
-        writer = gguf.GGUFWriter(unfinished, architecture(spec))
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
-        describe(writer, spec)
-        writer.add_tokenizer_model("none")
-        for name, (tensor_type, shape, _) in tensors.items():
-            writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), tensor_type)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for _, shape, data in tensors.values():
-            size = math.prod(shape)
-            writer.write_tensor_data(np.tile(data, size // len(data) + 1)[:size])
-        writer.close()
-        unfinished.rename(out)
-
-
-def cached_gguf(spec: ModelSpec, kind: str, work: Path) -> Path:
-    path = work / f"{hashlib.sha256(repr(spec).encode()).hexdigest()[:12]}-{kind}.gguf"
-    if not path.exists():
-        write_gguf(spec, kind, path)
-    return path
 
 
 def set_row(batch: llama_cpp.llama_batch, row: int, token: int, position: int, sequence: int = 0) -> None:
@@ -95,7 +35,7 @@ class LlamaCpp:
     """
 
     def __init__(self, model: Path | ModelSpec, kind: str, threads: int, work: Path) -> None:
-        path = cached_gguf(nearest(model if isinstance(model, ModelSpec) else read_spec(model)), kind, work)
+        path = model_gguf(nearest(model if isinstance(model, ModelSpec) else read_spec(model)), kind, work)
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         llama_cpp.llama_backend_init()
         settings = llama_cpp.llama_model_default_params()

@@ -5,7 +5,7 @@ The cache is so small that requests are pre-empted.
 
 The requests come in waves. Before each, some readers ask for a long stream and read none of it. After the wave the
 engine must fall idle, since they have given up their places; then they read on, and must get the right tokens.
-Other readers, in the last wave, never read at all. They stay through SIGTERM, and the server must still exit with 0.
+Other readers, after the last wave, never read at all. They stay through SIGTERM, and the server must still exit with 0.
 """
 
 import argparse
@@ -98,13 +98,12 @@ def soak(model: str, requests: int, clients: int, threads: int) -> dict:
     ):
         began = time.perf_counter()
         for wave in waves:
-            if wave is waves[-1]:
-                for _ in range(ABSENT_READERS):
-                    endless = crowd.long_case.body | {"n": 16}
-                    absent_readers.enter_context(server.open_narrow(crowd.long_case.path, endless))
             crowd.run_wave(server, pool, wave)
             resident_mb.append(round(psutil.Process(server.process.pid).memory_info().rss / 1e6, 1))
         seconds = time.perf_counter() - began
+        endless = crowd.long_case.body | {"n": 16}
+        for _ in range(ABSENT_READERS):
+            absent_readers.enter_context(server.open_narrow(crowd.long_case.path, endless))
         metrics = metrics_when_idle(server)
         server.process.terminate()
         exit_status = server.process.wait(DRAIN_SECONDS + 20)

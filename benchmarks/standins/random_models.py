@@ -6,6 +6,7 @@ import torch
 
 from looplm import LLM, Model, ModelSpec
 from looplm.llm.results import Stream
+from looplm.model.layers import Assembly
 from looplm.spec import preset
 
 
@@ -19,9 +20,12 @@ def near_a_billion(name: str) -> ModelSpec:
 
 
 def random_model(spec: ModelSpec) -> Model:
+    return with_random_weights(Model(spec))
+
+
+def with_random_weights[T: Assembly](model: T) -> T:
     """Its matrices are views of one run of noise. The engine packs each into memory of its own."""
     torch.manual_seed(0)
-    model = Model(spec)
     noise = 0.015 * torch.randn(1_000_003)
     noise = noise.bfloat16().repeat(2 + max(parameter.numel() for parameter in model.parameters()) // len(noise))
     owners = {name: (part, attribute) for name, part, attribute in model.places()}

@@ -1,0 +1,1 @@
+"""Decoding with a drafter, against the best peer in its best mode."""
