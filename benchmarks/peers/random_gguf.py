@@ -8,6 +8,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
 from looplm.export.gguf_file import architecture, describe, shapes
@@ -40,7 +41,7 @@ def _of_llama_blocks(spec: ModelSpec, **depth: object) -> ModelSpec:
 
 
 def model_gguf(spec: ModelSpec, kind: str, work: Path, overlap: bool = False) -> Path:
-    """Made on first use, with every matrix stored as `kind`, such as Q8_0 or BF16.
+    """Made on first use, with its matrices stored as `kind`, such as Q8_0 or BF16.
 
     With `overlap` the tensors share their bytes in the file, which saves gigabytes. That is only for a program that
     reads each into memory of its own.
@@ -119,6 +120,27 @@ def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     writer.add_token_types([TokenType.CONTROL] * 3 + [TokenType.BYTE] * 256 + [TokenType.NORMAL] * len(words))
 
 
+def _type_of(name: str, shape: tuple[int, ...], main: Type) -> Type:
+    if len(shape) == 1:
+        return Type.F32
+    # As in llama.cpp's default mix. Our int4 keeps a finer head too.
+    has_finer_head = main == Type.Q4_0 and shape[1] % gguf.QK_K == 0
+    return Type.Q6_K if name == "output.weight" and has_finer_head else main
+
+
+def _tile(kind: Type) -> np.ndarray:
+    """Bytes to repeat. A prime number of blocks, so that rows differ, and no value is small enough to be denormal."""
+    random = np.random.default_rng(0)
+    if kind == Type.F32:
+        return np.ones(1, np.float32).view(np.uint8)
+    if kind == Type.Q6_K:  # the library cannot quantise to it, but any bytes will do before a block's scale
+        blocks = random.integers(256, size=(8191, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+        blocks.view(np.float16)[:, -1] = 1e-4
+        return blocks.ravel()
+    values = random.uniform(0.002, 0.03, (8191, 32)) * random.choice([-1, 1], (8191, 32))
+    return gguf.quantize(values.astype(np.float32), kind).view(np.uint8).ravel()
+
+
 def _write(
     path: Path,
     arch: str,
@@ -128,16 +150,8 @@ def _write(
     kind: str,
     overlap: bool = False,
 ) -> None:
-    vector_type = gguf.GGMLQuantizationType.F32
-    matrix_type = gguf.GGMLQuantizationType[kind]
-    # A prime number of blocks, so that the rows cut from this tile differ. No value is small enough to be denormal.
-    random = np.random.default_rng(0)
-    values = random.uniform(0.002, 0.03, (8191, 32)) * random.choice([-1, 1], (8191, 32))
-    tiles = {
-        vector_type: np.ones(1, np.float32).view(np.uint8),
-        matrix_type: gguf.quantize(values.astype(np.float32), matrix_type).view(np.uint8).ravel(),
-    }
-    types = {name: matrix_type if len(shape) > 1 else vector_type for name, shape in tensors.items()}
+    types = {name: _type_of(name, shape, Type[kind]) for name, shape in tensors.items()}
+    tiles = {each: _tile(each) for each in set(types.values())}
     byte_shapes = {name: gguf.quant_shape_to_byte_shape(shape, types[name]) for name, shape in tensors.items()}
     sizes = {name: math.prod(shape) for name, shape in byte_shapes.items()}
     if overlap:  # tensors that take no room start where the next one does, and the largest of each type comes last
