@@ -75,7 +75,8 @@ def test_python_examples(page, readers_folder):
 
 def test_the_servers_client(capsys):
     with serving("demo", "--threads", 1) as server:
-        exec(examples("docs/serving.md", "python")[0].replace("http://127.0.0.1:8000", server.url), {})
+        for page in ("docs/agents.md", "docs/serving.md"):
+            exec(examples(page, "python")[0].replace("http://127.0.0.1:8000", server.url), {})
     assert 1 <= float(capsys.readouterr().out.split()[-1]) <= 4  # the mean depth
 
 

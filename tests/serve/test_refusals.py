@@ -173,3 +173,8 @@ def test_no_request_from_the_schema_gives_a_server_error(server, mode):
 def test_the_budget_counts_a_cache_for_every_loop(name, size):
     config = json.loads((FIXTURES / "released-configs" / name / "config.json").read_text())
     assert cache_bytes(translate(config).spec, 2, 1024) == 1024 * size
+
+
+def test_a_seed_of_minus_one_is_a_fresh_one(server):
+    body = GOOD[TEXT] | {"seed": -1, "temperature": 2, "max_tokens": 20, "ignore_eos": True}
+    assert server.call(TEXT, body)[1]["choices"] != server.call(TEXT, body)[1]["choices"]

@@ -32,7 +32,7 @@ def serve(
         bool, Option("--append-system", help="Put system messages after the template's own, not in its place.")
     ] = False,
 ) -> None:
-    """Serve OpenAI's API and a chat page. Prints the URL once it is ready."""
+    """Serve OpenAI's and Anthropic's APIs, and a chat page. Prints the URL once it is ready."""
     defaults = {"loops": loops, "exit_threshold": exit_threshold, "temperature": temperature, "max_tokens": max_tokens}
     folder = Path(model).expanduser()
     settings = Settings(

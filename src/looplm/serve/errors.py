@@ -35,8 +35,10 @@ class ApiError(HTTPException):
 
     def anthropic_body(self) -> dict[str, Any]:
         usual = "api_error" if self.status_code >= 500 else "invalid_request_error"
-        kind = _ANTHROPIC_TYPES.get(self.status_code, usual)
-        return {"type": "error", "error": {"type": kind, "message": self.detail}}
+        error: dict[str, Any] = {"type": _ANTHROPIC_TYPES.get(self.status_code, usual), "message": self.detail}
+        if self.param == "thread":  # Anthropic's tool runner asks for one, and at this code goes on without
+            error["details"] = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
+        return {"type": "error", "error": error}
 
     def response(self, path: str) -> Response:
         body = self.anthropic_body() if path.startswith(_ANTHROPIC_PATH) else self.openai_body()
