@@ -71,9 +71,27 @@ def test_in_blocks_nothing_tells_a_right_guess_at_the_next_token_from_a_wrong_on
     assert observed(0)[0] == known // 32 * 32
 
 
-def test_in_blocks_a_next_turn_and_a_calls_own_samples_still_reuse_everything():
+def test_in_blocks_a_calls_own_samples_reuse_everything_and_a_next_turn_replaces_the_last():
     llm = looplm.LLM(folder("ouro"))
     llm.engine.prefixes.block = 32
     results = llm.complete([llm.prepare(PROMPT, seed=0, sample=index, max_tokens=4) for index in range(3)])
     assert [result.stats.cached_tokens for result in results] == [0, 49, 49]
-    assert cached(llm, PROMPT + results[0].token_ids + [1]) == 53
+    assert cached(llm, PROMPT + results[0].token_ids + [1]) == 32
+    turns = [cached(llm, PROMPT + [1] * length) for length in (20, 60, 100)]
+    assert turns == [32, 64, 96]
+    alone = looplm.LLM(folder("ouro"))
+    cached(alone, PROMPT + [1] * 100)
+    assert llm.engine.prefixes.bytes <= 1.2 * alone.engine.prefixes.bytes
+
+
+@pytest.mark.parametrize("known", [15, 20, 40])
+def test_in_blocks_a_guess_left_in_the_cache_fares_the_same_whether_it_is_right_or_wrong(known):
+    def observed(guess):
+        llm = looplm.LLM(folder("ouro"))
+        llm.engine.prefixes.block = 32
+        cached(llm, [*PROMPT[:known], guess], max_tokens=1)
+        victims = cached(llm)  # which the server's metrics add up
+        size = llm.engine.prefixes.bytes
+        return victims, size, cached(llm, [*PROMPT[:known], guess, PROMPT[known + 1] ^ 1], max_tokens=1)
+
+    assert observed(PROMPT[known]) == observed(PROMPT[known] ^ 1)

@@ -164,7 +164,7 @@ def test_a_second_turn_reuses_the_first_unless_the_depth_differs(chat, llm):
     answer = chat(messages=first, max_tokens=8)
     second = [*first, answer.choices[0].message.model_dump(), {"role": "user", "content": "And then?"}]
     again = chat(messages=second, max_tokens=8)
-    assert again.usage.prompt_tokens_details.cached_tokens >= answer.usage.prompt_tokens - 2
+    assert again.usage.prompt_tokens_details.cached_tokens >= (answer.usage.prompt_tokens - 2) // 32 * 32 > 0
     assert again.choices[0].message.content == llm.chat(second, max_tokens=8, seed=1, enable_thinking=False).text
     assert chat(messages=second, max_tokens=1, extra_body={"loops": 5}).usage.prompt_tokens_details.cached_tokens == 0
 

@@ -4,8 +4,9 @@ Keys and values of full attention never change, so their pages are shared, and a
 Windows and recurrent states are overwritten as a sequence goes on, so they are copied, and serve one length only.
 
 A client can tell how much of its prompt was reused, by a count or by the time. If that could be any number of tokens,
-it could spell out another's prompt one token at a time. So with a `block` above 1, nothing that a client can observe
-depends on another's prefix but through whole blocks of it, or all of it.
+it could spell out another's prompt one token at a time. It could also leave guesses here, and watch which of them the
+other's prompt uses or replaces. So with a `block` above 1, two clients' tokens are compared in whole blocks alone, or
+where a prefix serves one length only, as a whole.
 """
 
 from collections import Counter
@@ -96,7 +97,7 @@ class Prefixes:
             return
         self._add(prefix, sequence)
         for other, matched in matches.items():
-            if self._serves_any_length and matched == len(other.tokens):
+            if self._serves_any_length and 0 < matched == self._shareable(other, len(other.tokens), prefix.client):
                 self._drop(other)
         while len(self._kept) > _MAX_PREFIXES or (len(self._kept) > 1 and self.bytes > self.limit):
             self._drop(next(iter(self._kept)))
@@ -113,7 +114,8 @@ class Prefixes:
 
     def restore(self, prefix: Prefix, length: int, borrowed: dict[Pages, list[int]], sequence: Sequence) -> None:
         """Start a sequence, whose cache is empty, after the first `length` tokens of a prefix."""
-        self._kept[prefix] = self._kept.pop(prefix)
+        if length == self._shareable(prefix, length, sequence.client):  # or its survival would tell that it matched
+            self._kept[prefix] = self._kept.pop(prefix)
         for pages, kv_tracks in sequence.cache.kv.items():
             sequence.cache.borrow(pages, borrowed[pages])
             for index, kv_track in kv_tracks.items():
@@ -169,10 +171,11 @@ class Prefixes:
         """How many of a client's `tokens` the prefix serves."""
         length = min(len(prefix.tokens), len(tokens))
         length = int(np.append(prefix.tokens[:length] != tokens[:length], True).argmax())
-        if length == len(prefix.tokens):
-            return length
-        if not self._serves_any_length:
-            return 0
+        if self._serves_any_length:
+            return self._shareable(prefix, length, client)
+        return length if length == len(prefix.tokens) else 0
+
+    def _shareable(self, prefix: Prefix, length: int, client: int) -> int:
         return length if client == prefix.client else length - length % self.block
 
     def _can_keep(self, sequence: Sequence, length: int) -> bool:
