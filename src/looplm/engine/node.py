@@ -94,3 +94,16 @@ class Node:
             node = node.parent
         line.reverse()
         return line
+
+
+def drop_guess(first: Node) -> None:
+    """Free a guess that its parent has let go of, and all below it."""
+    sequence = first.sequence
+    dropped = [first]
+    for guess in dropped:  # which grows by their descendants
+        dropped += guess.children.values()
+        sequence.cache.roll_back(guess)
+        sequence.guess_room += guess.progress is not Progress.NEW
+        guess.progress = Progress.DROPPED
+        guess.children = {}
+        guess.state = None

@@ -14,7 +14,7 @@ import torch
 
 from looplm.engine.batch import Batch
 from looplm.engine.logprobs import top_logprobs
-from looplm.engine.node import Node, Progress
+from looplm.engine.node import Node, Progress, drop_guess
 from looplm.engine.programs import HEAD_ROWS, PASS_ROWS, Program, Readout
 from looplm.engine.runner import Runner
 from looplm.engine.sequence import Sequence, Token
@@ -186,15 +186,9 @@ def _accept(node: Node, choice: int, logits: np.ndarray | None) -> None:
 
 
 def _drop_wrong_guesses(node: Node, token: int) -> None:
-    sequence = node.sequence
-    wrong = [node.children.pop(guessed) for guessed in list(node.children) if guessed != token]
-    for guess in wrong:  # which grows by their descendants
-        wrong += guess.children.values()
-        sequence.cache.roll_back(guess)
-        sequence.guess_room += guess.progress is not Progress.NEW
-        guess.progress = Progress.DROPPED
-        guess.children = {}
-        guess.state = None
+    for guessed in list(node.children):
+        if guessed != token:
+            drop_guess(node.children.pop(guessed))
     for child in node.children.values():
         assert child.odds
         child.odds.chance = 1.0

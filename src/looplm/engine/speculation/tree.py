@@ -11,7 +11,7 @@ that loop share the read. So tokens wait for one another after their first loop,
 import heapq
 from collections.abc import Callable
 
-from looplm.engine.node import Node, Progress
+from looplm.engine.node import Node, Progress, drop_guess
 from looplm.engine.runner import Runner
 from looplm.engine.sequence import Sequence
 from looplm.engine.speculation.costs import Costs
@@ -21,6 +21,7 @@ from looplm.model.layers import Part
 MAX_ROWS = 48  # a pass with this many has no room for guesses
 _LONG = 0.05  # a context at which one loop's cache is this share of the weights, or more
 _MOST_WAITING = 6  # tokens
+_HOPELESS = 0.1  # of a new guess's reach; a guess with less gives up its cache slots to it
 _MEMORY = 0.95  # from pass to pass, of what tokens have cost
 _MOST_TOKENS_A_PASS = 4  # that the price of a guess allows for
 
@@ -49,6 +50,7 @@ class Tree:
         self.rates = Rates()
         self.clock = 0.0  # the seconds that passes have taken, by `costs`
         self.saving = 0.0  # seconds that a right guess saves
+        self._passes_a_token = 1.0  # whose fixed part a token costs, where that is more than one
         self._price = 0.0  # seconds that a guess's row costs
         self._bar = 0.5  # the least chance at which a guess pays
         self._overhead = 0.0  # seconds spent lately on anything but the rows of right tokens
@@ -61,6 +63,7 @@ class Tree:
         most = fixed / max(1, sequences)
         overhead_a_token = self._overhead / self._tokens if self._tokens else most
         self.saving = min(most, max(overhead_a_token, most / _MOST_TOKENS_A_PASS))
+        self._passes_a_token = max(1, overhead_a_token / most) if most else 1
         self._price = self.costs.loop.per_row + self.costs.read.per_row
         self._bar = self._price / (self._price + self.saving) if self._price else 0.5
         self.clock += fixed
@@ -72,7 +75,7 @@ class Tree:
 
     def worth(self, reach: float) -> float:
         """The seconds that a guess is expected to save. One that would lose time does not run."""
-        return max(0, reach * self.saving - (1 - reach) * self._price)
+        return self._passes_a_token * max(0, reach * self.saving - (1 - reach) * self._price)
 
     def offer(self, node: Node, token: int, kind: Kind, prior: float) -> float:
         """A drafter guesses a node's next token. `prior` stands until the kind's rate is known. Returns the chance."""
@@ -152,7 +155,7 @@ class Tree:
                 if reach * (price + self.saving) < price:
                     continue
             if node.progress is Progress.NEW:
-                if not node.sequence.guess_room:
+                if not node.sequence.guess_room and not _make_room(node.sequence, reach):
                     continue
                 node.sequence.guess_room -= 1
             if has_loops_left:
@@ -182,3 +185,18 @@ class Tree:
     def _cache_seconds(self, node: Node) -> float:
         """To read one loop's cache at its position."""
         return self.costs.loop.fixed * self.cache_share * node.position
+
+
+def _make_room(sequence: Sequence, reach: float) -> bool:
+    """For a guess with that reach, drop those that hold cache slots and have become far less likely."""
+    line = [(sequence.certain[0], 1.0)]
+    for node, node_reach in line:  # which grows by the guesses that stay
+        for token, child in list(node.children.items()):
+            child_reach = node_reach * odds_of(child).chance
+            if child.progress is Progress.NEW:
+                continue
+            if child_reach < _HOPELESS * reach:
+                drop_guess(node.children.pop(token))
+            else:
+                line.append((child, child_reach))
+    return sequence.guess_room > 0
