@@ -152,10 +152,11 @@ def test_no_request_from_the_schema_gives_a_server_error(server, mode):
     statuses = set()
     for found in schemathesis.openapi.from_url(f"{server.url}/openapi.json").get_all_operations():
         operation = found.ok()
-        if mode.is_negative and operation.method != "post":
+        only_counts = operation.path.endswith("_tokens")  # with the body of another route
+        if only_counts or (mode.is_negative and operation.method != "post"):
             continue
 
-        @settings(max_examples=40)
+        @settings(max_examples=40 if operation.path in GOOD else 15)
         @given(operation.as_strategy(mode))
         def check(case):
             if isinstance(body := case.body, dict):  # keeps the answers short

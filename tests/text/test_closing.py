@@ -49,6 +49,7 @@ def test_named_keys_stay_and_invented_ones_go(schema, meant, invented):
         A | {"patternProperties": {"^x": {}}},
         A | {"minProperties": 2},
         {"const": A},
+        A | {"$ref": "#b", "$defs": {"B": B | {"$anchor": "b"}}},
     ],
 )
 def test_an_author_who_allows_other_keys_is_obeyed(schema):

@@ -71,7 +71,7 @@ class _Closer:
 
     def _parts(self, schema: Schema) -> list[Schema]:
         parts = [part for keyword in _COMBINATORS for part in _list(schema.get(keyword))]
-        if isinstance(schema.get("$ref"), str):
+        if "$ref" in schema and not _refers_by_name(schema):
             parts.append(referred_to(self._root, schema["$ref"]))
         self._steps += len(parts) + len(_named_keys(schema)) + len(_list(schema.get("prefixItems")))
         check_grammar_size(self._steps)
@@ -88,7 +88,7 @@ class _Closer:
         return found
 
     def _lists_its_keys(self, together: list[Schema]) -> bool:
-        if any(_OWN_RULES & part.keys() for part in together):
+        if any(_OWN_RULES & part.keys() or _refers_by_name(part) for part in together):
             return False
         takes_nothing = together[0] is self._root and "properties" in self._root  # as a tool without arguments says
         return takes_nothing or any(part.get("properties") for part in together)
@@ -97,6 +97,11 @@ class _Closer:
 def _only_points_elsewhere(schema: Schema) -> bool:
     pointers = schema.keys() & {"$ref", *_COMBINATORS}
     return len(pointers) == 1 and len(_list(schema.get("allOf"))) <= 1 and not _SHAPES & schema.keys()
+
+
+def _refers_by_name(schema: Schema) -> bool:
+    """To an `$anchor` or an `$id`, which is not followed here, and may name more keys."""
+    return str(schema.get("$ref", "#")).partition("/")[0] != "#"
 
 
 def _named_keys(schema: Schema) -> list[str]:
