@@ -5,47 +5,64 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 from typer import BadParameter, Option
-lazy from rich.console import Console
 
 from looplm.cli.output import introduce, note
 from looplm.cli.settings import DeviceOption, JsonOption, ModelArgument
 lazy from looplm.tune import report, tuning
+lazy from looplm.tune.blocks import training
+lazy from looplm.util.tables import print_all
 
+_TRAIN_HELP = "Instead, train a block drafter, and write it to this new folder. MODEL/drafter is then used unasked."
+_DATA_HELP = "Tune on this file or folder. With --train-drafter it gives the prompts. May be repeated."
 _OPTION_HELP = (
     "Measure only this, such as quantize=int4 or exit-threshold=0.5,kv=last-loop. May be repeated."
     " With none, only fit and calibrate."
 )
+_TOKENS_HELP = "How much text to work on: by default 8192 if time allows, or 250000 with --train-drafter."
+_MINUTES_HELP = "About how long to take: by default 5. It limits --tokens and --option where they are not given."
+_GENERATED_HELP = "The length of the texts that options are judged on: by default 64."
 
 
 def tune(
     model: ModelArgument,
-    data: Annotated[
-        list[str] | None, Option(help="Tune on this file or folder, and not on the model's own text. May be repeated.")
-    ] = None,
+    train_drafter: Annotated[str | None, Option(metavar="DIR", help=_TRAIN_HELP)] = None,
+    steps: Annotated[int | None, Option(help="With --train-drafter, how long to train: by default 1000.")] = None,
+    data: Annotated[list[str] | None, Option(help=_DATA_HELP)] = None,
     option: Annotated[list[str] | None, Option(help=_OPTION_HELP)] = None,
-    tokens: Annotated[int, Option(help="How much text the drafter is fitted on.")] = 8192,
-    generated_tokens: Annotated[int, Option(help="The length of the texts that options are judged on.")] = 64,
+    tokens: Annotated[int | None, Option(help=_TOKENS_HELP)] = None,
+    minutes: Annotated[float | None, Option(help=_MINUTES_HELP)] = None,
+    generated_tokens: Annotated[int | None, Option(help=_GENERATED_HELP)] = None,
     dtype: Annotated[str | None, Option(help="The baseline: float32 or bfloat16. By default the checkpoint's.")] = None,
     quantize: Annotated[str | None, Option(help="int8 or int4 as the baseline, if no other fits in memory.")] = None,
     device: DeviceOption = "auto",
     threads: Annotated[int | None, Option(help="By default one for each core.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Fit a drafter, calibrate quantisation, and measure the lossy options. It switches none of them on."""
-    options = None if option is None else [_parsed(text) for text in option if text.strip().lower() != "none"]
-
-    introduce(model)
-    sizes = {"tokens": tokens, "generated_tokens": generated_tokens}
-    settings: dict[str, Any] = sizes | {"dtype": dtype, "quantize": quantize, "device": device, "threads": threads}
-    found = tuning.tune(model, data, options=options, progress=note, **settings)
+    """Fit or train a drafter, calibrate quantisation, and measure the lossy options. It changes no output."""
+    shared = _given(tokens=tokens, dtype=dtype, quantize=quantize, device=device, threads=threads)
+    found: tuning.Tuning | training.TrainedDrafter
+    if train_drafter is None:
+        if steps is not None:
+            raise BadParameter("--steps needs --train-drafter")
+        options = None if option is None else [_parsed(text) for text in option if text.strip().lower() != "none"]
+        introduce(model)
+        own = _given(options=options, minutes=minutes, generated_tokens=generated_tokens)
+        found = tuning.tune(model, data, progress=note, **own, **shared)
+        parts = report.tuning_parts(found)
+    else:
+        for name in _given(option=option, minutes=minutes, generated_tokens=generated_tokens):
+            raise BadParameter(f"--{name.replace('_', '-')} does not go with --train-drafter")
+        introduce(model)
+        found = training.train_drafter(model, train_drafter, data, **_given(steps=steps), **shared)
+        parts = report.training_parts(found)
     if as_json:
         print(json.dumps(asdict(found)))
-        return
-    console = Console(width=1000)  # a figure must never be cropped to fit
-    for part in report.parts(found):
-        console.print(part)
-        console.print()
-    note(f"Timed on {found.running_on}.")
+    else:
+        print_all(parts)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _parsed(text: str) -> dict[str, Any]:

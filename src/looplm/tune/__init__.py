@@ -1,5 +1,6 @@
-"""Fits a checkpoint's drafter, calibrates its quantisation, and measures what each lossy option costs."""
+"""Prepares a checkpoint for fast decoding: drafters, calibration, and what each lossy option costs."""
 
-from looplm.tune.tuning import Tuning, tune
+lazy from looplm.tune.blocks.training import TrainedDrafter, train_drafter
+lazy from looplm.tune.tuning import Tuning, tune
 
-__all__ = ["Tuning", "tune"]
+__all__ = ["TrainedDrafter", "Tuning", "train_drafter", "tune"]

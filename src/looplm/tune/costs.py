@@ -1,10 +1,10 @@
 """What each lossy option costs in accuracy, and what it saves. One model is in memory at a time."""
 
-import gc
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
+from time import monotonic
 from typing import Any
 
 import torch
@@ -16,11 +16,14 @@ from looplm.llm import LLM
 from looplm.plan.cache import kv_bytes_per_token
 from looplm.solve.groups import UNFILTERED
 from looplm.tune.options import Option, as_flags
-from looplm.tune.predictions import divergences, log_probabilities
-from looplm.tune.texts import HELD_OUT, Texts
+from looplm.tune.predictions import depths_of, divergences, log_probabilities
+from looplm.tune.texts import Texts
+from looplm.tune.timing import Decoding, decode_alone
 from looplm.util.errors import LooplmError, LooplmWarning
 
-_TIMED = 2  # texts, written one at a time as in a chat; the others share their passes
+OUT_OF_TIME = "no time was left; name it with --option, or give more --minutes"
+_TIMED = 2  # texts
+_TIMED_SECONDS = 4
 
 
 @dataclass(frozen=True)
@@ -44,30 +47,38 @@ class Cost:
     generated: dict[str, Any] = field(default_factory=dict)  # KL and agreement on its own text, as `looplm eval` has
 
 
-def depths_of(loops: int) -> list[int]:
-    return [depth for depth in range(1, loops + 1) if loops <= 4 or depth == loops or depth.bit_count() == 1]
-
-
 class Comparison:
-    """Measures options against the model that `loading` opens."""
+    """Measures options against the model that `loading` opens, on `count` of the held-out texts."""
 
-    def __init__(self, model: str, loading: dict[str, Any], texts: Texts, new_tokens: int) -> None:
+    def __init__(self, model: str, loading: dict[str, Any], texts: Texts, count: int, new_tokens: int) -> None:
         self._model = model
         self._loading = loading
-        self._prompts = texts.prompts
+        self._prompts = texts.prompts[:count]
+        self._count = count
         self._new_tokens = new_tokens
         self.baseline = Cost({})
-        llm = self._open({})
-        written = self._generate(llm, self.baseline)
-        self._answers = texts.answers or [result.token_ids for result in written.results]
-        self.scored_tokens = sum(map(len, self._answers))
-        self._depths = depths_of(llm.spec.loops)
-        self._exact = self._predict(llm, None)
+        began = monotonic()
+        with self._open({}) as llm:
+            self._loading_seconds = monotonic() - began
+            written = self._generate(llm, self.baseline)
+            self._answers = texts.answers[:count] if texts.answers else [each.token_ids for each in written.results]
+            self.scored_tokens = sum(map(len, self._answers))
+            self._depths = depths_of(llm.spec.loops)
+            began = monotonic()
+            self._exact = self._predict(llm, None)
+            self._scoring_seconds = monotonic() - began
 
-    def measure(self, options: Sequence[Option], progress: Callable[[str], None]) -> list[Cost]:
+    def measure(self, options: Sequence[Option], deadline: float, progress: Callable[[str], None]) -> list[Cost]:
+        """After the first, an option is skipped if it would not end by `deadline`, a time of `monotonic`."""
         costs = []
-        written = []
+        written: list[Generated] = []
+        last_seconds = 0.0
         for number, option in enumerate(options, 1):
+            began = monotonic()
+            still_needed = last_seconds + self._loading_seconds + (len(written) + 1) * self._scoring_seconds
+            if written and began + still_needed > deadline:
+                costs.append(Cost(dict(option), skipped=OUT_OF_TIME))
+                continue
             progress(f"measuring {as_flags(option)} ({number} of {len(options)})")
             cost = Cost(dict(option))
             try:
@@ -75,23 +86,23 @@ class Comparison:
             except LooplmError as error:  # such as one that this device lacks
                 cost = Cost(dict(option), skipped=str(error))
             costs.append(cost)
+            last_seconds = monotonic() - began
         progress("scoring what each wrote")
-        exact = self._open({})
-        for cost, text in zip((cost for cost in costs if not cost.skipped), written, strict=True):
-            cost.generated = {"tokens": HELD_OUT * self._new_tokens} | text.against(exact)
+        with self._open({}) as exact:
+            for cost, text in zip((cost for cost in costs if not cost.skipped), written, strict=True):
+                cost.generated = {"tokens": self._count * self._new_tokens} | text.against(exact)
         return costs
 
     def _open(self, option: Option) -> LLM:
-        gc.collect()  # the weights before these
         own = {name: value for name, value in option.items() if name != "exit_threshold"}
-        return LLM(self._model, prefix_cache=False, store_quantized=False, **self._loading | own)
+        return LLM(self._model, drafter=False, prefix_cache=False, store_quantized=False, **self._loading | own)
 
     def _measure(self, cost: Cost) -> Generated:
-        llm = self._open(cost.option)
-        written = self._generate(llm, cost)
-        if llm.spec.kv.merges_generated:  # a given text keeps every loop's keys and values, and would show no harm
-            return written
-        predicted = self._predict(llm, cost.option.get("exit_threshold"))
+        with self._open(cost.option) as llm:
+            written = self._generate(llm, cost)
+            if llm.spec.kv.merges_generated:  # a given text keeps every loop's keys and values, and would show no harm
+                return written
+            predicted = self._predict(llm, cost.option.get("exit_threshold"))
         for depth, exact, ours in zip(self._depths, self._exact, predicted, strict=True):
             agreement = (ours.argmax(1) == exact.argmax(1)).double().mean()
             cost.loops.append(LoopCost(depth, float(divergences(exact, ours).mean()), float(agreement)))
@@ -103,14 +114,13 @@ class Comparison:
 
     def _generate(self, llm: LLM, cost: Cost) -> Generated:
         """The estimate of KL needs draws from the model's own distribution."""
-        prompts = list(islice(cycle(self._prompts), HELD_OUT))
-        settings: dict[str, Any] = {**UNFILTERED, "temperature": 1, "ignore_eos": True, "logprobs": 1}
+        prompts = list(islice(cycle(self._prompts), self._count))
+        settings: dict[str, Any] = {**UNFILTERED, "temperature": 1, "ignore_eos": True, "max_tokens": self._new_tokens}
         settings["exit_threshold"] = cost.option.get("exit_threshold")
-        llm.generate(prompts[0][-1:], max_tokens=8, seed=0, **settings)  # lets the engine time its passes
-        texts = [llm.prepare(ids, max_tokens=self._new_tokens, seed=n, **settings) for n, ids in enumerate(prompts)]
-        results = [llm.complete([text])[0] for text in texts[:_TIMED]] + llm.complete(texts[_TIMED:])
-        written = Generated(Setting(self._model), prompts, results)
-        cost.ms_per_token = sum(1000 / result.tokens_per_second for result in results[:_TIMED]) / _TIMED
+        timed = decode_alone(llm, prompts[:_TIMED], settings | {"seed": 0}, _TIMED_SECONDS)
+        cost.ms_per_token = 1000 / Decoding.of(timed).tokens_per_second
+        texts = [llm.prepare(ids, seed=index, logprobs=1, **settings) for index, ids in enumerate(prompts)]
+        written = Generated(Setting(self._model), prompts, llm.complete(texts))
         cost.mean_depth = written.cost()["mean_depth"]
         cost.weight_bytes = llm.weight_bytes
         cost.cache_bytes_per_token = kv_bytes_per_token(llm.spec, llm.engine.cache_number_bytes)

@@ -17,6 +17,7 @@ SHORTLIST_WORDS = 16_384
 _FEWEST_TOKENS = 64
 _SHORTLIST_STATES = 1024
 _BATCH = 32
+_SHORTEST_ANSWER = 64
 _LONGEST_ANSWER = 256
 
 
@@ -78,7 +79,7 @@ def _run(llm: LLM, rows: Sequence[list[int]], generate: bool, tokens: int, fitte
     for attempt in range(_BATCH if rows else 0):  # answers may end early
         if (room := wanted - fitter.tokens) < tokens // 8 + 1:
             break
-        count = min(_BATCH, max(2, room // _LONGEST_ANSWER))
+        count = min(_BATCH, max(2, room // _SHORTEST_ANSWER))  # a pass costs little more with more rows
         prompts = [rows[(attempt * count + index) % len(rows)] for index in range(count)]
         options = {"max_tokens": min(_LONGEST_ANSWER, max(8, room // count)), "cap_tokens": True, "temperature": 0.7}
         _complete(llm, [llm.prepare(ids, seed=attempt, sample=n, **options) for n, ids in enumerate(prompts)], fitter)

@@ -17,7 +17,7 @@ _NAMES = ("quantize", "cache_dtype", "exit_threshold", "halting", "kv")
 
 
 def usual_options(spec: ModelSpec) -> list[Option]:
-    """Those that this design allows, and that could save something."""
+    """Those that this design allows, and that could save something. The most useful come first."""
     options = []
     for option in _candidates(spec):
         with suppress(LooplmError):
@@ -27,7 +27,7 @@ def usual_options(spec: ModelSpec) -> list[Option]:
 
 
 def _candidates(spec: ModelSpec) -> Iterator[Option]:
-    yield from ({"quantize": name} for name in sorted(QUANTIZED_BITS, key=lambda name: -QUANTIZED_BITS[name]))
+    yield from ({"quantize": name} for name in ("int4-calibrated", "int8", "int4", "int8-calibrated"))
     if any(not mixer.recurrent for mixer in spec.mixers):
         yield {"cache_dtype": "int8"}
     if spec.loops == 1:

@@ -11,6 +11,11 @@ from looplm.engine import Tap
 from looplm.llm import LLM
 
 
+def depths_of(loops: int) -> list[int]:
+    """Those worth reporting: all of a few loops, or else the powers of two and the last."""
+    return [depth for depth in range(1, loops + 1) if loops <= 4 or depth == loops or depth.bit_count() == 1]
+
+
 def log_probabilities(
     llm: LLM,
     prompts: Sequence[list[int]],

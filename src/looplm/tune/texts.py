@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from looplm.checkpoint.source import ModelSource
 from looplm.data import Sources
 from looplm.data.corpus import tokenised
 from looplm.data.encoder import Encoder, Run
@@ -62,23 +63,31 @@ _OPENINGS = (
 @dataclass(frozen=True)
 class Texts:
     rows: list[list[int]]  # to fit and calibrate on
+    openings: list[list[int]]  # of the rows, for the model to continue
     prompts: list[list[int]]  # held out, to measure on
     answers: list[list[int]] | None  # what follows those; None where the model writes all that follows any row
+
+
+def texts_for(source: ModelSource, data: Sources | None, tokens: int, new_tokens: int) -> Texts:
+    """Each prompt leaves room for `new_tokens`."""
+    if data is None:
+        return own_texts(source.spec, source.tokenizer, new_tokens)
+    return given_texts(source.spec, data, source.companions, tokens, new_tokens)
 
 
 def own_texts(spec: ModelSpec, tokenizer: Tokenizer | None, new_tokens: int) -> Texts:
     if tokenizer:
         pairs = zip(_QUESTIONS, _OPENINGS, strict=True)
         prompts = [
-            ids for question, opening in pairs for ids in (_asked(tokenizer, question), tokenizer.encode(opening))
+            ids for question, opening in pairs for ids in (asked(tokenizer, question), tokenizer.encode(opening))
         ]
     else:
         prompts = np.random.default_rng(0).integers(spec.vocab_size, size=(4 * HELD_OUT, 2)).tolist()
     prompts = [_shortened(prompt, spec, new_tokens) for prompt in prompts]
-    return Texts(prompts[HELD_OUT:], prompts[:HELD_OUT], None)
+    return Texts(prompts[HELD_OUT:], prompts[HELD_OUT:], prompts[:HELD_OUT], None)
 
 
-def _asked(tokenizer: Tokenizer, question: str) -> list[int]:
+def asked(tokenizer: Tokenizer, question: str) -> list[int]:
     with suppress(LooplmError):  # a base model has no chat template
         return tokenizer.encode_chat([{"role": "user", "content": question}])
     return tokenizer.encode(question + "\n")
@@ -108,18 +117,20 @@ def given_texts(spec: ModelSpec, data: Sources, companions: Mapping[str, bytes],
         needs = f"{_FEWEST_TOKENS:,} tokens or more, in text or in several examples"
         raise LooplmError(f"tuning needs {needs}, and the data has {count:,}; without data the model writes its own")
     spec.check_tokens(max(int(run.tokens.max()) for run in runs))
-    held = runs[: min(HELD_OUT, max(1, len(runs) // 4))]
-    starts = [min(_OPENING_TOKENS, run.length) if run.learned is None else _answer_start(run) for run in held]
+    held = min(HELD_OUT, max(1, len(runs) // 4))
+    openings = [_shortened(run.tokens[: _answer_start(run)].tolist(), spec, new_tokens) for run in runs]
     return Texts(
-        [run.tokens[:_LONGEST_ROW].tolist() for run in runs[len(held) :]],
-        [_shortened(run.tokens[:start].tolist(), spec, new_tokens) for run, start in zip(held, starts, strict=True)],
-        [run.tokens[start : start + new_tokens].tolist() for run, start in zip(held, starts, strict=True)],
+        rows=[run.tokens[:_LONGEST_ROW].tolist() for run in runs[held:]],
+        openings=openings[held:],
+        prompts=openings[:held],
+        answers=[run.tokens[_answer_start(run) :][:new_tokens].tolist() for run in runs[:held]],
     )
 
 
-def _answer_start(example: Run) -> int:
-    assert example.learned is not None
-    return 1 + int(example.learned[1:].argmax())
+def _answer_start(run: Run) -> int:
+    if run.learned is None:  # a stretch of plain text
+        return min(_OPENING_TOKENS, run.length)
+    return 1 + int(run.learned[1:].argmax())
 
 
 def _drawn(source: Store | Task, encoder: Encoder, length: int, most: int) -> Iterator[Run]:

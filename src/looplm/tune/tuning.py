@@ -1,9 +1,10 @@
 """`tune`: the steps in order."""
 
-import gc
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 import torch
@@ -16,14 +17,24 @@ from looplm.evaluate.generated import FEWEST_TOKENS
 from looplm.evaluate.measurement import check_count
 from looplm.llm import LLM
 from looplm.ops.cpu.backend import CpuBackend
+from looplm.ops.devices import named_device
+from looplm.plan.flops import decoding_flops
+from looplm.spec import ModelSpec
 from looplm.tune.calibration import CalibrationReport, calibrate
 from looplm.tune.costs import Comparison, Cost
 from looplm.tune.drafter import DrafterReport, fit_drafter
 from looplm.tune.options import MAX_OPTIONS, Option, check, usual_options
-from looplm.tune.texts import given_texts, own_texts
+from looplm.tune.texts import HELD_OUT, texts_for
+from looplm.tune.timing import prefill_speed
 from looplm.util.errors import LooplmError
 
+FITTING_TOKENS = 8192
 CALIBRATION_TOKENS = 4096  # many times a block's size
+_FEWEST_TOKENS = 1024  # that a lack of time leaves to either
+_FITTING_SHARE = 0.22  # of the time
+_PROBE_TOKENS = 64
+_PROBE_SECONDS = 2
+_FLOPS_WORTH_INT8 = 2e9  # a token
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,8 @@ def tune(
     data: Sources | None = None,
     *,
     options: Sequence[Option] | None = None,
-    tokens: int = 8192,
+    tokens: int | None = None,
+    minutes: float = 5,
     generated_tokens: int = FEWEST_TOKENS,
     dtype: torch.dtype | str | None = None,
     quantize: str | None = None,
@@ -55,7 +67,12 @@ def tune(
 
     Those are by default all that suit the design. They are compared with the model in `dtype`, or where that is too
     large, as `quantize` holds it. Neither file changes any output, unless a calibrated `quantize` is asked for later.
+
+    Where `tokens` or `options` is left out, the model's speed limits it, so that all ends in about `minutes`.
     """
+    if not isinstance(minutes, int | float) or not minutes > 0:
+        raise LooplmError(f"minutes must be above 0, not {minutes!r:.40}")
+    deadline = monotonic() + 60 * minutes if options is None else math.inf
     if not isinstance(model, str | os.PathLike):
         raise LooplmError("tuning is stored for a checkpoint, so save the model first, and give its folder")
     check_count("tokens", tokens, 256, 1 << 16)
@@ -72,29 +89,43 @@ def tune(
         check(option, source)
     if generated_tokens >= spec.context:
         raise LooplmError(f"generated_tokens is {generated_tokens}, and {model} has a context of {spec.context}")
-    if data is None:
-        texts = own_texts(spec, source.tokenizer, generated_tokens)
-    else:
-        texts = given_texts(spec, data, source.companions, tokens, generated_tokens)
+    texts = texts_for(source, data, tokens or FITTING_TOKENS, generated_tokens)
 
     loading: dict[str, Any] = {"dtype": dtype, "quantize": quantize, "device": device, "threads": threads}
-    llm = LLM(source.folder, **loading)
-    remember_folder(source.folder)
-    progress("fitting the drafter")
-    drafter = fit_drafter(llm, texts.rows, generate=data is None, tokens=tokens)
-    running_on = llm.running_on
-    backend = llm.engine.backend
-    calibration = None
+    fitting = loading | {"quantize": quantize or _fitting_precision(spec, device), "store_quantized": False}
+    with LLM(source.folder, drafter=False, **fitting) as llm:
+        remember_folder(source.folder)
+        fitting_tokens = tokens or _affordable_tokens(llm, texts.rows[0], _FITTING_SHARE * 60 * minutes)
+        progress(f"fitting the drafter on {fitting_tokens:,} tokens")
+        drafter = fit_drafter(llm, texts.rows, generate=data is None, tokens=fitting_tokens)
+        backend = llm.engine.backend
+        cpu_threads = backend.pool.threads if isinstance(backend, CpuBackend) else None
+    is_pressed = tokens is None and fitting_tokens < FITTING_TOKENS
     loading["device"] = backend.device  # "auto" would time some options on another
-    del llm
-    gc.collect()
-    if isinstance(backend, CpuBackend):
+    calibration = None
+    if cpu_threads:
         progress("calibrating")
-        watched = loading | {"threads": backend.pool.threads}
-        calibration = calibrate(source, texts.rows, data is None, min(tokens, CALIBRATION_TOKENS), **watched)
-    stored = str(model), precision, running_on, drafter, calibration
+        count = max(_FEWEST_TOKENS, fitting_tokens // 3) if is_pressed else min(fitting_tokens, CALIBRATION_TOKENS)
+        watched = {"dtype": dtype, "quantize": fitting["quantize"]}
+        calibration = calibrate(source, texts.rows, data is None, count, cpu_threads, **watched)
+    stored = str(model), precision, llm.running_on, drafter, calibration
     if not options:
         return Tuning(*stored, None, [], 0)
     progress(f"measuring {precision}")
-    comparison = Comparison(str(source.folder), loading, texts, generated_tokens)
-    return Tuning(*stored, comparison.baseline, comparison.measure(options, progress), comparison.scored_tokens)
+    text_count = HELD_OUT // 2 if is_pressed and deadline < math.inf else HELD_OUT
+    comparison = Comparison(str(source.folder), loading, texts, text_count, generated_tokens)
+    costs = comparison.measure(options, deadline, progress)
+    return Tuning(*stored, comparison.baseline, costs, comparison.scored_tokens)
+
+
+def _fitting_precision(spec: ModelSpec, device: str | torch.device) -> str | None:
+    """On a CPU int8 reads text several times as fast, and its states differ too little to matter to a fit."""
+    is_large = decoding_flops(spec, 1) > _FLOPS_WORTH_INT8
+    return "int8" if is_large and named_device(str(device)).type == "cpu" else None
+
+
+def _affordable_tokens(llm: LLM, text: list[int], seconds: float) -> int:
+    """In coarse steps, so that one machine mostly gets the same. A full batch decodes about as fast as it prefills."""
+    speed = prefill_speed(llm, text, min(_PROBE_TOKENS, llm.spec.context - 1), {"seed": 0}, _PROBE_SECONDS)
+    affordable = int(min(FITTING_TOKENS, speed * seconds))
+    return max(_FEWEST_TOKENS, affordable - affordable % _FEWEST_TOKENS)
