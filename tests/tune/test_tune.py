@@ -17,6 +17,7 @@ from looplm.ops import reference
 from looplm.spec import design
 from looplm.tune import tune
 from looplm.tune.calibration import calibrate
+from looplm.tune.costs import OUT_OF_TIME
 from looplm.tune.options import as_flags, usual_options
 from looplm.tune.predictions import divergences, log_probabilities
 from looplm.tune.texts import given_texts
@@ -180,12 +181,12 @@ def test_other_designs_and_models_without_a_tokenizer(name, tmp_path):
 def test_held_out_text_is_not_fitted_on_and_an_example_is_prompted_up_to_its_answer(tmp_path):
     checkpoint, tokenizer = open_source(OURO), looplm.LLM(OURO).tokenizer
     (tmp_path / "a.txt").write_text(prose(900))
-    texts = given_texts(checkpoint.spec, tmp_path / "a.txt", checkpoint.companions(), 1000, 64)
+    texts = given_texts(checkpoint.spec, tmp_path / "a.txt", checkpoint.companions, 1000, 64)
     assert len(texts.prompts) == 8 and {len(answer) for answer in texts.answers} == {64}
     assert not {tuple(prompt) for prompt in texts.prompts} & {tuple(row[:32]) for row in texts.rows}
     turns = [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": prose(3)}]
     (tmp_path / "a.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 40)
-    texts = given_texts(checkpoint.spec, tmp_path / "a.jsonl", checkpoint.companions(), 1000, 64)
+    texts = given_texts(checkpoint.spec, tmp_path / "a.jsonl", checkpoint.companions, 1000, 64)
     assert texts.prompts[0] == tokenizer.encode_chat(turns[:1])
     assert tokenizer.decode(texts.answers[0]).startswith("On day 0")
 
@@ -211,6 +212,7 @@ def test_the_command_on_a_users_text(tmp_path):
         ({"options": [{"halting": "gate"}]}, "does not have"),
         ({"generated_tokens": 8}, "from 64"),
         ({"tokens": 10**9}, "tokens must be"),
+        ({"minutes": 0}, "minutes must be"),
         ({"quantize": "int4-calibrated"}, "baseline"),
         ({"data": "short.txt"}, "needs 1,024 tokens"),
     ],
@@ -220,3 +222,13 @@ def test_refusals_come_before_any_work(settings, cause, tmp_path, monkeypatch):
     (tmp_path / "short.txt").write_text(prose(3))
     with pytest.raises(LooplmError, match=cause):
         tune(NANBEIGE, progress=pytest.fail, **settings)
+
+
+def test_too_little_time_limits_only_what_was_left_open():
+    found = tune("demo", minutes=1e-9, threads=1, device="cpu")
+    first, *rest = found.costs
+    assert first.option == {"quantize": "int8"} and first.generated["tokens"] == 256
+    assert {cost.skipped for cost in rest} == {OUT_OF_TIME}
+    assert found.drafter.tokens < 2048 and found.calibration.tokens < 2048
+    given = tune("demo", options=[{"quantize": "int8"}, {"quantize": "int4"}], minutes=1e-9, **QUICK)
+    assert [cost.generated["tokens"] for cost in given.costs] == [512, 512]

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from looplm.cli.official_drafters import name_official_drafter
 from looplm.cli.output import introduce, show
 from looplm.cli.settings import JsonOption, Loading, ModelArgument, Sampling, text_input, with_settings
 from looplm.util.errors import ContextFullError, LooplmError
@@ -37,6 +38,7 @@ def chat(
     is_interactive = question is None and not lines and not _has_piped_input() and sys.stdin is not None
     with using_keyboard() if is_interactive else nullcontext():
         llm = loading.open(model)
+        name_official_drafter(model, loading)
         if not is_interactive and not lines:
             messages = Conversation(system).asking(_whole_question(question, llm.spec.context))
             stream = llm.stream(messages, **options)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from looplm.cli.official_drafters import name_official_drafter
 from looplm.cli.output import introduce, note
 from looplm.cli.settings import Loading, ModelArgument, with_settings
 from looplm.serve.settings import API_KEY_VARIABLE, Settings
@@ -52,6 +53,7 @@ def serve(
 
     def ready(url: str) -> None:
         introduce(model)
+        name_official_drafter(model, loading)
         note(f"Serving {settings.name}: the API is under /v1, and a chat page at /. Ctrl-C ends it.")
         print(url, flush=True)
 

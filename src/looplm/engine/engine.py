@@ -185,8 +185,10 @@ class Engine:
     def can_use_drafter(self) -> bool:
         return self.scheduler.speculator is not None and can_fit(self.runner)
 
-    def new_fitter(self, most_tokens: int) -> Fitter:
-        """A tap that collects states, and fits a drafter to them. The engine must be able to use one."""
+    def new_fitter(self, most_tokens: int) -> Fitter | None:
+        """A tap that collects states, and fits a drafter to them. None for a design that could not use one."""
+        if not can_speculate(self.spec) or not can_fit(self.runner):
+            return None
         return Fitter(self.runner, self.predictor.readout, most_tokens)
 
     def use_drafter(self, fitted: Fitted, head_rows: Callable[[Tensor], Tensor | None]) -> None:

@@ -59,8 +59,7 @@ class LLM:
         prefix_cache: bool = True,
         store_quantized: bool = True,
     ) -> None:
-        threads = min(torch.get_num_threads(), usable_cores()) if threads is None else threads
-        _check_range("threads", threads, MAX_THREADS)
+        threads = checked_threads(threads)
         _check_range("prefill_chunk", prefill_chunk, MAX_CHUNK)
         if cache_bytes is not None:
             _check_range("cache_bytes", cache_bytes, 1 << 60)
@@ -191,6 +190,13 @@ class LLM:
         with self.driver.changing_weights():
             self._loaded.refill(read)
             self.engine.reload(self._loaded.network)
+
+
+def checked_threads(threads: int | None) -> int:
+    """None is one for each core, unless PyTorch has been told to use fewer."""
+    threads = min(torch.get_num_threads(), usable_cores()) if threads is None else threads
+    _check_range("threads", threads, MAX_THREADS)
+    return threads
 
 
 def _check_range(name: str, value: object, most: int) -> None:

@@ -26,6 +26,7 @@ _BATCH = 24
 @dataclass(frozen=True)
 class CalibrationReport:
     tokens: int
+    texts: int
     rows: dict[str, int]  # that each matrix saw: a looped one sees each token once a loop
     file: str
 
@@ -35,6 +36,7 @@ class Watcher(CpuBackend):
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
+        self.is_watching = False
         self.moments: dict[str, Tensor] = {}
         self.rows: dict[str, int] = {}
 
@@ -70,16 +72,30 @@ class _WatchedRecorder(Recorder):
 
     def run(self, rows: int) -> None:
         super().run(rows)
-        for name, x in self._inputs:
+        for name, x in self._inputs if self._watcher.is_watching else ():
             self._watcher.see(name, x[:rows])
+
+
+def open_watched(source: ModelSource, threads: int, **loading: Any) -> LLM:
+    """Without guesses, whose inputs would count, and which depend on the clock."""
+    loading["device"] = Watcher(threads)
+    return LLM(source.folder, speculate=False, prefix_cache=False, store_quantized=False, **loading)
 
 
 def calibrate(
     source: ModelSource, rows: Sequence[list[int]], generate: bool, tokens: int, threads: int, **loading: Any
 ) -> CalibrationReport:
     """On about `tokens` that the model writes after the prompts `rows`, or without `generate` on the rows."""
-    loading["device"] = watcher = Watcher(threads)
-    llm = LLM(source.folder, speculate=False, prefix_cache=False, store_quantized=False, **loading)
+    with open_watched(source, threads, **loading) as llm:
+        return calibrate_with(llm, source, rows, generate, tokens, Tap())
+
+
+def calibrate_with(
+    llm: LLM, source: ModelSource, rows: Sequence[list[int]], generate: bool, tokens: int, tap: Tap
+) -> CalibrationReport:
+    """`llm` is from `open_watched`. `tap` sees the same text, so that one run can serve both."""
+    watcher = llm.engine.backend
+    assert isinstance(watcher, Watcher)
     if generate:
         each = UNFILTERED | {"temperature": 1, "max_tokens": -(-tokens // _BATCH), "cap_tokens": True, "seed": 0}
         prompts = enumerate(islice(cycle(rows), _BATCH))
@@ -88,15 +104,17 @@ def calibrate(
         texts = _first(rows, tokens, llm.spec.context)
         transcripts = [llm.prepare(ids, max_tokens=0, prompt_logprobs=0, seed=0) for ids in texts]
     if llm.spec.halting.predicts_at_every_loop:  # then exits and drafts give the head each loop's state
-        every_loop = Tap()
-        every_loop.logit_loops = range(1, llm.spec.loops + 1)
-        for transcript in transcripts:
-            transcript.sequence.tap = every_loop
+        tap.logit_loops = range(1, llm.spec.loops + 1)
+    for transcript in transcripts:
+        transcript.sequence.tap = tap
+    watcher.is_watching = True
     results = llm.complete(transcripts)
+    watcher.is_watching = False
+    tap.logit_loops = ()
     path = calibration_file(source.folder, source.fingerprint)
     write_calibration(path, watcher.moments)
     seen = sum(result.prompt_tokens + len(result.token_ids) - 1 for result in results)
-    return CalibrationReport(seen, watcher.rows, str(path))
+    return CalibrationReport(seen, len(transcripts), watcher.rows, str(path))
 
 
 def _first(rows: Sequence[list[int]], tokens: int, longest: int) -> list[list[int]]:

@@ -17,6 +17,7 @@ SHORTLIST_WORDS = 16_384
 _FEWEST_TOKENS = 64
 _SHORTLIST_STATES = 1024
 _BATCH = 32
+_ROOM_FOR_PROMPTS = 4096
 _SHORTEST_ANSWER = 64
 _LONGEST_ANSWER = 256
 
@@ -40,17 +41,31 @@ class DrafterReport:
     note: str  # what was done, in a sentence
 
 
-def fit_drafter(llm: LLM, rows: Sequence[list[int]], *, generate: bool = True, tokens: int = 8192) -> DrafterReport:
-    """Fit on about `tokens` that the model writes after the prompts `rows`, or without `generate` on the rows."""
-    engine = llm.engine
-    if not engine.can_use_drafter:
-        return DrafterReport(0, [], 0, None, "No drafter: this design has no early loop that one could improve.")
-    engine.prefixes.clear()
-    fitter = engine.new_fitter(2 * tokens)
+def new_fitter(llm: LLM, tokens: int) -> Fitter | None:
+    return llm.engine.new_fitter(2 * tokens + _ROOM_FOR_PROMPTS)
+
+
+def split_rows(rows: Sequence[list[int]]) -> tuple[Sequence[list[int]], Sequence[list[int]]]:
+    """Those to fit on, and those to try the fit on."""
     split = len(rows) - max(1, len(rows) // 8)
-    _run(llm, rows[:split], generate, tokens, fitter)
+    return rows[:split], rows[split:]
+
+
+def fit_drafter(
+    llm: LLM, rows: Sequence[list[int]], *, generate: bool = True, tokens: int = 8192, fitter: Fitter | None = None
+) -> DrafterReport:
+    """Fit on about `tokens` that the model writes after the prompts `rows`, or without `generate` on the rows.
+
+    What a given `fitter` has seen already counts toward them.
+    """
+    fitter = fitter or new_fitter(llm, tokens)
+    if not fitter:
+        return DrafterReport(0, [], 0, None, "No drafter: this design has no early loop that one could improve.")
+    llm.engine.prefixes.clear()
+    to_fit, to_try = split_rows(rows)
+    _run(llm, to_fit, generate, max(0, tokens - fitter.tokens), fitter)
     seen = fitter.tokens
-    _run(llm, rows[split:], generate, min(512, tokens // 4), fitter)
+    _run(llm, to_try, generate, min(512, tokens // 4), fitter)
     if fitter.tokens < _FEWEST_TOKENS:
         raise LooplmError(f"a drafter needs {_FEWEST_TOKENS} tokens or more, and the text gave {fitter.tokens}")
     trials = fitter.trials(fitter.tokens - seen if 0 < seen < fitter.tokens else fitter.tokens // 8, fitter.tokens)
@@ -62,7 +77,8 @@ def fit_drafter(llm: LLM, rows: Sequence[list[int]], *, generate: bool = True, t
     fitted = Fitted(maps, shortlist(fitter, llm.spec.loops, llm.spec.vocab_size))
     if llm.drafter_file:
         write_drafter(llm.drafter_file, fitted)
-    llm.use_drafter(fitted)
+    if llm.engine.can_use_drafter:
+        llm.use_drafter(fitted)
     note = f"Fitted a drafter for loop {', '.join(map(str, maps))}." if maps else "No loop drafts better with a map."
     file = str(llm.drafter_file) if llm.drafter_file else None
     return DrafterReport(fitter.tokens, loops, len(fitted.shortlist), file, note)
@@ -76,7 +92,7 @@ def _run(llm: LLM, rows: Sequence[list[int]], generate: bool, tokens: int, fitte
             if (room := wanted - fitter.tokens) > 0:
                 _complete(llm, [llm.prepare(row[: min(room + 1, llm.spec.context - 2)], max_tokens=2, seed=0)], fitter)
         return
-    for attempt in range(_BATCH if rows else 0):  # answers may end early
+    for attempt in range(1, _BATCH if rows else 0):  # answers may end early; seed 0 is the calibration's
         if (room := wanted - fitter.tokens) < tokens // 8 + 1:
             break
         count = min(_BATCH, max(2, room // _SHORTEST_ANSWER))  # a pass costs little more with more rows

@@ -27,7 +27,7 @@ def usual_options(spec: ModelSpec) -> list[Option]:
 
 
 def _candidates(spec: ModelSpec) -> Iterator[Option]:
-    yield from ({"quantize": name} for name in ("int4-calibrated", "int8", "int4", "int8-calibrated"))
+    yield from ({"quantize": name} for name in ("int8", "int4-calibrated", "int4", "int8-calibrated"))
     if any(not mixer.recurrent for mixer in spec.mixers):
         yield {"cache_dtype": "int8"}
     if spec.loops == 1:

@@ -24,7 +24,9 @@ class Decoding:
     def of(cls, results: list[Result]) -> Decoding:
         tokens = sum(len(result.token_ids) - 1 for result in results)
         if not tokens:
-            raise LooplmError("no answer has a second token, so decoding cannot be timed; see max_tokens and ignore_eos")
+            raise LooplmError(
+                "no answer has a second token, so decoding cannot be timed; see max_tokens and ignore_eos"
+            )
         seconds = sum(result.stats.decode_seconds for result in results)
         return cls(tokens, tokens / seconds, sum(result.stats.passes for result in results) / tokens)
 

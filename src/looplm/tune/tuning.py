@@ -11,30 +11,30 @@ import torch
 
 from looplm.checkpoint.model import checked_dtype
 from looplm.checkpoint.opening import open_source
+from looplm.checkpoint.source import ModelSource
 from looplm.data import Sources
+from looplm.engine import Tap
 from looplm.engine.stored import remember_folder
 from looplm.evaluate.generated import FEWEST_TOKENS
 from looplm.evaluate.measurement import check_count
 from looplm.llm import LLM
+from looplm.llm.llm import checked_threads
 from looplm.ops.cpu.backend import CpuBackend
 from looplm.ops.devices import named_device
-from looplm.plan.flops import decoding_flops
-from looplm.spec import ModelSpec
-from looplm.tune.calibration import CalibrationReport, calibrate
+from looplm.tune.calibration import CalibrationReport, calibrate_with, open_watched
 from looplm.tune.costs import Comparison, Cost
-from looplm.tune.drafter import DrafterReport, fit_drafter
+from looplm.tune.drafter import DrafterReport, fit_drafter, new_fitter, split_rows
 from looplm.tune.options import MAX_OPTIONS, Option, check, usual_options
-from looplm.tune.texts import HELD_OUT, texts_for
+from looplm.tune.texts import HELD_OUT, Texts, texts_for
 from looplm.tune.timing import prefill_speed
 from looplm.util.errors import LooplmError
 
 FITTING_TOKENS = 8192
 CALIBRATION_TOKENS = 4096  # many times a block's size
-_FEWEST_TOKENS = 1024  # that a lack of time leaves to either
-_FITTING_SHARE = 0.22  # of the time
+_FEWEST_TOKENS = 1024  # that a lack of time leaves
+_FITTING_SHARE = 0.35  # of the time
 _PROBE_TOKENS = 64
 _PROBE_SECONDS = 2
-_FLOPS_WORTH_INT8 = 2e9  # a token
 
 
 @dataclass(frozen=True)
@@ -92,36 +92,50 @@ def tune(
     texts = texts_for(source, data, tokens or FITTING_TOKENS, generated_tokens)
 
     loading: dict[str, Any] = {"dtype": dtype, "quantize": quantize, "device": device, "threads": threads}
-    fitting = loading | {"quantize": quantize or _fitting_precision(spec, device), "store_quantized": False}
-    with LLM(source.folder, drafter=False, **fitting) as llm:
+    with _open_for_fitting(source, loading) as llm:
         remember_folder(source.folder)
         fitting_tokens = tokens or _affordable_tokens(llm, texts.rows[0], _FITTING_SHARE * 60 * minutes)
-        progress(f"fitting the drafter on {fitting_tokens:,} tokens")
-        drafter = fit_drafter(llm, texts.rows, generate=data is None, tokens=fitting_tokens)
-        backend = llm.engine.backend
-        cpu_threads = backend.pool.threads if isinstance(backend, CpuBackend) else None
-    is_pressed = tokens is None and fitting_tokens < FITTING_TOKENS
-    loading["device"] = backend.device  # "auto" would time some options on another
-    calibration = None
-    if cpu_threads:
-        progress("calibrating")
-        count = max(_FEWEST_TOKENS, fitting_tokens // 3) if is_pressed else min(fitting_tokens, CALIBRATION_TOKENS)
-        watched = {"dtype": dtype, "quantize": fitting["quantize"]}
-        calibration = calibrate(source, texts.rows, data is None, count, cpu_threads, **watched)
+        calibration, drafter = _calibrate_and_fit(llm, source, texts, fitting_tokens, progress)
+        loading["device"] = llm.engine.backend.device  # "auto" would time some options on another
     stored = str(model), precision, llm.running_on, drafter, calibration
     if not options:
         return Tuning(*stored, None, [], 0)
     progress(f"measuring {precision}")
-    text_count = HELD_OUT // 2 if is_pressed and deadline < math.inf else HELD_OUT
+    is_pressed = tokens is None and fitting_tokens < FITTING_TOKENS and deadline < math.inf
+    text_count = HELD_OUT // 2 if is_pressed else HELD_OUT
     comparison = Comparison(str(source.folder), loading, texts, text_count, generated_tokens)
     costs = comparison.measure(options, deadline, progress)
     return Tuning(*stored, comparison.baseline, costs, comparison.scored_tokens)
 
 
-def _fitting_precision(spec: ModelSpec, device: str | torch.device) -> str | None:
-    """On a CPU int8 reads text several times as fast, and its states differ too little to matter to a fit."""
-    is_large = decoding_flops(spec, 1) > _FLOPS_WORTH_INT8
-    return "int8" if is_large and named_device(str(device)).type == "cpu" else None
+def _open_for_fitting(source: ModelSource, loading: dict[str, Any]) -> LLM:
+    """On a CPU it is watched, for the calibration."""
+    if named_device(str(loading["device"])).type != "cpu":
+        llm = LLM(source.folder, speculate=False, prefix_cache=False, **loading)
+        if not isinstance(llm.engine.backend, CpuBackend):
+            return llm
+        llm.close()
+    threads = checked_threads(loading["threads"])
+    return open_watched(source, threads, dtype=loading["dtype"], quantize=loading["quantize"])
+
+
+def _calibrate_and_fit(
+    llm: LLM, source: ModelSource, texts: Texts, tokens: int, progress: Callable[[str], None]
+) -> tuple[CalibrationReport | None, DrafterReport]:
+    """Running the text is most of the time, so the calibration's is the drafter's too."""
+    generate = texts.answers is None
+    rows = texts.rows
+    fitter = new_fitter(llm, tokens)
+    calibration = None
+    if isinstance(llm.engine.backend, CpuBackend):
+        count = min(tokens, CALIBRATION_TOKENS)
+        progress(f"calibrating on {count:,} tokens")
+        calibration = calibrate_with(llm, source, split_rows(rows)[0] or rows, generate, count, fitter or Tap())
+        if not generate:
+            rows = rows[calibration.texts :]
+    if fitter:
+        progress(f"fitting the drafter on {tokens:,} tokens")
+    return calibration, fit_drafter(llm, rows, generate=generate, tokens=tokens, fitter=fitter)
 
 
 def _affordable_tokens(llm: LLM, text: list[int], seconds: float) -> int:

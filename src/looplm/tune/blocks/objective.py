@@ -71,7 +71,9 @@ class Drafting:
         cross_entropy = -(blocks.chances * log_chances).sum(-1)
         overlap = torch.minimum(log_chances.exp(), blocks.chances).sum(-1)  # about the chance of acceptance
         loss = _CROSS_ENTROPY * cross_entropy + (1 - _CROSS_ENTROPY) * 2 * (1 - overlap)
-        misjudged = F.binary_cross_entropy(confidence.clamp(1e-3, 1 - 1e-3), overlap.detach().clamp(max=1), reduction="none")
+        misjudged = F.binary_cross_entropy(
+            confidence.clamp(1e-3, 1 - 1e-3), overlap.detach().clamp(max=1), reduction="none"
+        )
         weights = blocks.counted * torch.exp(-torch.arange(logits.shape[2], device=logits.device) / _FADE)
         metrics = {"loss": (loss * weights).sum(), "overlap": (overlap * weights).sum()}
         return Score(((loss + misjudged) * weights).sum(), weights.sum(), metrics)

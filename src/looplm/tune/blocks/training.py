@@ -17,6 +17,7 @@ from looplm.data import Sources
 from looplm.engine import check_drafter
 from looplm.evaluate.measurement import check_count
 from looplm.llm import LLM
+from looplm.llm.llm import checked_threads
 from looplm.model.block_drafter import BlockDrafter, BlockDrafterSpec
 from looplm.train import Learner
 from looplm.train.allocator import keeping_freed_memory
@@ -33,7 +34,7 @@ from looplm.tune.blocks.rounds import measure_rounds
 from looplm.tune.texts import Texts, texts_for
 from looplm.util.atomic import require_unused
 from looplm.util.errors import LooplmError
-from looplm.util.machine import require_memory, usable_cores
+from looplm.util.machine import require_memory
 
 TOKENS = 250_000
 STEPS = 1000
@@ -116,7 +117,7 @@ def train_drafter(
 @contextmanager
 def _torch_threads(threads: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
-    torch.set_num_threads(threads or min(before, usable_cores()))
+    torch.set_num_threads(checked_threads(threads))
     try:
         yield
     finally:
