@@ -181,21 +181,21 @@ def the_engine_equals_the_forward_pass(model: Model, open_llm: Open = _on_cpu) -
 def no_policy_changes_a_bit(model: Model, open_llm: Open = _on_cpu) -> None:
     """Speculation, chunking and batch mates, with repeats in the prompts so that n-grams guess too."""
     prompts = [((_ids(model, 5, seed=length) % _LEAST_VOCAB).tolist() * 9)[:length] for length in (1, 7, 33)]
-    options = _SAMPLED | {"max_tokens": 24, "logprobs": 3}
+    options: dict[str, Any] = _SAMPLED | {"max_tokens": 24, "logprobs": 3}
     plain = open_llm(model, speculate=False)
     alone = [plain.generate([prompt], **options)[0] for prompt in prompts]
     for chunk in (1, 3, 16):
         llm = open_llm(model, prefill_chunk=chunk)
         _require(llm.generate(prompts, **options) == alone, f"a batch, read {chunk} at a time, gives other results")
-    greedy = options | {"temperature": 0}
+    greedy: dict[str, Any] = options | {"temperature": 0}
     same = llm.generate(prompts[2:], **greedy) == plain.generate(prompts[2:], **greedy)
     _require(same, "speculation changes a greedy result")
 
 
 def reusing_a_prefix_changes_no_bit(model: Model, open_llm: Open = _on_cpu) -> None:
     """A later turn, a branch from the middle, and the same prompt again, each while another sequence runs."""
-    options = _SAMPLED | {"max_tokens": 9, "logprobs": 3}
-    longer = options | {"max_tokens": 70}
+    options: dict[str, Any] = _SAMPLED | {"max_tokens": 9, "logprobs": 3}
+    longer: dict[str, Any] = options | {"max_tokens": 70}
     first = _ids(model, 19).tolist()
     cold = open_llm(model, prefix_cache=False, speculate=False)
     warm = open_llm(model)
@@ -212,7 +212,7 @@ def reusing_a_prefix_changes_no_bit(model: Model, open_llm: Open = _on_cpu) -> N
 
 def saving_changes_no_bit(model: Model, open_llm: Open = _on_cpu) -> None:
     ids = _ids(model, 1, 9)
-    options = _SAMPLED | {"max_tokens": 4, "logprobs": 3}
+    options: dict[str, Any] = _SAMPLED | {"max_tokens": 4, "logprobs": 3}
     # Windows cannot remove a file that is still mapped.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name, torch.no_grad():
         model.save(name)
