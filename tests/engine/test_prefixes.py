@@ -84,10 +84,23 @@ def test_in_blocks_a_calls_own_samples_reuse_everything_and_a_next_turn_replaces
     assert llm.engine.prefixes.bytes <= 1.2 * alone.engine.prefixes.bytes
 
 
+@pytest.mark.parametrize("design", ["lt2-hybrid", "lt2-sparse", "plt"])
+def test_in_blocks_what_serves_one_length_is_kept_at_the_prompts_last_whole_block(design):
+    model = lively(design)
+    llm = looplm.LLM(model)
+    llm.engine.prefixes.block = 32
+    plain = looplm.LLM(model, prefix_cache=False)
+    for length, reused in ((0, 0), (14, 32), (60, 32), (70, 96)):
+        (result,) = llm.generate(PROMPT + [1] * length, max_tokens=4, seed=0, logprobs=1)
+        assert [result] == plain.generate(PROMPT + [1] * length, max_tokens=4, seed=0, logprobs=1)
+        assert result.stats.cached_tokens == reused
+
+
+@pytest.mark.parametrize("design", ["ouro", "lt2-hybrid"])
 @pytest.mark.parametrize("known", [15, 20, 40])
-def test_in_blocks_a_guess_left_in_the_cache_fares_the_same_whether_it_is_right_or_wrong(known):
+def test_in_blocks_a_guess_left_in_the_cache_fares_the_same_whether_it_is_right_or_wrong(known, design):
     def observed(guess):
-        llm = looplm.LLM(folder("ouro"))
+        llm = looplm.LLM(lively(design))
         llm.engine.prefixes.block = 32
         cached(llm, [*PROMPT[:known], guess], max_tokens=1)
         victims = cached(llm)  # which the server's metrics add up

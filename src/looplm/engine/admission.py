@@ -232,6 +232,7 @@ class Admission:
             promise = self._if_it_fits(request, guessing, room // 2 if self.running else room) or promise
 
         sequence.cache = SequenceCache(self._cache, sequence.last_position + 1, request.loops)
+        sequence.kept_at = self._prefixes.stopping_point(request)
         sequence.guess_room = promise.guesses
         sequence.may_guess = promise.guesses > 0
         self.running[sequence] = promise

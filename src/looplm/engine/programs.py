@@ -43,6 +43,7 @@ class PagedMemory:
         kept = self._stage.visits[visit].mixer.cache()
         fits = isinstance(kept, KeysAndValues) and q.width == kept.heads * kept.head_dim
         pages = self._claim(visit, local, fits and 2 * k.width == 2 * v.width == kept.size)
+        assert isinstance(kept, KeysAndValues)
         place = self.views[pages], pages.block_offset(visit), pages.number_bytes
         return self._ops.attend(q, k, v, kept.head_dim, pages.store.window or kept.window or NO_WINDOW, *place)
 

@@ -83,6 +83,8 @@ class Scheduler:
             return 0
         else:  # a pre-empted answer is run as it was generated, with a slot to each token as a guess would have
             end = min(len(sequence.tokens), first + 1 + sequence.guess_room - len(certain))
+        if len(sequence.depths) < sequence.kept_at:
+            end = min(end, sequence.kept_at)
         end = min(end, first + most)
         for position in range(first, end):
             newest = Node(sequence, sequence.tokens[position], position, newest)
@@ -144,6 +146,8 @@ class Scheduler:
             sequence.tap.on_states(node.position, node.states)
         if node.visits and self.on_visits:
             self.on_visits(node)
+        if node.position + 1 == sequence.kept_at:
+            self.admission.keep_prefix(sequence)
         if node.error:
             sequence.error = node.error
             sequence.finish_reason = "error"

@@ -119,6 +119,7 @@ class Sequence:
         self.certain: deque[Node] = deque()  # in flight and not guesses, oldest first
         self.last_committed: Node | None = None
         self.depths: list[int] = []  # the loops that each committed token ran, the prompt's too
+        self.kept_at = 0  # later tokens wait until so many have been committed, and kept as a prefix
         self.may_guess = False  # whether it has been promised memory for guesses
         self.guess_room = 0  # how many more guesses may hold cache slots
 

@@ -5,8 +5,8 @@ Windows and recurrent states are overwritten as a sequence goes on, so they are 
 
 A client can tell how much of its prompt was reused, by a count or by the time. If that could be any number of tokens,
 it could spell out another's prompt one token at a time. It could also leave guesses here, and watch which of them the
-other's prompt uses or replaces. So with a `block` above 1, two clients' tokens are compared in whole blocks alone, or
-where a prefix serves one length only, as a whole.
+other's prompt uses or replaces. So with a `block` above 1, two clients' tokens are compared in whole blocks alone. A
+prefix that serves one length only is then taken at the prompt's last whole block.
 """
 
 from collections import Counter
@@ -79,6 +79,12 @@ class Prefixes:
         readers = (other for other in running if not other.output and not other.leader)
         others = (other.request for other in readers if len(other.tokens) - len(other.depths) <= most_unread)
         return any(other.prompt[:end] == start and self._settings(other) == settings for other in others)
+
+    def stopping_point(self, request: Request) -> int:
+        """After how many tokens a prompt must be kept before the rest are run, or 0."""
+        if self._serves_any_length or self.block == 1 or not self._is_on:
+            return 0
+        return request.first_read - request.first_read % self.block
 
     def keep(self, sequence: Sequence, room: int) -> None:
         """Keep a sequence's committed tokens. Call it between steps, or when the last prompt token is committed."""
@@ -171,9 +177,8 @@ class Prefixes:
         """How many of a client's `tokens` the prefix serves."""
         length = min(len(prefix.tokens), len(tokens))
         length = int(np.append(prefix.tokens[:length] != tokens[:length], True).argmax())
-        if self._serves_any_length:
-            return self._shareable(prefix, length, client)
-        return length if length == len(prefix.tokens) else 0
+        length = self._shareable(prefix, length, client)
+        return length if self._serves_any_length or length == len(prefix.tokens) else 0
 
     def _shareable(self, prefix: Prefix, length: int, client: int) -> int:
         return length if client == prefix.client else length - length % self.block
@@ -181,8 +186,11 @@ class Prefixes:
     def _can_keep(self, sequence: Sequence, length: int) -> bool:
         if sequence.leader or length > max(len(sequence.request.prompt), self.alike_until):
             return False
-        if length < sequence.prompt_end and not self._serves_any_length:
-            return False  # tokens in flight have overwritten some of it
+        if not self._serves_any_length:
+            if length < sequence.prompt_end and sequence.certain:
+                return False  # tokens in flight have overwritten some of it
+            if length % self.block and not sequence.leads:
+                return False
         return sequence.leads or (self._is_on and length >= SHORTEST)
 
     def _add(self, prefix: Prefix, sequence: Sequence) -> None:
