@@ -29,7 +29,8 @@ def run(
     with _bound(settings.host, settings.port) as listener:  # first, since loading may take minutes
         llm = open_llm()
         app = create_app(llm, settings)
-        llm.generate([0], **settings.defaults | {"max_tokens": 2})  # refuses bad defaults, and warms the kernels
+        trial: dict[str, Any] = settings.defaults | {"max_tokens": 2}
+        llm.generate([0], **trial)  # refuses bad defaults, and warms the kernels
         note(f"Running on {llm.running_on}.")
         config = uvicorn.Config(
             app, log_level="warning", access_log=False, ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS

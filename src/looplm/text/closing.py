@@ -45,7 +45,7 @@ class _Closer:
     def close(self) -> None:
         pending = [(self._root, True)]  # each with whether it alone describes its value
         seen = set()
-        shared = set()
+        shared: set[int] = set()
         keys_by_object = []
         while pending:
             schema, is_alone = pending.pop()

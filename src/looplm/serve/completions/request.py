@@ -27,7 +27,8 @@ def prepare_completion(body: CompletionBody, translator: Translator) -> ChoicesR
         raise ApiError(400, "best_of is supported only when it equals n", "best_of")
     if body.max_tokens == 0 and not body.echo:
         raise ApiError(400, "max_tokens may be 0 only with echo", "max_tokens")
-    options = translator.options(body, _own_options(body), COMPLETION_TOKENS) | {"logprobs": body.logprobs}
+    options = translator.options(body, _own_options(body), COMPLETION_TOKENS)
+    options["logprobs"] = body.logprobs
     if body.echo and (body.logprobs is not None or body.max_tokens == 0):
         options["prompt_logprobs"] = body.logprobs or 0
     tokenizer = translator.tokenizer

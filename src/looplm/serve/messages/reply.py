@@ -24,7 +24,7 @@ class MessageReply(BlocksReply):
 
     def opening(self) -> str:
         usage = {"input_tokens": self.result.prompt_tokens, "output_tokens": 0}  # the last event tells the cached part
-        message = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return self.written([{"type": "message_start", "message": message}])
 
     def opened(self, block: Block) -> list[Json]:
