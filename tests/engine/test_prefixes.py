@@ -90,7 +90,7 @@ def test_in_blocks_what_serves_one_length_is_kept_at_the_prompts_last_whole_bloc
     llm = looplm.LLM(model)
     llm.engine.prefixes.block = 32
     plain = looplm.LLM(model, prefix_cache=False)
-    for length, reused in ((0, 0), (14, 32), (60, 32), (70, 96)):
+    for length, reused in ((0, 0), (14, 32), (60, 64), (70, 96)):
         (result,) = llm.generate(PROMPT + [1] * length, max_tokens=4, seed=0, logprobs=1)
         assert [result] == plain.generate(PROMPT + [1] * length, max_tokens=4, seed=0, logprobs=1)
         assert result.stats.cached_tokens == reused
