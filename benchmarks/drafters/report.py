@@ -12,6 +12,7 @@ _HEADER = [
     "Model",
     "Tokens/s",
     "Passes per token",
+    "Share drafted",
     "Acceptance, top 1 / 2 / 3",
     "Against",
     "Ratio (range)",
@@ -36,6 +37,7 @@ def _ours(row: Row, rounds: list[Round]) -> list[str]:
     return [
         with_spread((turn["speed"] for turn in turns), unit=""),
         f"{median(turn['passes per token'] for turn in turns):.2f}",
+        f"{mean(turn['share drafted'] for turn in turns):.2f}" if "share drafted" in turns[0] else "",
         " / ".join(f"{mean(shares):.2f}" for shares in by_rank),
     ]
 

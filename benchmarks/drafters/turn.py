@@ -37,6 +37,7 @@ def answer(
     }
     if guesses:
         figures["acceptance"] = guesses.acceptance()
+        figures["share drafted"] = guesses.share_drafted()
     return figures
 
 

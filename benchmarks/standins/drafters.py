@@ -57,6 +57,7 @@ def small_model_for(target: Path) -> Path:
     out = target.with_name(f"{target.name}-small-model")
     if not out.exists():
         model = random_model(open_source(SMOLLM).spec)
+        model.assign(lambda name: model.get_parameter(name).clone())  # tensors that overlap cannot be saved
         model.companions = open_source(target).companions
         model.save(out)
     return out

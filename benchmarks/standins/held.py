@@ -44,6 +44,10 @@ class Guesses:
         ranks = self._seen_ranks.values()
         return [sum(rank <= top for rank in ranks) / len(ranks) for top in range(_SCORED_RANKS) if ranks]
 
+    def share_drafted(self) -> float:
+        """The engine runs a drafter only where it expects that to pay."""
+        return len(self._seen_ranks) / len(self._positions)
+
     def _candidates(self, nodes: list[Node]) -> list[Candidates]:
         return list(map(self._for_node, nodes, self._own_candidates(nodes), strict=True))
 
