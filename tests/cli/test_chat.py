@@ -174,7 +174,8 @@ def test_a_save_overwrites_only_its_own_unchanged_file(llm, tmp_path):
     [
         ({"format": None}, "not a saved chat"),
         ({"version": 2}, "version 2"),
-        ({"messages": [user("a"), user("b")]}, "followed by"),
+        ({"messages": [user("a"), user("b")]}, "where 'assistant' must come"),
+        ({"messages": [user("a")]}, "no answer"),
         ({"messages": [3]}, "message 1"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import json
 import os
-from itertools import batched
+from itertools import batched, cycle
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +61,10 @@ class ChatFile:
         system = ""
         if messages and messages[0].get("role") == "system":
             system = messages.pop(0)["content"]
-        roles = [message.get("role") for message in messages]
-        if roles != ["user", "assistant"] * (len(roles) // 2):
-            raise LooplmError(f"{self.path}: each message of the user must be followed by one of the assistant")
+        for message, role in zip(messages, cycle(["user", "assistant"]), strict=False):
+            if message.get("role") != role:
+                raise LooplmError(f"{self.path} has the role {message.get('role')!r:.20} where {role!r} must come")
+        if len(messages) % 2:
+            raise LooplmError(f"{self.path} ends with a message that has no answer")
         turns = [Turn(asked["content"], answer) for asked, answer in batched(messages, 2, strict=True)]
         return Conversation(system, turns)
