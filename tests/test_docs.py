@@ -27,7 +27,7 @@ def examples(page, language):
 def commands(page):
     """The arguments of each `looplm` command, whatever starts it."""
     lines = "".join(examples(page, "sh")).replace("\\\n", " ").splitlines()
-    found = (re.search(r"(?:^|&& |-m )looplm (.*?)(?: [>|] .*)?$", line) for line in lines)
+    found = (re.search(r"(?:^|&& |-m )looplm (.*?)(?: [<>|] .*)?$", line) for line in lines)
     return [shlex.split(each[1], comments=True) for each in found if each]
 
 

@@ -111,6 +111,7 @@ class _Item(markdown.ListItem):
     """It keeps its own number, and shows it even with no text: "42." is a list."""
 
     written_number: str
+    is_empty = True
 
     @classmethod
     def create(cls, _: markdown.Markdown, token: Token) -> Self:
@@ -118,8 +119,12 @@ class _Item(markdown.ListItem):
         item.written_number = token.info
         return item
 
+    def on_child_close(self, context: markdown.MarkdownContext, child: markdown.MarkdownElement) -> bool:
+        self.is_empty = False
+        return super().on_child_close(context, child)
+
     def render_number(self, console: Console, options: ConsoleOptions, number: int, last_number: int) -> RenderResult:
-        if not list(self.elements):
+        if self.is_empty:
             self.elements.append(Text(" "))
         number = int(self.written_number)
         return super().render_number(console, options, number, max(number, last_number))
