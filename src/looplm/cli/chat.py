@@ -3,7 +3,7 @@
 import sys
 from contextlib import nullcontext
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -34,7 +34,7 @@ def chat(
     """Chat, or answer one question."""
     if lines and question is not None:
         raise LooplmError("--lines takes its messages from stdin, so give no question")
-    options = asdict(sampling) | {"enable_thinking": enable_thinking}
+    options: dict[str, Any] = asdict(sampling) | {"enable_thinking": enable_thinking}
     is_interactive = question is None and not lines and not _has_piped_input() and sys.stdin is not None
     with using_keyboard() if is_interactive else nullcontext():
         llm = loading.open(model)

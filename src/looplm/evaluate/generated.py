@@ -28,7 +28,9 @@ class Generated:
         """One text at a time, as in a chat. The estimate of KL needs draws from the model's own distribution."""
         room = max(1, min(_PROMPT_TOKENS, llm.spec.context - tokens))
         prompts = [prompt[-room:] for prompt in islice(cycle(prompts), _TEXTS)]
-        options = setting.options | UNFILTERED | {"temperature": 1, "max_tokens": tokens, "ignore_eos": True}
+        options: dict[str, Any] = (
+            setting.options | UNFILTERED | {"temperature": 1, "max_tokens": tokens, "ignore_eos": True}
+        )
         results = [
             llm.generate(prompts[index], logprobs=1, seed=seed * _TEXTS + index, **options)[0]
             for (index,) in in_batches(range(_TEXTS), 1, "generating")
@@ -45,7 +47,7 @@ class Generated:
 
     def against(self, exact: LLM) -> dict[str, Any]:
         """How far each token's distribution was from the one that the exact model gives after the same text."""
-        options = {"max_tokens": 0, "prompt_logprobs": 1, "loops": self.setting.loops}
+        options: dict[str, Any] = {"max_tokens": 0, "prompt_logprobs": 1, "loops": self.setting.loops}
         theirs = exact.complete(
             [  # the same seed gives the same initial states
                 exact.prepare(prompt + result.token_ids, score_from=len(prompt), seed=result.seed, **options)

@@ -28,7 +28,7 @@ class Scorer:
     def __init__(self, llm: LLM, depths: Sequence[int], **options: Any) -> None:
         """The same prompts will be asked for at each of `depths`. `options` are for `generate`."""
         self._llm = llm
-        self._options = options | {"max_tokens": 0, "prompt_logprobs": 1}
+        self._options: dict[str, Any] = options | {"max_tokens": 0, "prompt_logprobs": 1}
         self._shared = sorted(set(depths)) if llm.engine.reads_early_loops else []
         self._ready: dict[tuple[bytes, int], list[Scores]] = {}
         self.seconds: dict[int, float] = defaultdict(float)  # that each depth would take alone

@@ -98,7 +98,7 @@ class Sampler:
         """The mean reward of greedy answers."""
 
         def answer(examples: Sequence[Example]) -> list[float]:
-            options = UNFILTERED | {"temperature": 0, "seed": 0} | stage.options(stage.schedule.loops)
+            options: dict[str, Any] = UNFILTERED | {"temperature": 0, "seed": 0} | stage.options(stage.schedule.loops)
             requests = map(stage.request, examples)
             results = self.llm.complete([self.llm.prepare(prompt, **options | own) for prompt, own in requests])
             return stage.reward([(each, result.text) for each, result in zip(examples, results, strict=True)])

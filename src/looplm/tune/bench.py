@@ -88,7 +88,8 @@ def bench(
 def _prompts(llm: LLM, given: Prompt | None, options: dict[str, Any]) -> list[list[int]]:
     """By default a question each in prose, maths and code, which no drafter of `tune`'s was fitted on."""
     if given is not None:
-        return [llm.prepare(given, **options | {"max_tokens": 1}).sequence.request.prompt]
+        one_token: dict[str, Any] = options | {"max_tokens": 1}
+        return [llm.prepare(given, **one_token).sequence.request.prompt]
     room = min(_NEW_TOKENS, llm.spec.context // 2)
     return own_texts(llm.spec, llm.tokenizer, room).prompts[:6:2]
 

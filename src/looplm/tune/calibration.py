@@ -97,7 +97,12 @@ def calibrate_with(
     watcher = llm.engine.backend
     assert isinstance(watcher, Watcher)
     if generate:
-        each = UNFILTERED | {"temperature": 1, "max_tokens": -(-tokens // _BATCH), "cap_tokens": True, "seed": 0}
+        each: dict[str, Any] = UNFILTERED | {
+            "temperature": 1,
+            "max_tokens": -(-tokens // _BATCH),
+            "cap_tokens": True,
+            "seed": 0,
+        }
         prompts = enumerate(islice(cycle(rows), _BATCH))
         transcripts = [llm.prepare(ids, sample=index, ignore_eos=True, **each) for index, ids in prompts]
     else:

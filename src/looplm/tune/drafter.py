@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,7 +98,8 @@ def _run(llm: LLM, rows: Sequence[list[int]], generate: bool, tokens: int, fitte
             break
         count = min(_BATCH, max(2, room // _SHORTEST_ANSWER))  # a pass costs little more with more rows
         prompts = [rows[(attempt * count + index) % len(rows)] for index in range(count)]
-        options = {"max_tokens": min(_LONGEST_ANSWER, max(8, room // count)), "cap_tokens": True, "temperature": 0.7}
+        longest = min(_LONGEST_ANSWER, max(8, room // count))
+        options: dict[str, Any] = {"max_tokens": longest, "cap_tokens": True, "temperature": 0.7}
         _complete(llm, [llm.prepare(ids, seed=attempt, sample=n, **options) for n, ids in enumerate(prompts)], fitter)
 
 

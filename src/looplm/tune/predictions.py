@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ def log_probabilities(
     """[depth, token, vocab], for the tokens of all `answers` in turn. `depths` go up."""
     lengths = [len(answer) for answer in answers]
     table = torch.empty(len(depths), sum(lengths), llm.spec.vocab_size, dtype=dtype)
-    options = {"max_tokens": 0, "prompt_logprobs": 0, "exit_threshold": exit_threshold, "seed": 0}
+    options: dict[str, Any] = {"max_tokens": 0, "prompt_logprobs": 0, "exit_threshold": exit_threshold, "seed": 0}
     # Where each depth needs a run of its own, that has the last word.
     for deepest in depths[-1:] if llm.engine.reads_early_loops else reversed(depths):
         transcripts = []

@@ -34,7 +34,12 @@ class Decoding:
 def decode_alone(llm: LLM, prompts: list[list[int]], options: dict[str, Any], seconds: float) -> list[Result]:
     """One prompt at a time, as in a chat. An answer is cut off when its share of `seconds` is up."""
     streams = [llm.stream(prompt, **options) for prompt in prompts]  # which refuses bad options before any work
-    warm_up = {"max_tokens": _WARM_UP_TOKENS, "cap_tokens": True, "ignore_eos": True, "cache_salt": "warm-up"}
+    warm_up: dict[str, Any] = {
+        "max_tokens": _WARM_UP_TOKENS,
+        "cap_tokens": True,
+        "ignore_eos": True,
+        "cache_salt": "warm-up",
+    }
     llm.generate(prompts[0][-1:], **options | warm_up)  # lets the engine time its passes
     for stream in streams:
         with stream:
@@ -49,7 +54,8 @@ def prefill_speed(llm: LLM, text: list[int], tokens: int, options: dict[str, Any
     prompt = list(islice(cycle(text), tokens))
     taken: list[float] = []
     while len(taken) < _PREFILLS and sum(taken) < seconds:
-        cold = {"max_tokens": 1, "cache_salt": f"prefill {len(taken)}"}  # the prefix cache must spare it nothing
+        # The prefix cache must spare it nothing.
+        cold: dict[str, Any] = {"max_tokens": 1, "cache_salt": f"prefill {len(taken)}"}
         began = time.perf_counter()
         llm.generate(prompt, **options | cold)
         taken.append(time.perf_counter() - began)

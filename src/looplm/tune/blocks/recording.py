@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,7 +62,12 @@ class _Recorder(Tap):
 
 def record(llm: LLM, prompts: Sequence[list[int]], seed: int, longest: int = LONGEST_ANSWER) -> list[Recording]:
     """An answer to each prompt. The taps must be exposed. Answers of one token teach nothing, and are left out."""
-    options = UNFILTERED | {"temperature": TEMPERATURE, "max_tokens": longest, "cap_tokens": True, "seed": seed}
+    options: dict[str, Any] = UNFILTERED | {
+        "temperature": TEMPERATURE,
+        "max_tokens": longest,
+        "cap_tokens": True,
+        "seed": seed,
+    }
     transcripts = [llm.prepare(prompt, sample=index, **options) for index, prompt in enumerate(prompts)]
     recorders = [_Recorder(llm.engine.backend, llm.spec.loops) for _ in prompts]
     for transcript, recorder in zip(transcripts, recorders, strict=True):
