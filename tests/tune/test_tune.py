@@ -53,7 +53,8 @@ def test_the_report_follows_each_option_through_the_loops_and_over_generated_tex
     assert last.loops == [] and last.generated["kl"] > 0 and exits.mean_depth < found.baseline.mean_depth == 4
 
     matrices, keys_and_values = 2 * (4 * 256 * 256 + 3 * 256 * 768) + 4096 * 256, 2 * 2 * 256
-    assert [cost.weight_bytes * 8 / matrices for cost in (found.baseline, int8, calibrated)] == [16, 8.5, 4.5]
+    assert [cost.weight_bytes * 8 / matrices for cost in (found.baseline, int8)] == [16, 8.5]
+    assert calibrated.weight_bytes * 8 == 4.5 * matrices + 4 * 4096 * 256  # the head keeps 8 bits
     assert [cost.cache_bytes_per_token / keys_and_values for cost in (found.baseline, shared, last)] == [8, 2, 2]
     assert 4 <= cache.cache_bytes_per_token / keys_and_values < 4.5
 
@@ -138,7 +139,7 @@ def test_huginns_adapter_stays_precise():
         for name, part in llm._loaded.network.named_modules()
         if part.__class__.__name__ == "Linear"
     }
-    assert bits.pop("stages.1.carry.adapter") == 32 and set(bits.values()) == {4}
+    assert bits.pop("stages.1.carry.adapter") == 32 and bits.pop("head") == 8 and set(bits.values()) == {4}
 
 
 def test_a_calibration_that_is_stale_or_damaged_is_refused(tmp_path):

@@ -21,7 +21,7 @@ from looplm.tune.texts import Texts
 from looplm.tune.timing import Decoding, decode_alone
 from looplm.util.errors import LooplmError, LooplmWarning
 
-OUT_OF_TIME = "no time was left; name it with --option, or give more --minutes"
+OUT_OF_TIME = "no time was left; use --option, or more --minutes"
 _TIMED = 2  # texts
 _TIMED_SECONDS = 4
 

@@ -40,9 +40,9 @@ def tuning_parts(tuning: Tuning) -> Iterator[Group | str]:
         title = f"KL and same top token after each loop, on {tuning.scored_tokens:,} tokens of given text."
         lines = [[as_flags(cost.option), *(f"{x.kl:.5f} {x.agreement:6.1%}" for x in cost.loops)] for cost in by_loop]
         yield table(title, ("option", *(f"loop {each.loop}" for each in by_loop[0].loops)), lines)
-    skipped = [f"Skipped {as_flags(cost.option)}: {cost.skipped}" for cost in tuning.costs if cost.skipped]
-    if skipped:
-        yield "\n".join(skipped)
+    for reason in dict.fromkeys(cost.skipped for cost in tuning.costs if cost.skipped):
+        flags = ", ".join(as_flags(cost.option) for cost in tuning.costs if cost.skipped == reason)
+        yield f"Skipped {flags}: {reason}"
 
 
 def _drafts(drafter: DrafterReport) -> Group:
