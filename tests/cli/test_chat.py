@@ -226,7 +226,9 @@ def test_one_answer(llm, command, sent, arguments, stdin, question):
     assert sent == [[user(question)]]
 
 
-def test_no_question_or_an_endless_one(llm, command):
+def test_piped_input_that_is_no_question(llm, command):
+    with pytest.raises(looplm.LooplmError, match="not UTF-8"):
+        command(stdin="Why?".encode("utf-16"))
     with pytest.raises(looplm.LooplmError, match="empty"):
         command(stdin=b" \n")
     with pytest.raises(looplm.LooplmError, match="piped input is longer"):

@@ -87,6 +87,8 @@ def _download(model: str, patterns: list[str]) -> Path:
     class Counter(tqdm):
         """The client's own bars are several, and show even when every file is cached."""
 
+        monitor_interval = 0  # or tqdm would start a thread that never ends
+
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
             if options.get("unit") == "B":  # a snapshot counts both what is received and what is written

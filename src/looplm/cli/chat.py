@@ -67,6 +67,10 @@ def _whole_question(question: str | None, context: int) -> str:
         piped = text_input().read(most + 1)
         if len(piped) > most:
             raise ContextFullError(f"the piped input is longer than the model's context of {context} tokens")
+        try:
+            piped.encode()
+        except UnicodeEncodeError:
+            raise LooplmError("the piped input is not UTF-8 text") from None
     parts = [piped.strip("\n"), "" if question in (None, "-") else str(question)]
     whole = "\n\n".join(part for part in parts if part.strip())
     if not whole:
