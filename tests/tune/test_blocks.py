@@ -92,7 +92,7 @@ def test_the_reported_rate_is_that_of_drafting_round_by_round(parts):
             position += length
     rounds = measure_rounds(drafter, drafting, recordings)
     assert max(lengths) > 1
-    assert (rounds.count, rounds.tokens_per_round) == (len(lengths), pytest.approx(sum(lengths) / len(lengths)))
+    assert (rounds.rounds, rounds.tokens_per_round) == (len(lengths), pytest.approx(sum(lengths) / len(lengths)))
 
 
 @torch.no_grad()
@@ -126,7 +126,7 @@ def test_taps_lie_in_the_loop():
 
 
 def test_a_model_with_a_coda_and_no_tokenizer_and_the_same_drafter_twice(tmp_path):
-    lively("huginn", loops=2).save(tmp_path / "model")
+    lively("huginn", loops=2, context=32).save(tmp_path / "model")
     for name in "ab":
         train_drafter(tmp_path / "model", tmp_path / name, tokens=256, steps=1, threads=1, quiet=True)
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()

@@ -18,7 +18,7 @@ _ANCHORS_AT_ONCE = 64
 
 
 class Rounds(NamedTuple):
-    count: int
+    rounds: int
     tokens_per_round: float  # the accepted drafts, and the anchor
     survival: list[float]  # the share of rounds in which the first draft is accepted, the first two, and so on
 

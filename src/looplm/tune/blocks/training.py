@@ -151,6 +151,7 @@ def _write_texts(llm: LLM, texts: Texts, tokens: int, display: Display) -> tuple
 
 
 def fit(learner: Learner, drafting: Drafting, recordings: Sequence[Recording], steps: int, display: Display) -> None:
+    assert isinstance(learner.model, BlockDrafter)
     spec = learner.model.spec
     rate = _RATE * (256 / spec.width) ** 0.5
     generator = torch.Generator().manual_seed(0)
