@@ -4,11 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
+import tokenizers
 from chat_templates import CHATML, TEMPLATES
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import edited
 from transformers import AutoTokenizer
 
+import looplm
 from looplm.text import Tokenizer
 
 TOOL = {"type": "function", "function": {"name": "tide", "description": "é <b>", "parameters": {"type": "object"}}}
@@ -111,3 +114,50 @@ def test_a_prompt_that_spells_its_bos_gets_no_second(make_folder):
     tokenizer = Tokenizer.from_folder(make_folder())
     chat = [{"role": "user", "content": "ab"}]
     assert tokenizer.encode(tokenizer.render_chat(chat)) == tokenizer.encode_chat(chat)
+
+
+def with_vocab_and_merges(tmp_path, **config):
+    """A checkpoint whose tokenizer is stored in the older way."""
+    model = edited(tmp_path, "trained-ouro")
+    tokenizers.Tokenizer.from_file(str(model / "tokenizer.json")).model.save(str(model))
+    (model / "tokenizer.json").unlink()
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    return model
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer", "Qwen2TokenizerFast"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"add_prefix_space": True},
+        {"add_bos_token": True, "bos_token": "<|im_start|>"},
+        {"eos_token": "<end>", "added_tokens_decoder": {"4096": {"content": "<end>", "special": True}}},
+    ],
+)
+def test_vocab_and_merges_give_the_tokens_that_transformers_gives_even_after_a_save(tmp_path, name, config):
+    model = with_vocab_and_merges(tmp_path, tokenizer_class=name, **config)
+    looplm.load(model).save(tmp_path / "saved")
+    ours = Tokenizer.from_folder(tmp_path / "saved")
+    (model / "config.json").unlink()
+    oracle = AutoTokenizer.from_pretrained(model)
+    text = "IT'S 12345, she said.\n\n  (cafe\u0301 語)<end><|endoftext|> it's"
+    assert ours.encode(text) == oracle(text).input_ids
+    assert ours.decode(ours.encode(text)) == oracle.decode(oracle(text).input_ids)
+    assert ours.eos_ids == {oracle.eos_token_id}
+
+
+def test_merges_may_have_a_bom_crlf_and_blank_lines_and_a_bad_line_is_named(tmp_path):
+    model = with_vocab_and_merges(tmp_path, tokenizer_class="GPT2Tokenizer")
+    clean = looplm.load(model).companions
+    merges = model / "merges.txt"
+    merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    assert looplm.load(model).companions == clean
+    merges.write_text("#version: 0.2\nq zzzz\n")
+    with pytest.raises(looplm.LooplmError, match=r"merges\.txt.*line 2"):
+        looplm.load(model)
+
+
+def test_vocab_and_merges_of_an_unknown_class_are_not_guessed_at(tmp_path):
+    model = with_vocab_and_merges(tmp_path, tokenizer_class="RobertaTokenizer")
+    assert "tokenizer.json" not in looplm.load(model).companions

@@ -24,11 +24,14 @@ from looplm.checkpoint.locate import locate
 from looplm.checkpoint.source import ModelSource, Origin, first_few, parameter_shapes
 from looplm.checkpoint.tensors import INDEX, WEIGHTS, Stored, list_tensors, read_index, read_joined
 from looplm.checkpoint.translation import CONFIG, MODEL_TYPE, name_unknown_keys, read_config, translate
+from looplm.text.files import read_tokenizer_files
+from looplm.text.vocab_and_merges import VOCAB_AND_MERGES
 from looplm.util.atomic import FileState, Snapshot
 from looplm.util.errors import LooplmError, LooplmWarning
 from looplm.util.files import is_file_name, read_json
 
 _ADAPTER_CONFIG = "adapter_config.json"
+_TOKENIZER = "tokenizer.json"
 
 
 def folder_source(model: str | os.PathLike[str]) -> ModelSource:
@@ -75,7 +78,8 @@ def _fetch(model: str | os.PathLike[str]) -> Path:
     folder = locate(model, [CONFIG])
     config = read_config(folder)
     translate(config, folder=folder)  # a config that we refuse should cost no download of weights
-    return fetch_weights(model, weights_file(config), COMPANION_FILES)
+    folder = fetch_weights(model, weights_file(config), COMPANION_FILES)
+    return folder if (folder / _TOKENIZER).exists() else locate(model, [CONFIG, *VOCAB_AND_MERGES])
 
 
 def fetch_weights(model: str | os.PathLike[str], single: str, others: Sequence[str]) -> Path:
@@ -121,8 +125,10 @@ def check_tensors(
 
 
 def _companions(files: Snapshot, config: dict[str, Any], translation: Translation) -> dict[str, bytes]:
-    """The generation config among them is complete, so that the model's config need not travel with it."""
+    """The tokenizer and the generation config among them are complete, so that no other file need travel with them."""
     companions = read_companions(files)
+    if _TOKENIZER not in companions and (built := read_tokenizer_files(files.folder)):
+        companions[_TOKENIZER] = built.backend.to_str().encode()
     own = read_json(files.path(GENERATION_CONFIG)) if files.has(GENERATION_CONFIG) else None
     try:
         settings = gather_settings(own, config, translation.chat_sampling)

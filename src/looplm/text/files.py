@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import AddedToken, decoders, pre_tokenizers
 
+from looplm.text.vocab_and_merges import VOCAB_AND_MERGES, add_bos, read_vocab_and_merges
 from looplm.util.errors import LooplmError
 from looplm.util.files import read_json, read_text, reading
 
@@ -30,21 +31,27 @@ class TokenizerFiles(NamedTuple):
 
 def read_tokenizer_files(folder: Path) -> TokenizerFiles | None:
     backend_path = folder / "tokenizer.json"
-    if not backend_path.exists():
+    is_whole = backend_path.exists()
+    if not is_whole and not all((folder / name).exists() for name in VOCAB_AND_MERGES):
         return None
-    with reading(backend_path):
-        backend = tokenizers.Tokenizer.from_str(backend_path.read_text(encoding="utf-8-sig"))
-    backend.no_truncation()
-    backend.no_padding()
-    # As in transformers, add_bos_token has no effect: the post-processor in tokenizer.json decides.
     config = _optional_json(folder / "tokenizer_config.json")
+    class_name = str(config.get("tokenizer_class")).removesuffix("Fast")
+    backend = _read_whole(backend_path) if is_whole else read_vocab_and_merges(folder, class_name, config)
+    if backend is None:
+        return None
     added_ids = {}
     if "added_tokens_decoder" not in config:  # which replaced these two files
         config |= _optional_json(folder / "special_tokens_map.json")
         added_ids = _optional_json(folder / "added_tokens.json")
     try:
-        _apply_class(backend, config)
+        if is_whole:
+            _apply_class(backend, class_name, config)
+        else:
+            config = _CLASS_TOKENS[class_name] | config
         named_tokens = _add_configured_tokens(backend, config, added_ids)
+        # As in transformers, add_bos_token has no effect on a tokenizer.json, whose post-processor decides.
+        if not is_whole and config.get("add_bos_token") and "bos_token" in named_tokens:
+            add_bos(backend, named_tokens["bos_token"])
         templates = _template_files(folder) or _configured_templates(folder, config)
     except LooplmError:
         raise
@@ -53,6 +60,14 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles | None:
         paths = " or ".join(str(path) for path in settings if path.exists())
         raise LooplmError(f"{paths} has a malformed token or chat template entry: {error!r}") from error
     return TokenizerFiles(backend, named_tokens, templates)
+
+
+def _read_whole(path: Path) -> tokenizers.Tokenizer:
+    with reading(path):
+        backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
 
 
 def _optional_json(path: Path) -> dict[str, Any]:
@@ -76,9 +91,8 @@ def _configured_templates(folder: Path, config: dict[str, Any]) -> dict[str, str
     return templates
 
 
-def _apply_class(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+def _apply_class(backend: tokenizers.Tokenizer, name: str, config: dict[str, Any]) -> None:
     """Does to both what the class that the config names does in transformers."""
-    name = (config.get("tokenizer_class") or "").removesuffix("Fast")
     for key, spelling in _CLASS_TOKENS.get(name, {}).items():
         if backend.token_to_id(spelling) is not None:
             config.setdefault(key, spelling)
