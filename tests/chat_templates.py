@@ -46,10 +46,13 @@ _CALLS = {
     + _EACH % ("{{ c.name }}(" + _PAIRS % ("{{ key }}={{ ([value] | string)[1:-1] }}" + _COMMA) + ")\n")
     + "</calls>",
 }
-TEMPLATES = {
-    name: _CHAT.replace("CALLS", calls if calls.endswith("<|eom|>") else calls + "<|im_end|>")
-    for name, calls in _CALLS.items()
-}
+
+
+def template_with(calls):
+    return _CHAT.replace("CALLS", calls if calls.endswith("<|eom|>") else calls + "<|im_end|>")
+
+
+TEMPLATES = {name: template_with(calls) for name, calls in _CALLS.items()}
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

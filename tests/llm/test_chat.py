@@ -7,13 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 import openai
 import pytest
-from chat_templates import CHATML, TEMPLATES, tokenizer_files
+from chat_templates import CHATML, TEMPLATES, template_with, tokenizer_files
 from fastapi.testclient import TestClient
 from support import folder
 
 import looplm
+from looplm.llm.chat import prepare_chat
+from looplm.llm.options import ChatOptions
 from looplm.serve.app import create_app
 from looplm.serve.settings import Settings
+from looplm.text import Tokenizer
 
 ASK = [{"role": "user", "content": "When is high water?"}]
 PARAMETERS = {"type": "object", "properties": {"port": {"enum": ["Oban"]}}, "required": ["port"]}
@@ -207,3 +210,18 @@ def called_with(arguments):
 def test_bad_chats_get_one_line(llm, messages, options, cause):
     with pytest.raises(looplm.LooplmError, match=rf"\A.*{cause}.*\Z"):
         llm.chat(messages, **options)
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "<call>{% for c in calls %}{{ c.arguments | tojson }} for {{ c.name }}{% endfor %}</call>",
+        "<|plan|>{{ m.reasoning_content }}<|planned|><|act|>{{ calls[0] | tojson }}<|acted|>",
+        "<|im_end|>\n<|im_start|>function call\n{{ calls[0] | tojson }}",
+    ],
+    ids=["no known body", "reasoning in the opening", "a turn of its own"],
+)
+def test_a_form_of_call_that_cannot_be_read_back_gives_a_warning(calls):
+    tokenizer = Tokenizer.from_files(tokenizer_files(template_with(calls)))
+    with pytest.warns(looplm.LooplmWarning, match="a form that looplm cannot read"):
+        prepare_chat(tokenizer, 4096, ASK, ChatOptions(tools=[TIDE]))

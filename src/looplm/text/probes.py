@@ -14,7 +14,7 @@ from typing import Any
 
 from looplm.text.call_forms import Body, Call, CallForm, JsonBody, NamedJsonBody, PythonBody, TaggedBody
 from looplm.text.cursor import ANY_ID, TAG, Cursor, words
-from looplm.text.messages import Message, with_arguments_as_text
+from looplm.text.messages import REASONING_FIELDS, Message, with_arguments_as_text
 from looplm.text.tools import Tool
 from looplm.util.errors import LooplmError
 
@@ -108,10 +108,23 @@ class TemplateProbe:
         form = _json_form(text) or _python_form(text) or self._tagged_form(text)
         if form is None or not all(self._reads_back(form, call) for call in (_OTHER_CALL, _NUMBER_CALL)):
             return None
+        if self._ends_the_turn(form.opening) or self._holds_the_reasoning(form.opening):
+            return None
         if not form.has_tag:
             form = replace(form, after_text=bool(form.initial) and self._writes_text_before_calls())
         several = replace(form, between=_between(form, text, self._written(_CALL, _CALL)))
         return several if self._reads_back(several, _CALL, _OTHER_CALL) else replace(form, several=False)
+
+    def _ends_the_turn(self, opening: str) -> bool:
+        """Then the model is stopped before it has written the call."""
+        end = re.search(TAG, self.after_last_answer)
+        return end is not None and end[0] in opening
+
+    def _holds_the_reasoning(self, opening: str) -> bool:
+        """Then what the model writes there is no fixed text."""
+        turn = {**self._turn([_CALL], self.wants_arguments_as_text), **dict.fromkeys(REASONING_FIELDS, _TEXT)}
+        _, reasoning, after = self._rendered([_QUESTION, turn], tools=_TOOLS).partition(_TEXT)
+        return bool(reasoning) and _NAME in after and opening not in after
 
     def _tagged_form(self, text: str) -> CallForm | None:
         return _tagged_form(text, self._written(Call(_NAME, {})), self._written(_NUMBER_CALL))
