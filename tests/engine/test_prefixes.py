@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from support import folder, lively, random_ids
 
 import looplm
+from looplm.solve.groups import Group
 
 PROMPT = random_ids(50).tolist()
 
@@ -108,3 +109,18 @@ def test_in_blocks_a_guess_left_in_the_cache_fares_the_same_whether_it_is_right_
         return victims, size, cached(llm, [*PROMPT[:known], guess, PROMPT[known + 1] ^ 1], max_tokens=1)
 
     assert observed(PROMPT[known]) == observed(PROMPT[known] ^ 1)
+
+
+@pytest.mark.parametrize("design", ["ouro", "lt2-hybrid"])
+def test_samples_take_nothing_from_a_leader_that_ended_before_its_prompt_did(design):
+    llm = looplm.LLM(lively(design), prefill_chunk=8)
+    llm.engine.prefixes.block = 32
+    options = {"max_tokens": 4, "seed": 0, "logprobs": 1}
+    group = Group(llm, PROMPT, range(2), **options)
+    leader = group.leader.sequence
+    llm.engine.add(leader)
+    while len(leader.depths) < 32:
+        llm.engine.step()
+    llm.engine.finish(leader, "cancelled")
+    results = llm.complete(group.samples)
+    assert results == llm.complete([llm.prepare(PROMPT, sample=index, **options) for index in range(2)])

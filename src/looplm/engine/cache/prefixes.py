@@ -97,7 +97,7 @@ class Prefixes:
         prefix = Prefix(key, sequence.client, np.array(sequence.tokens[:length]), states, sequence.depths[:length])
         matches = {other: self._match(other, prefix.tokens, prefix.client) for other in self._by_key.get(key, [])}
         covering = next((other for other, matched in matches.items() if matched == length), None)
-        if sequence.leads:
+        if sequence.leads and length == len(sequence.tokens):  # its samples need all of it
             sequence.prefix = covering or prefix
         if covering:
             return
