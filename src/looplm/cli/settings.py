@@ -49,7 +49,10 @@ class Loading:
     speculate: Annotated[bool, Option(help="Guess ahead. Changes only the speed.")] = True
     drafter: Annotated[
         str | None,
-        Option(help="A DSpark or DFlash drafter, or a small model with the same vocabulary. Changes only the speed."),
+        Option(
+            help="A DSpark or DFlash drafter, a small model with the same vocabulary, or none. By default the one in"
+            " MODEL/drafter. Changes only the speed."
+        ),
     ] = None
     device: DeviceOption = "auto"
     threads: Annotated[int | None, Option(help="By default one for each core.")] = None
@@ -64,7 +67,8 @@ class Loading:
 
     def open(self, model: str) -> LLM:
         budget = parse_bytes(self.cache_bytes) if self.cache_bytes else None
-        choices: dict[str, Any] = asdict(self) | {"cache_bytes": budget}
+        drafter = False if self.drafter and self.drafter.lower() == "none" else self.drafter
+        choices: dict[str, Any] = asdict(self) | {"cache_bytes": budget, "drafter": drafter}
         return LLM(model, **choices)
 
 
