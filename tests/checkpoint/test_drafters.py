@@ -109,6 +109,7 @@ def test_the_layouts(target, tmp_path):
         ({"dflash_config": OWN_KEYS | {"target_layer_ids": [2, 0, 4]}}, "that ascend"),
         ({"dflash_config": OWN_KEYS | {"mask_token_id": 256}}, "mask_token_id"),
         ({"block_size": 10**9}, "block_size"),
+        ({"block_size": 33}, "block_size must be from 1 to 32"),
         ({"num_hidden_layers": 3}, "missing tensor layers.2"),
         ({"vocab_size": 300}, "another model: its vocabulary has 300 tokens, and the model's has 256"),
         ({"hidden_size": 128}, "another model: its width is 128"),

@@ -11,6 +11,11 @@ from hypothesis import strategies as st
 from support import edited, expected, folder, lively, with_costs
 
 import looplm
+from looplm.checkpoint.drafters import write_block_drafter
+from looplm.cli.settings import Loading
+from looplm.engine.speculation.tree import MAX_ROWS
+from looplm.model.block_drafter import BlockDrafter
+from looplm.tune.blocks.design import drafter_for
 
 BLOCK_DRAFTERS = ["nanbeige-dspark", "nanbeige-dflash"]
 SAMPLED = {"max_tokens": 60, "seed": 0, "ignore_eos": True, "temperature": 0.7, "logprobs": 1}
@@ -195,6 +200,8 @@ def test_a_models_own_drafter_is_used_unasked_and_outlasts_new_weights(tmp_path)
     model = shutil.copytree(folder("nanbeige"), tmp_path / "model")
     shutil.copytree(folder("nanbeige-dspark"), model / "drafter")
     assert not looplm.LLM(model, drafter=False).engine.scheduler.speculator.second_model
+    by_command = Loading(drafter="none").open(str(model)).engine.scheduler.speculator
+    assert by_command and not by_command.second_model
     llm = looplm.LLM(model)
     before = llm.generate([1, 2, 3], **SAMPLED)
     llm.update(looplm.load(model).get_parameter)
@@ -220,3 +227,46 @@ def test_a_drafter_that_cannot_serve_is_refused_by_name_before_any_weight_is_rea
     monkeypatch.setattr("looplm.engine.weights.install", Mock(side_effect=AssertionError))
     with pytest.raises(looplm.LooplmError, match=cause):
         looplm.LLM(model(), drafter=drafter())
+
+
+@pytest.mark.parametrize("ending", ["stop token", "whole block"])
+def test_a_prefix_has_a_block_drafters_context_for_every_token(ending, tmp_path):
+    model = lively("ouro" if ending == "stop token" else "lt2-hybrid")
+    drafter = BlockDrafter(drafter_for(model.spec, model.embedding))
+    drafter.initialize(seed=0)
+    write_block_drafter(drafter, tmp_path / "drafter")
+    llm = drafting(model, tmp_path / "drafter", cost=1e9)
+    llm.engine.prefixes.block = 32
+    prompt = list(range(3, 43))
+    (whole,) = looplm.LLM(model).generate(prompt, **SAMPLED)
+    llm.generate(prompt, **SAMPLED, stop_token_ids=[whole.token_ids[9]])
+    (prefix,) = llm.engine.prefixes._kept
+    (pages,) = llm.engine.cache.drafter_stores
+    (slots,) = prefix.slots[pages].values()
+    assert len(slots) == 32 if ending == "whole block" else len(slots) > len(prompt)
+    assert slots.all()
+
+
+def test_tokens_that_wait_to_become_context_hold_only_their_own_taps():
+    llm = drafting(folder("nanbeige"), folder("nanbeige-dspark"), cost=1e9)
+    drafter = llm.engine.scheduler.speculator.second_model
+    held = []
+    on_commit = drafter.on_commit
+    drafter.on_commit = lambda node: on_commit(node) or held.append(node.visits)
+    llm.generate([[1, 2, 3]] * 4, **SAMPLED | {"max_tokens": 5})
+    assert held
+    for (taps,) in held:
+        owner = taps if taps.base is None else taps.base
+        assert owner.size == len(drafter._spec.taps) * llm.spec.width
+
+
+def test_a_long_copy_is_followed_no_further_than_a_pass_has_room():
+    llm = with_costs(looplm.LLM(folder("nanbeige"), drafter=folder("nanbeige-dspark")))
+    tree = llm.engine.scheduler.speculator.tree
+    tree.rates.estimate = lambda kind, prior: 0.999 if kind[0] == "copy" else 0
+    offers = spy(tree, "offer")
+    starts = spy(tree, "starting")
+    llm.engine.add(llm.prepare([7] * 20, max_tokens=400, logit_bias={7: 100}, temperature=0).sequence)
+    while not any(nodes for _, nodes in starts):
+        llm.engine.step()
+    assert MAX_ROWS // 2 < max(node.position for (node, *_), _ in offers) - 20 <= MAX_ROWS

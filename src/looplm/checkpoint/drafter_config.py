@@ -4,12 +4,11 @@ from typing import Any
 
 from looplm.checkpoint.config import Config
 from looplm.checkpoint.families import llama
-from looplm.model.block_drafter import BlockDrafterSpec
+from looplm.model.block_drafter import MAX_BLOCK, BlockDrafterSpec
 from looplm.spec import ModelSpec
 from looplm.spec.axes import Attention, Rope
 from looplm.util.errors import LooplmError
 
-MAX_BLOCK_SIZE = 64
 _NESTED = "dflash_config"
 _DSPARK = "Qwen3DSparkModel"
 _ARCHITECTURES = (_DSPARK, "DSparkDraftModel", "Lfm2DSparkDraftModel", "DFlashDraftModel")
@@ -49,8 +48,8 @@ def drafter_spec(values: dict[str, Any]) -> BlockDrafterSpec:
     markov_rank = config.size("markov_rank") if config.get("markov_rank", int, 0) else 0
     first_row = 0 if config.get("sample_from_anchor", bool, markov_rank > 0) else 1
     block_size = config.size("block_size")
-    if not first_row < block_size <= MAX_BLOCK_SIZE:
-        raise LooplmError(f"block_size must be from {first_row + 1} to {MAX_BLOCK_SIZE}, not {block_size}")
+    if not first_row < block_size <= MAX_BLOCK:
+        raise LooplmError(f"block_size must be from {first_row + 1} to {MAX_BLOCK}, not {block_size}")
     mask_token = config.get("mask_token_id", int)
     if not 0 <= mask_token < backbone.vocab_size:
         raise LooplmError(f"mask_token_id must be from 0 to {backbone.vocab_size - 1}, not {mask_token}")
@@ -94,7 +93,7 @@ def _taps(config: Config, target_visits: int) -> tuple[int, ...]:
 
 
 def drafter_config(spec: BlockDrafterSpec, dtype: str) -> dict[str, Any]:
-    """DSpark's layout. Some readers look for the drafter's keys at the top, and some in a section, so both have them."""
+    """DSpark's layout. Some readers look for the drafter's keys at the top and some in a section, so both have them."""
     assert spec.rope == Rope(theta=spec.rope.theta, adjacent=spec.rope.adjacent)
     own = {
         "block_size": spec.block_size,

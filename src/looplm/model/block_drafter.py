@@ -18,6 +18,8 @@ from looplm.model.rows import Rows
 from looplm.spec import ModelSpec
 from looplm.spec.axes import Rope
 
+MAX_BLOCK = 32  # rows
+
 
 @dataclass(frozen=True, kw_only=True)
 class BlockDrafterSpec:

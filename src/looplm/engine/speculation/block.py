@@ -15,11 +15,12 @@ from looplm.engine.node import Node
 from looplm.engine.programs import HEAD_ROWS, Readout
 from looplm.engine.runner import Runner
 from looplm.engine.sequence import Sequence
-from looplm.engine.speculation.block_programs import MAX_BLOCK, BlockPrograms
+from looplm.engine.speculation.block_programs import BlockPrograms
 from looplm.engine.speculation.costs import Cost
 from looplm.engine.speculation.odds import odds_of
 from looplm.engine.speculation.second_model import Candidates, SecondModelDrafter
 from looplm.engine.speculation.tree import Tree
+from looplm.model.block_drafter import MAX_BLOCK
 from looplm.ops.backend import Array
 
 _MOST_UNWRITTEN = 64  # committed tokens, whose states wait to become context
@@ -57,8 +58,8 @@ class BlockDrafting(SecondModelDrafter):
             return
         unwritten = self._state(sequence).unwritten
         unwritten.append(node)
-        becomes_a_prefix = node.position in (sequence.prompt_end - 1, sequence.last_position)
-        if becomes_a_prefix or len(unwritten) == _MOST_UNWRITTEN:
+        node.visits = [self._runner.exposed(node)]  # a copy, since a row would keep its whole batch alive
+        if _ends_a_prefix(node) or len(unwritten) == _MOST_UNWRITTEN:
             self._write_context(unwritten)
             unwritten.clear()
 
@@ -126,6 +127,13 @@ class BlockDrafting(SecondModelDrafter):
             track, _ = sequence.cache.visits[self._programs.pages][0]
             self._states[sequence.cache] = _State([track.new_slot() for _ in range(self._spec.block_size)])
         return self._states[sequence.cache]
+
+
+def _ends_a_prefix(node: Node) -> bool:
+    """Whether the prefix cache is about to keep its sequence, whose context should then be whole."""
+    sequence = node.sequence
+    stops = node.predicts_new and node.next is not None and node.next.id in sequence.request.stop_ids
+    return stops or node.position in (sequence.kept_at - 1, sequence.prompt_end - 1, sequence.last_position)
 
 
 def _begin_block(anchor: Node, rows: Array) -> None:

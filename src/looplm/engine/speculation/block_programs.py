@@ -8,7 +8,7 @@ from looplm.engine.cache import Cache, Pages
 from looplm.engine.cache.sequence_cache import View, kv_views
 from looplm.engine.node import Node
 from looplm.engine.programs import HEAD_ROWS, NO_WINDOW, PASS_ROWS, Program
-from looplm.model.block_drafter import BlockDrafter
+from looplm.model.block_drafter import MAX_BLOCK, BlockDrafter
 from looplm.model.network import Network
 from looplm.model.rows import Memory, Rows
 from looplm.ops.backend import Array, Recorder
@@ -16,8 +16,6 @@ from looplm.ops.paging import Views
 from looplm.ops.symbol import Symbol
 from looplm.spec.axes.kv import PerLoopKv
 from looplm.spec.cache import Store
-
-MAX_BLOCK = HEAD_ROWS
 
 
 class _LayerMemory:

@@ -3,7 +3,7 @@
 from looplm.engine.cache import Cache
 from looplm.engine.runner import Runner, check_visits
 from looplm.engine.speculation.block import BlockDrafting
-from looplm.engine.speculation.block_programs import MAX_BLOCK, BlockPrograms
+from looplm.engine.speculation.block_programs import BlockPrograms
 from looplm.engine.speculation.second_model import SecondModelDrafter
 from looplm.engine.speculation.small_model import SmallModelDrafter
 from looplm.engine.speculation.tree import Tree
@@ -26,8 +26,6 @@ def check_drafter(model: SecondModel, target: ModelSpec) -> None:
         raise LooplmError(f"a model with kv '{target.kv.kind}' and carry '{target.carry.kind}' does not speculate")
     if isinstance(model, BlockDrafter):
         check_visits(model.spec.taps, target)
-        if model.spec.block_size > MAX_BLOCK:
-            raise LooplmError(f"its block_size is {model.spec.block_size}, and the limit is {MAX_BLOCK}")
         return
     kept = [store for stage in model.spec.stages for store in stores(stage)]
     if not can_speculate(model.spec) or any(store.local or not store.kv for store in kept):

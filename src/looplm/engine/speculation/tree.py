@@ -106,7 +106,8 @@ class Tree:
             odds_of(node).reach = 1.0
         likely = list(certain)
         for node in likely:  # which grows by their children
-            likely += self._likely_children(node)
+            if node.position < len(node.sequence.tokens) + room:  # a sure copy could go on for thousands
+                likely += self._likely_children(node)
         likely.sort(key=lambda node: -odds_of(node).reach)
         return [node for node in likely[: len(certain) + room] if node.progress is Progress.NEW]
 
