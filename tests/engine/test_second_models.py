@@ -220,6 +220,7 @@ def test_a_models_own_drafter_is_used_unasked_and_outlasts_new_weights(tmp_path)
         (lambda: folder("trained-ouro"), lambda: folder("nanbeige-dspark"), "nanbeige-dspark is for another model"),
         (lambda: lively("plt"), lambda: lively("ouro"), "does not speculate"),
         (lambda: lively("ouro"), lambda: lively("lt2-hybrid"), "attention in every block"),
+        (lambda: folder("nanbeige-dspark"), lambda: folder("nanbeige"), "dspark is a block drafter, not a model"),
         (lambda: folder("ouro"), lambda: 5, "drafter must be"),
     ],
 )

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from looplm.checkpoint.companions import COMPANION_FILES, read_companions
+from looplm.checkpoint.drafter_config import describes_block_drafter
 from looplm.checkpoint.families.common import Piece, Sources, Translation
 from looplm.checkpoint.generation import GENERATION_CONFIG, gather_settings
 from looplm.checkpoint.locate import locate
@@ -77,6 +78,8 @@ def _fetch(model: str | os.PathLike[str]) -> Path:
     """The model's folder, with all that we read. Of a Hugging Face id, nothing else is downloaded."""
     folder = locate(model, [CONFIG])
     config = read_config(folder)
+    if describes_block_drafter(config):
+        raise LooplmError(f"{model} is a block drafter, not a model; give it as the drafter of its model")
     translate(config, folder=folder)  # a config that we refuse should cost no download of weights
     folder = fetch_weights(model, weights_file(config), COMPANION_FILES)
     return folder if (folder / _TOKENIZER).exists() else locate(model, [CONFIG, *VOCAB_AND_MERGES])
