@@ -95,6 +95,10 @@ class Node:
         line.reverse()
         return line
 
+    def uncommitted_line(self) -> list[Node]:
+        """Of a sequence that is generating: its newest certain token, and then `guessed_line`."""
+        return [self.sequence.certain[0], *self.guessed_line()]
+
 
 def drop_guess(first: Node) -> None:
     """Free a guess that its parent has let go of, and all below it."""

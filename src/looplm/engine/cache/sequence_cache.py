@@ -47,6 +47,11 @@ class SequenceCache:
         pages.share(shared)
         self._borrowed[pages] = shared
 
+    def first_track(self, pages: Pages) -> KvTrack:
+        """The one that the first loop reads."""
+        track, _ = self.visits[pages][0]
+        return track
+
     def held(self, pages: Pages) -> list[int]:
         tracks = self.kv[pages] if pages.store.kv else self.states[pages]
         return self._borrowed.get(pages, []) + [page for track in tracks.values() for page in track.held]

@@ -93,12 +93,11 @@ class BlockDrafting(SecondModelDrafter):
         """The likeliest of each sequence, as far as their blocks pay."""
         gains: dict[Node, float] = {}
         best: dict[Sequence, Node] = {}
-        for node in nodes:
-            block = odds_of(node).block
-            has_context = not node.is_guess or bool(node.parent and node.parent.visits)
-            if has_context and not (block and block.position == node.position):
-                gains[node] = self.gain(node, levels=self._spec.drafts)
-                best[node.sequence] = max(best.get(node.sequence, node), node, key=gains.__getitem__)
+        for node in filter(_can_anchor, nodes):
+            gains[node] = self.gain(node, levels=self._spec.drafts)
+            rival = best.get(node.sequence)
+            if rival is None or gains[node] > gains[rival]:
+                best[node.sequence] = node
         return self.paying({node: gains[node] for node in best.values()}, self.block_cost, self._spec.block_size)
 
     def _draft_blocks(self, anchors: list[Node]) -> None:
@@ -108,7 +107,7 @@ class BlockDrafting(SecondModelDrafter):
             context: list[Node] = []
             for anchor in anchors:
                 unwritten = self._state(anchor.sequence).unwritten
-                in_flight = [anchor.sequence.certain[0], *anchor.guessed_line()][:-1]
+                in_flight = anchor.uncommitted_line()[:-1]
                 context += unwritten + in_flight
                 unwritten.clear()
             self._write_context(context)
@@ -124,7 +123,7 @@ class BlockDrafting(SecondModelDrafter):
 
     def _state(self, sequence: Sequence) -> _State:
         if sequence.cache not in self._states:
-            track, _ = sequence.cache.visits[self._programs.pages][0]
+            track = sequence.cache.first_track(self._programs.pages)
             self._states[sequence.cache] = _State([track.new_slot() for _ in range(self._spec.block_size)])
         return self._states[sequence.cache]
 
@@ -134,6 +133,13 @@ def _ends_a_prefix(node: Node) -> bool:
     sequence = node.sequence
     stops = node.predicts_new and node.next is not None and node.next.id in sequence.request.stop_ids
     return stops or node.position in (sequence.kept_at - 1, sequence.prompt_end - 1, sequence.last_position)
+
+
+def _can_anchor(node: Node) -> bool:
+    block = odds_of(node).block
+    is_anchor_already = block is not None and block.position == node.position
+    has_context = not node.is_guess or bool(node.parent and node.parent.visits)
+    return has_context and not is_anchor_already
 
 
 def _begin_block(anchor: Node, rows: Array) -> None:

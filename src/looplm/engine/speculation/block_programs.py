@@ -72,7 +72,7 @@ class BlockPrograms:
             program.position[rows] = np.arange(anchor.position, anchor.position + size)
             program.loop[rows] = np.arange(size)
             # Every row is given the view of the block's last position, and so sees the whole block.
-            track, _ = anchor.sequence.cache.visits[self.pages][0]
+            track = anchor.sequence.cache.first_track(self.pages)
             guesses = [guess.slots[track] for guess in anchor.guessed_line()[:-1]]
             settled = anchor.position - len(guesses)
             views += [(track.address, settled, len(tails), anchor.position + size - 1, slot) for slot in own]

@@ -99,7 +99,7 @@ class SecondModelDrafter(Drafter):
         tokens, scores, hint = candidates
         odds = odds_of(node)
         odds.proposed = {}
-        if tokens[0] < 0:
+        if tokens[0] < 0:  # its logits are not finite
             return
         weights = [math.exp(score - scores[0]) for score in scores]
         share = sum(_USUAL_RATES) / sum(weights)
@@ -107,7 +107,8 @@ class SecondModelDrafter(Drafter):
             token = tokens[rank]
             odds.offers.append(Offer(_kind(node, rank), token))
             if token >= 0:
-                band = bisect(_MARGINS, scores[0] - scores[rank or 1])
+                margin = scores[0] - scores[max(1, rank)]  # the first token's lead, or another's lag
+                band = bisect(_MARGINS, margin)
                 prior = min(0.98, share * weights[rank] * rate / _USUAL_RATES[rank])
                 odds.proposed[token] = self.tree.offer(node, token, (*_kind(node, rank), band, hint), prior)
 

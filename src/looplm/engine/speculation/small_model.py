@@ -52,6 +52,7 @@ class SmallModelDrafter(SecondModelDrafter):
     def can_draft(self, node: Node) -> bool:
         if not super().can_draft(node) or node.position >= self._context:
             return False
+        # Guesses that never enter the target hold slots here too, and must stay within the promised memory.
         return self._track(node.sequence).slots_in_use <= len(node.sequence.tokens) + MAX_ROWS
 
     def candidates(self, nodes: list[Node]) -> list[Candidates]:
@@ -60,8 +61,8 @@ class SmallModelDrafter(SecondModelDrafter):
             track = self._track(sequence)
             rows |= dict.fromkeys(_nodes_at(sequence, self._missed(sequence)))
             for node in [node for node in nodes if node.sequence is sequence]:
-                line = [sequence.certain[0], *node.guessed_line()]
-                rows |= dict.fromkeys(each for each in line if each is node or not _has_entry(each, track))
+                not_run = [ancestor for ancestor in node.uncommitted_line()[:-1] if not _has_entry(ancestor, track)]
+                rows |= dict.fromkeys([*not_run, node])
         order = list(rows)
         outputs: dict[Node, np.ndarray] = {}
         for start in range(0, len(order), PASS_ROWS):
@@ -96,8 +97,7 @@ class SmallModelDrafter(SecondModelDrafter):
         return range(known, end)
 
     def _track(self, sequence: Sequence) -> KvTrack:
-        track, _ = sequence.cache.visits[self._pages][0]
-        return track
+        return sequence.cache.first_track(self._pages)
 
 
 def _nodes_at(sequence: Sequence, positions: range) -> list[Node]:
