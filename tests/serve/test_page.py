@@ -212,6 +212,19 @@ def test_typing_does_not_stop_an_answer_and_stop_frees_the_server(page, server):
     assert page[".notice"].text.split() == ["Stopped.", "Continue"]
     page.wait_for(lambda: server.metrics().get("answers_total:cancelled") == cancelled + 1)
 
+    page[".resume"].click()
+    page.wait_for(page["#stop"].is_displayed)
+    page.reload()  # in the middle of the answer
+    assert page[".notice"].text.split() == ["Stopped.", "Continue"]
+
+
+def test_a_text_file_goes_into_the_message(page, tmp_path):
+    (tmp_path / "notes.md").write_bytes("```\r\né\r\n```\r\n".encode("utf-8-sig"))
+    (tmp_path / "wide.txt").write_text("é", "utf-16")
+    page["#files"].send_keys(f"{tmp_path / 'notes.md'}\n{tmp_path / 'wide.txt'}")
+    page.wait_for(lambda: page["#file-problem"].text == "wide.txt was not added: it is not text in UTF-8.")
+    assert page["#prompt"].get_property("value") == "notes.md:\n``````\n```\né\n```\n``````\n\n"
+
 
 def test_a_full_context_is_explained_and_can_be_made_room_in(page):
     page.steer(text="word 1 " * 3000)

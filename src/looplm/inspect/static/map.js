@@ -31,13 +31,13 @@ function placeFrame(frame, { token, loop }, width, height) {
 
 function describeCell({ token, loop }) {
   const measure = chosenMeasure();
-  const value = `${measure.name} ${measure.format(measure.values[token][loop])}`;
+  const value = `${measure.name} is ${measure.format(measure.values[token][loop])}`;
   byId("readout").replaceChildren(
     `After token ${token + 1}, `,
     chip(trace.token_ids[token]),
     `, loop ${loop + 1} predicts `,
     chip(predicted(token, loop)),
-    hasLeft(token, loop) ? `: it left after loop ${trace.depth[token]}.` : `: ${value}.`,
+    hasLeft(token, loop) ? `: it left after loop ${trace.depth[token]}.` : `, and its ${value}.`,
   );
 }
 

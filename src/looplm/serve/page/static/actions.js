@@ -2,7 +2,7 @@
 
 import { connect, showConnectionFailure } from "./connection.js";
 import { addTurn, hasText, historyOf, newConversation } from "./conversation.js";
-import { announce, byId } from "./dom.js";
+import { announce, byId, focusMessageBox } from "./dom.js";
 import { generate } from "./generation.js";
 import { chosenDepths, requestOptions } from "./settings.js";
 import { changed, draw, openConversation, state } from "./state.js";
@@ -23,7 +23,8 @@ async function fill(conversation, turn, reply, options, signal) {
   try {
     await generate(conversation, turn, reply, options, signal, onProgress);
     announce(reply.answer.text);
-    if (!byId("connection").hidden) connect();
+    const isOtherModel = reply.model && reply.model !== state.model?.id; // the server was restarted
+    if (isOtherModel || !byId("connection").hidden) connect();
   } catch (failure) {
     reply.status = signal.aborted ? "stopped" : "failed";
     if (signal.aborted) return;
@@ -41,11 +42,11 @@ async function answer(conversation, turn, replies) {
   if (replies.length > 1) options.seed ??= crypto.getRandomValues(new Uint32Array(1))[0];
   for (const reply of replies) Object.assign(reply, { status: "waiting", failure: null });
   conversation.updated = Date.now();
-  state.running.set(conversation.id, controller);
+  state.running.set(conversation, controller);
   draw();
-  byId("prompt").focus(); // the button that was pressed is gone, and what is typed next belongs here
+  focusMessageBox(); // the button that was pressed is gone, and what is typed next belongs here
   for (const reply of replies) await fill(conversation, turn, reply, options, controller.signal);
-  state.running.delete(conversation.id);
+  state.running.delete(conversation);
   save(conversation);
 }
 
@@ -75,6 +76,11 @@ export function resumeWithHalfTheHistory(conversation, turn, reply) {
   resume(conversation, turn, reply);
 }
 
+/** On leaving the page, which would otherwise look like a broken connection. */
+export function stopAll() {
+  for (const controller of state.running.values()) controller.abort();
+}
+
 export function stop() {
-  state.running.get(openConversation()?.id)?.abort();
+  state.running.get(openConversation())?.abort();
 }

@@ -23,9 +23,7 @@ function explained(status, error) {
     const cause = storedKey() ? "The server refused that API key." : "This server needs an API key.";
     return new Failure("key", `${cause} Enter the one that it was started with, in --api-key or LOOPLM_API_KEY.`);
   }
-  if (error?.code === "context_length_exceeded") {
-    return new Failure("context", `This is more than the model can hold. The server says: ${error.message}`);
-  }
+  if (error?.code === "context_length_exceeded") return new Failure("context", "This is more than the model can hold.");
   if (status === 429) return new Failure("other", "The server is busy with other requests. Try again in a moment.");
   if (!error?.message) return new Failure("network", `The server did not answer properly (HTTP ${status}).`);
   return new Failure("other", `The server could not answer: ${error.message}`);

@@ -1,7 +1,7 @@
 // The message box. Send and Stop are two buttons, so that no key meant for the box can press Stop.
 
 import { ask, stop } from "./actions.js";
-import { byId, submitOnEnter } from "./dom.js";
+import { byId, focusMessageBox, submitOnEnter } from "./dom.js";
 import { isAnswering, onChange } from "./state.js";
 import { goToEnd } from "./thread.js";
 
@@ -30,7 +30,7 @@ export function startComposer() {
   byId("stop").onclick = (event) => {
     const isSecondClick = event.detail > 1; // of a double click on Send, whose place Stop has taken
     if (!isSecondClick) stop();
-    box.focus();
+    focusMessageBox();
   };
   byId("skip").onclick = () => box.focus();
   box.value ||= sessionStorage.getItem(DRAFT_ITEM) ?? "";

@@ -15,7 +15,7 @@ export function showConnectionFailure(failure) {
 function describe(model) {
   const [fewest, most] = model.trained_loops;
   const depths = (fewest < most ? `${fewest} to ` : "") + counted(most, "loop");
-  byId("model").textContent = model.id;
+  byId("model").textContent = model.id.split("/").findLast(Boolean);
   byId("model").title = model.id;
   byId("facts").textContent = `Trained at ${depths}. Its context holds ${counted(model.max_model_len, "token")}.`;
 }

@@ -6,10 +6,12 @@
 export const FORMAT_VERSION = 1;
 const TITLE_LENGTH = 80;
 
+export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+
 export function newConversation(question) {
   return {
     version: FORMAT_VERSION,
-    id: crypto.getRandomValues(new BigUint64Array(1))[0].toString(36),
+    id: newId(),
     title: question.trim().slice(0, TITLE_LENGTH).replace(/\s+/g, " ").toWellFormed(),
     updated: Date.now(),
     turns: [],
@@ -17,11 +19,12 @@ export function newConversation(question) {
   };
 }
 
-export function newReply(loops) {
+function newReply(loops) {
   return {
     loops, // null for the server's default
     status: "waiting", // then "running", and at last "done", "limit", "stopped" or "failed"
     failure: null,
+    model: null,
     reasoning: { text: "", tokens: [] }, // a token is [its length in the text, the loops that it took]
     answer: { text: "", tokens: [] },
     tokenCount: 0,

@@ -31,11 +31,17 @@ export function announce(text) {
   byId("announcement").textContent = text;
 }
 
+const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
+
+/** Not on a touch screen, where a keyboard would cover the answer. */
+export function focusMessageBox() {
+  if (!isTouchScreen()) byId("prompt").focus();
+}
+
 /** Enter submits the form, but not on a touch screen, where there is no Shift+Enter to add a line. */
 export function submitOnEnter(textarea) {
   textarea.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    if (matchMedia("(pointer: coarse)").matches) return;
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouchScreen()) return;
     event.preventDefault();
     textarea.form.requestSubmit();
   });

@@ -36,7 +36,8 @@ export async function generate(conversation, turn, reply, options, signal, onPro
   for await (const events of streamChat(body, signal)) {
     const now = performance.now();
     const countBefore = reply.tokenCount;
-    for (const { choices: [choice], usage } of events) {
+    for (const { choices: [choice], model, usage } of events) {
+      reply.model = model;
       if (usage) reply.contextTokens = usage.total_tokens;
       if (!choice) continue;
       for (loops of choice.loops) {

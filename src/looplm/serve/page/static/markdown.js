@@ -7,7 +7,7 @@ import { copy, fromTemplate, setChildren, setText, span } from "./dom.js";
 const LEAST_PAUSE_MS = 200;
 const MOST_PAUSE_MS = 3000;
 const PAUSE_PER_COST = 10;
-const RETRY_MS = 5000;
+const RETRY_MS = 2000;
 const HOLDS_TEXT = "p, ul, ol, li, blockquote, figure, pre, pre > code, h1, h2, h3, h4, h5, h6";
 
 function frameCode(pre) {
@@ -15,16 +15,15 @@ function frameCode(pre) {
   const code = pre.firstElementChild;
   const button = figure.querySelector("button");
   figure.querySelector("span").textContent = code.className.replace("language-", "");
-  code.lastChild?.replaceWith(...withoutLastNewline(code.lastChild));
+  if (code.lastChild) dropLastNewline(code.lastChild);
   button.onclick = () => copy(code.textContent, button);
   pre.replaceWith(figure);
   figure.append(pre);
 }
 
 /** Pasted into a shell, that newline would run the command. */
-function withoutLastNewline(node) {
+function dropLastNewline(node) {
   node.textContent = node.textContent.replace(/\n$/, "");
-  return node.textContent ? [node] : [];
 }
 
 /** The only place where the page reads HTML. The server has escaped all that the model wrote. */
@@ -48,6 +47,7 @@ export class MarkdownView {
   #rest = span("unrendered", "");
   #isRendering = false;
   #isFinal = false;
+  #isAskedAgain = false;
   #endPause = null;
 
   constructor(element) {
@@ -60,6 +60,7 @@ export class MarkdownView {
     this.#wanted = text.trimEnd();
     if (isFinal && !this.#isFinal) this.#endPause?.();
     this.#isFinal = isFinal;
+    this.#isAskedAgain = true;
     this.#showRest();
     if (!this.#isRendering) this.#catchUp();
   }
@@ -82,8 +83,10 @@ export class MarkdownView {
       const began = performance.now();
       const html = await renderMarkdown(text).catch(() => null);
       if (html === null) {
-        await this.#pause(RETRY_MS); // the text stays plain until something is drawn after this
-        break;
+        this.#isAskedAgain = false;
+        await this.#pause(RETRY_MS);
+        if (this.#isAskedAgain) continue;
+        break; // the text stays plain until the page is next drawn
       }
       this.#replace(text, html);
       const pause = Math.max(LEAST_PAUSE_MS, PAUSE_PER_COST * (performance.now() - began));

@@ -29,7 +29,8 @@ function figuresOf(reply, isCompared) {
   if (reply.contextTokens && state.model && !isCompared) {
     figures.push(`${Math.ceil((100 * reply.contextTokens) / state.model.max_model_len)}% of the context`);
   }
-  return figures.filter(Boolean).join(" · ");
+  const unbroken = figures.filter(Boolean).map((figure) => figure.replaceAll(" ", "\u00a0"));
+  return unbroken.join(" · ");
 }
 
 function noticeOf(reply) {
@@ -38,8 +39,9 @@ function noticeOf(reply) {
   if (reply.status !== "failed") return "";
   const { kind, message } = reply.failure;
   if (kind !== "context") return message;
+  const size = state.model ? ` Its context is ${counted(state.model.max_model_len, "token")}, the answer included.` : "";
   const advice = requestOptions().max_tokens ? "Lower Max tokens in the settings, shorten" : "Shorten";
-  return `${message.replace(/\.?$/, ".")} ${advice} the message, or start a new chat.`;
+  return `${message}${size} ${advice} the message, or start a new chat.`;
 }
 
 /** Both replies of a turn are shaded on one scale, so that they can be compared. */

@@ -1,6 +1,6 @@
 // The list of conversations, newest first. On a narrow screen it is a popover.
 
-import { byId, fromTemplate, setChildren, setText } from "./dom.js";
+import { byId, focusMessageBox, fromTemplate, setChildren, setText } from "./dom.js";
 import { changed, onChange, openConversation, state } from "./state.js";
 import { remove, save } from "./storage.js";
 
@@ -8,7 +8,7 @@ const items = new WeakMap(); // by conversation
 
 function closeSidebar() {
   byId("sidebar").togglePopover(false);
-  byId("prompt").focus();
+  focusMessageBox();
 }
 
 function newItem(conversation) {

@@ -3,7 +3,7 @@
 export const state = {
   model: null, // its card from /v1/models
   conversations: new Map(), // by id
-  running: new Map(), // the id of a conversation that is being answered -> its AbortController
+  running: new Map(), // a conversation that is being answered -> its AbortController
 };
 
 const views = [];
@@ -28,4 +28,4 @@ export function draw() {
 /** The address names it, so a reload and the Back button work. Undefined in a new chat. */
 export const openConversation = () => state.conversations.get(location.hash.slice(1));
 
-export const isAnswering = () => state.running.has(openConversation()?.id);
+export const isAnswering = () => state.running.has(openConversation());

@@ -1,8 +1,8 @@
 // Keeps conversations in the browser's IndexedDB, one record each, and tells other tabs which one has changed.
 
-import { FORMAT_VERSION, isPending } from "./conversation.js";
+import { FORMAT_VERSION, isPending, newId } from "./conversation.js";
 import { byId } from "./dom.js";
-import { changed, state } from "./state.js";
+import { changed, openConversation, state } from "./state.js";
 
 const STORE = "conversations";
 const otherTabs = new BroadcastChannel("looplm");
@@ -55,7 +55,7 @@ export async function save(conversation) {
 }
 
 function forget(id) {
-  state.running.get(id)?.abort();
+  state.running.get(state.conversations.get(id))?.abort();
   state.conversations.delete(id);
   changed();
 }
@@ -66,9 +66,20 @@ export async function remove(conversation) {
   otherTabs.postMessage(conversation.id);
 }
 
+/** Two tabs are writing to one conversation. Ours goes on as a copy, so that neither overwrites the other. */
+function branchOff(conversation) {
+  const isOpen = conversation === openConversation();
+  conversation.id = newId();
+  state.conversations.set(conversation.id, conversation);
+  if (isOpen) location.replace(`#${conversation.id}`);
+  save(conversation);
+}
+
 otherTabs.onmessage = async ({ data: id }) => {
   const stored = await transact("readonly", (store) => store.get(id));
-  if (!stored) forget(id);
-  else if (!state.running.has(id)) admit(stored);
+  if (!stored) return forget(id);
+  const ours = state.conversations.get(id);
+  if (state.running.has(ours)) branchOff(ours);
+  admit(stored);
   changed();
 };

@@ -18,9 +18,9 @@ export function goToEnd() {
 
 /** Only a move upwards ends the following: an answer that grows also leaves the end out of sight for a moment. */
 function noteScroll() {
-  const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END;
-  if (isAtEnd) isFollowing = true;
-  else if (scroller.scrollTop < lastScrollTop) isFollowing = false;
+  const distance = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
+  if (scroller.scrollTop < lastScrollTop && distance > 2) isFollowing = false;
+  else if (distance < NEAR_END) isFollowing = true;
   lastScrollTop = scroller.scrollTop;
   byId("to-end").hidden = isFollowing;
 }
