@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 import uvicorn
 from browser import PHONE, Page, needs_browser
-from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver import Keys
 
 import looplm
 from looplm.serve.app import create_app
@@ -16,7 +16,7 @@ from looplm.serve.settings import Settings
 pytestmark = needs_browser
 MARKUP = '<img src="data:," onerror="document.title=1"><b>bold</b>'
 SHORT = {"seed": 0, "max_tokens": 12, "ignore_eos": True}
-LONG = {"max_tokens": 4000, "ignore_eos": True}
+LONG = {"ignore_eos": True}  # until the context is full
 # Adds to the page's chat requests what it has no control for, and keeps them for the test to read.
 # With `text`, that is the answer: the test model cannot write Markdown.
 STEER = """
@@ -205,7 +205,10 @@ def test_typing_does_not_stop_an_answer_and_stop_frees_the_server(page, server):
     page.steer(LONG)
     cancelled = server.metrics().get("answers_total:cancelled", 0)
     page["#prompt"].send_keys("Go on")
-    ActionChains(page.driver, duration=0).double_click(page["#send"]).send_keys("a b", Keys.ENTER).perform()
+    page["#send"].click()
+    # The second half of a double click. The driver's own comes too late to count on a busy machine.
+    page.run("arguments[0].dispatchEvent(new MouseEvent('click', { detail: 2 }))", page["#stop"])
+    page.driver.switch_to.active_element.send_keys("a b", Keys.ENTER)
     page.wait_for(lambda: "tokens/s" in page[".figures"].text)
     assert page["#prompt"].get_property("value") == "a b"
     page.press("#stop")

@@ -39,7 +39,7 @@ class _Renderer(RendererHTML):
         return _opened_link(tokens[index].attrs["href"])
 
     @override
-    def image(self, tokens: Sequence[Token], index: int, *_: Any) -> str:  # type: ignore[override]
+    def image(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
         token = tokens[index]
         return f"{_opened_link(token.attrs['src'])}{escape(token.content or 'image')}</a>"
 

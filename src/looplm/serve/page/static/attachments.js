@@ -6,7 +6,7 @@ const MOST_MEGABYTES = 1;
 
 async function quoted(file) {
   if (file.size > MOST_MEGABYTES * 2 ** 20) throw new Error(`it is over ${MOST_MEGABYTES} MB`);
-  const text = await file.text();
+  const text = new TextDecoder().decode(await file.arrayBuffer());
   if (/[\0\ufffd]/.test(text)) throw new Error("it is not text in UTF-8");
   let fence = "```";
   while (text.includes(fence)) fence += fence;

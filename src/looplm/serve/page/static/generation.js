@@ -16,8 +16,7 @@ function chatFields(conversation, turn, reply) {
   messages.push({ role: "user", content: turn.question });
   if (!hasText(reply)) return { messages };
   messages.push(assistantMessage(reply));
-  if (reply.answer.text) return { messages, continue_final_message: true };
-  return { messages, chat_template_kwargs: { continue_final_message: "reasoning_content" } };
+  return { messages, continue_final_message: reply.answer.text ? "content" : "reasoning_content" };
 }
 
 function append(part, text, loops) {
