@@ -24,7 +24,6 @@ from looplm.util.atomic import Snapshot, creating
 from looplm.util.errors import LooplmError
 from looplm.util.files import read_json, reading
 
-OWN_DRAFTER = "drafter"  # the subfolder in which a model's folder may hold its drafter
 _MASK_EMBEDDING = "mask_embedding.pt"
 _STORED_NAMES = {
     "embedding": "embed_tokens.weight",

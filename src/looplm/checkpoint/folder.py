@@ -32,6 +32,8 @@ from looplm.util.errors import LooplmError, LooplmWarning
 from looplm.util.files import is_file_name, read_json
 
 _ADAPTER_CONFIG = "adapter_config.json"
+OWN_DRAFTER = "drafter"  # the subfolder in which a model's folder may hold its drafter
+_OWN_DRAFTER_FILES = (f"{OWN_DRAFTER}/{CONFIG}", f"{OWN_DRAFTER}/*.safetensors")
 _TOKENIZER = "tokenizer.json"
 
 
@@ -81,7 +83,7 @@ def _fetch(model: str | os.PathLike[str]) -> Path:
     if describes_block_drafter(config):
         raise LooplmError(f"{model} is a block drafter, not a model; give it as the drafter of its model")
     translate(config, folder=folder)  # a config that we refuse should cost no download of weights
-    folder = fetch_weights(model, weights_file(config), COMPANION_FILES)
+    folder = fetch_weights(model, weights_file(config), [*COMPANION_FILES, *_OWN_DRAFTER_FILES])
     return folder if (folder / _TOKENIZER).exists() else locate(model, [CONFIG, *VOCAB_AND_MERGES])
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from looplm.cli.output import note
 from looplm.cli.settings import Loading
-lazy from looplm.checkpoint.drafters import OWN_DRAFTER
+lazy from looplm.checkpoint.folder import OWN_DRAFTER
 
 _BY_MODEL = {"nanbeige4.2-3b": "Nanbeige/Nanbeige4.2-3B-DSpark"}  # without its owner, since a folder has none
 

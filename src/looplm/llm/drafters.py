@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from looplm.checkpoint.drafters import OWN_DRAFTER, is_block_drafter, open_block_drafter
+from looplm.checkpoint.drafters import is_block_drafter, open_block_drafter
+from looplm.checkpoint.folder import OWN_DRAFTER
 from looplm.checkpoint.opening import ModelLike, open_source
 from looplm.checkpoint.source import ModelSource, Origin
 from looplm.engine import SecondModel, check_drafter
