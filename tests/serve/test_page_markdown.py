@@ -57,6 +57,22 @@ def test_renders(text, expected):
     assert expected in to_html(text)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"[a]: https://example.com/{'x' * 1000}\n\n{'[a] ' * 250}",
+        ("|a" * 50 + "\n" + "|-" * 50 + "\n" + "a\n" * 100 + "\n") * 3,
+    ],
+    ids=["a long address that is used often", "wide tables of short rows"],
+)
+def test_a_small_text_makes_little_html(text):
+    assert len(to_html(text)) < 20 * len(text)
+
+
+def test_a_table_of_empty_cells_is_whole_and_ends_a_paragraph():
+    assert to_html("So:\n|a|b|c|\n|-|-|-|\n" + "||||\n" * 50).count("<td>") == 150
+
+
 def test_the_route(server):
     assert server.call("/page/markdown", {"text": "*a*"}) == (200, {"html": "<p><em>a</em></p>\n"})
     for text in ("a" * (MAX_MARKDOWN + 1), "\ud800", 5):

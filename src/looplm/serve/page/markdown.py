@@ -8,6 +8,7 @@ from typing import Any, override
 import pygments
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
+from markdown_it.rules_block import StateBlock, table
 from markdown_it.rules_core import StateCore
 from markdown_it.token import Token
 from pygments.formatters import HtmlFormatter
@@ -17,6 +18,8 @@ from looplm.serve.page.formulas import read_formula, to_mathml
 
 _SAFE_LINK = re.compile("https?://|mailto:", re.IGNORECASE)
 _LINK_ATTRIBUTES = 'target="_blank" rel="noopener noreferrer"'
+_TOKENS_PER_CELL = 3
+_SPARE_CELLS = 500
 
 # A lexer's regular expressions hold the GIL, which the engine needs. So only well-worn ones run, and on short code.
 _MOST_HIGHLIGHTED = 10_000  # characters in one block
@@ -65,6 +68,14 @@ def _highlight(code: str, language: str, _attributes: str) -> str:
     return pygments.highlight(code, get_lexer_by_name(language, stripnl=False), HtmlFormatter(nowrap=True))
 
 
+def _bounded_table(state: StateBlock, first_line: int, end_line: int, silent: bool) -> bool:
+    """Short rows are filled with empty cells, so a small text could make millions. It gets about one a character."""
+    header = state.src[state.bMarks[first_line] : state.eMarks[first_line]]
+    most_columns = header.count("|") + 1
+    cells_left = _SPARE_CELLS + len(state.src) - len(state.tokens) // _TOKENS_PER_CELL
+    return table(state, first_line, min(end_line, first_line + cells_left // most_columns), silent)
+
+
 def _align_by_class(state: StateCore) -> None:
     """A table's cells come with style attributes, which the page's policy forbids."""
     for token in state.tokens:
@@ -73,6 +84,8 @@ def _align_by_class(state: StateCore) -> None:
 
 
 _PARSER = _Parser("js-default", {"html": False, "breaks": True, "highlight": _highlight}, renderer_cls=_Renderer)
+_PARSER.disable("reference")  # each use would repeat an address of any length
+_PARSER.block.ruler.at("table", _bounded_table, {"alt": ["paragraph"]})
 _PARSER.inline.ruler.before("escape", "formula", read_formula)
 _PARSER.core.ruler.push("align_by_class", _align_by_class)
 
