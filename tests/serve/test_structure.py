@@ -68,7 +68,7 @@ def test_json_object_in_both_endpoints(client, llm):
 @pytest.mark.parametrize("form", ["xml", "json"])
 def test_a_named_tool_is_called_with_typed_arguments_and_the_chat_goes_on(client, request_, form):
     request = request_ | {"tools": TOOLS, "extra_body": {"chat_template_kwargs": {"tool_call_format": form}}}
-    forced = request | {"tool_choice": FORECAST, "parallel_tool_calls": False}
+    forced = request | {"tool_choice": FORECAST}
     answer = client.chat.completions.create(**forced, logprobs=True)
     (choice,) = answer.choices
     (call,) = choice.message.tool_calls

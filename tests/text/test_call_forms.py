@@ -133,6 +133,12 @@ def test_any_path_through_the_grammar_is_valid_calls(name, several):
     assert (max(map(len, answers)) > 1) == (several and name not in ("bare", "python-tag"))
 
 
+def test_a_named_function_is_called_once():
+    tokenizer = tokenizer_of(next(iter(TEMPLATES)))
+    named = {"tools": CLOSED_TOOLS, "tool_choice": {"type": "function", "function": {"name": "tide"}}}
+    assert prepared(tokenizer, **named).grammar == prepared(tokenizer, **named, parallel_tool_calls=False).grammar
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_under_auto_a_grammar_allows_text_and_valid_calls_alone(name):
     tokenizer = tokenizer_of(name)

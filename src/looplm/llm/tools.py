@@ -53,6 +53,7 @@ def choose_tools(declared: Any, tool_choice: str | Mapping[str, Any], several: b
         case {"type": "function", "function": {"name": str(name)}}:
             names = [name]
             required = True
+            several = False  # as in OpenAI's API; clients that force a call to get JSON expect exactly one
         case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*listed]}}:
             names = [_checked_tool(tool).name for tool in listed]
             required = mode == "required"
