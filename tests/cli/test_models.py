@@ -87,6 +87,18 @@ def test_a_users_folder_and_files_stay(models, tmp_path):
     assert (cache_root() / "my-own-notes.weights").exists()
 
 
+@pytest.mark.parametrize("linked", [f"snapshots/{COMMIT}/config.json", f"snapshots/{COMMIT}", "snapshots", "."])
+def test_what_a_download_links_to_stays(models, hub_cache, tmp_path, linked):
+    link = downloaded(hub_cache, "owner/model") / linked
+    mine = tmp_path / "mine"
+    mine.mkdir()
+    link.symlink_to(link.rename(mine / link.name))
+    before = sorted(mine.rglob("*"))
+    models("remove", "owner/model")
+    assert sorted(mine.rglob("*")) == before
+    assert listed(models) == {}
+
+
 def test_a_file_whose_model_is_not_known_goes_by_its_own_name(models, tmp_path):
     file = calibration_file(tmp_path / "gone", "weights")
     cache_root().mkdir()
