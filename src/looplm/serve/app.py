@@ -28,7 +28,7 @@ from looplm.serve.metrics import CountResponses, Metrics
 from looplm.serve.reply import Reply
 from looplm.serve.responses.bodies import ResponsesBody
 from looplm.serve.responses.kept import KeptItems
-from looplm.serve.responses.request import count_response, prepare_response
+from looplm.serve.responses.request import count_response, prepare_response, referred_bytes
 from looplm.serve.settings import Settings
 from looplm.serve.translator import Translator, unknown_model
 from looplm.serve.worker import Worker
@@ -87,11 +87,13 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
         return answer(body, prepare_completion)
 
     @app.post("/v1/responses", responses=_ANSWERS)
-    async def responses(body: ResponsesBody) -> Response:
+    async def responses(body: ResponsesBody, request: Request) -> Response:
+        Claim.of(request.scope).add(referred_bytes(body, kept))
         return answer(body, partial(prepare_response, kept=kept))
 
     @app.post("/v1/responses/input_tokens")
     async def input_tokens(body: ResponsesBody, request: Request) -> dict[str, Any]:
+        Claim.of(request.scope).add(referred_bytes(body, kept))
         tokens = await _counted(request, body, partial(count_response, body, translator, kept))
         return {"object": "response.input_tokens", "input_tokens": tokens}
 

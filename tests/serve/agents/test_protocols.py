@@ -10,6 +10,7 @@ from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from looplm.serve import load
 from looplm.serve.responses import kept
 
 CHAT = "/v1/chat/completions"
@@ -224,6 +225,17 @@ def test_an_item_stands_for_its_text_while_it_is_kept(server, actor, monkeypatch
     monkeypatch.setattr(kept, "MAX_KEPT_BYTES", 1000)
     newer = whole(server, RESPONSES, PLAIN[RESPONSES])
     assert (going_on(response), going_on(newer)) == (400, 200)
+
+
+@pytest.mark.parametrize("path", [RESPONSES, f"{RESPONSES}/input_tokens"])
+def test_the_items_that_a_request_refers_to_add_to_its_size(server, actor, monkeypatch, path):
+    actor.says = "At six."
+    reference = {"id": whole(server, RESPONSES, PLAIN[RESPONSES]).output[-1].id}
+    large = json.dumps({"role": "user", "content": "a" * (1 << 20)})
+    monkeypatch.setattr(kept.KeptItems, "get", lambda *_: large)
+    assert server.call(path, {"input": [reference] * 8})[0] == 413
+    monkeypatch.setattr("looplm.serve.responses.request._MAX_REFERRED_BYTES", 2 * load.ALLOWANCE)
+    assert server.call(path, {"input": [reference] * 65})[0] == 429
 
 
 def said(*blocks, role="user"):

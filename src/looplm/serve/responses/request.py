@@ -40,6 +40,15 @@ def count_response(body: ResponsesBody, translator: Translator, kept: KeptItems)
     return translator.count(body, _chat(body, Tools(body.tools), translator, kept))
 
 
+def referred_bytes(body: ResponsesBody, kept: KeptItems) -> int:
+    """The size of the items that it refers to, which cost as much as if the body held them."""
+    items = [] if isinstance(body.input, str) else body.input
+    size = sum(len(kept.get(item.id) or "") for item in items if isinstance(item, Reference))
+    if size > _MAX_REFERRED_BYTES:
+        raise ApiError(413, f"the items that input refers to are over the limit of {_MAX_REFERRED_BYTES >> 20} MiB")
+    return size
+
+
 def _chat(body: ResponsesBody, tools: Tools, translator: Translator, kept: KeptItems) -> Chat:
     if _LOGPROBS in body.include:
         raise ApiError(400, f"include: {_LOGPROBS} is not supported; chat completions have them", "include")
@@ -96,7 +105,6 @@ def _items(body: ResponsesBody, kept: KeptItems) -> Iterator[Item]:
     if isinstance(body.input, str):
         yield Message(type="message", role="user", content=body.input)
         return
-    referred_bytes = 0
     for index, item in enumerate(body.input):
         if not isinstance(item, Reference):
             yield item
@@ -105,9 +113,6 @@ def _items(body: ResponsesBody, kept: KeptItems) -> Iterator[Item]:
         if text is None:
             message = f"input[{index}]: the item {item.id!r:.80} is not kept here; send items whole, with store: false"
             raise ApiError(400, message, "input")
-        referred_bytes += len(text)
-        if referred_bytes > _MAX_REFERRED_BYTES:
-            raise ApiError(413, f"the items that input refers to are over the limit of {_MAX_REFERRED_BYTES >> 20} MiB")
         yield _ITEM.validate_json(text)
 
 
