@@ -13,7 +13,7 @@ from benchmarks.serve.client import Server
 
 _SAMPLED = {"temperature": 0.7, "top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": True, "cache_prompt": False}
 # Flash attention slows decoding on a CPU, and mapped weights could have been evicted during a rival's turn.
-_SERVER_SETTINGS = ("--parallel", 1, "--ctx-size", 512, "--flash-attn", "off", "--load-mode", "none", "--no-ui")
+_SERVER_SETTINGS = ("--parallel", 1, "--ctx-size", 512, "--flash-attn", "off", "--load-mode", "none", "--fit", "off")
 
 
 def llama_timings(program: Path, options: list, threads: int, prompt: list[int], tokens: int, seed: int) -> dict:
