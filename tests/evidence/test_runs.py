@@ -34,6 +34,7 @@ def little_around_the_steps(monkeypatch):
     """A run of two steps would spend its time on the trainer's plot and validation."""
     monkeypatch.setattr("looplm.train.logs.Logs.plot", lambda self: None)
     monkeypatch.setattr("looplm.data.rows._TASK_VALIDATION_TOKENS", 1)
+    monkeypatch.setattr("looplm.train.trainer.VALIDATION_TOKENS", 1)
 
 
 @pytest.fixture
