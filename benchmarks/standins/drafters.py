@@ -55,7 +55,7 @@ def tokens_per_round(rate: float, drafts: int) -> float:
 def small_model_for(target: Path) -> Path:
     """Made on first use, beside the grown model, whose tokenizer it gets."""
     out = target.with_name(f"{target.name}-small-model")
-    if not out.exists():
+    if not (out / "config.json").exists():
         model = random_model(open_source(SMOLLM).spec)
         model.assign(lambda name: model.get_parameter(name).clone())  # tensors that overlap cannot be saved
         model.companions = open_source(target).companions
