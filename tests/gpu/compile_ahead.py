@@ -47,5 +47,6 @@ for name, changes, precision in [
     ("vanilla", {"positions": {"kind": "rope", "adjacent": True}}, {}),
 ]:
     llm = looplm.LLM(looplm.build(name, **base | changes), device=TritonBackend(torch.device("cpu")), **precision)
-    llm.engine.runner.readout.sample = lambda *given, run=llm.engine.runner.readout.sample: ([[0]], *run(*given)[1:])
+    readout = llm.engine.predictor.readout
+    readout.sample = lambda *given, run=readout.sample: ([[0]], *run(*given)[1:])
     llm.generate([[1]], max_tokens=1)

@@ -80,7 +80,7 @@ def _module_alterations(what: str, module: nn.Module, expected: nn.Module) -> It
         actual = getattr(module, name, None)
         if is_setting and actual != value:
             yield f"{what} has {name} = {actual!r:.200} in place of {value!r:.200}"
-        if isinstance(value, Rotary) and getattr(actual, "key", None) != value.key:
+        if isinstance(value, Rotary) and actual != value:
             yield f"{what} has another RoPE"
         if isinstance(value, Tensor) and not (isinstance(actual, Tensor) and actual.equal(value.to(actual))):
             yield f"{what} has a tensor {name} that is not a parameter"

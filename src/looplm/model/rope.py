@@ -19,6 +19,12 @@ class Rotary:
         self.adjacent = rope.adjacent
         self.key = f"{head_dim} {rope!r}"  # a string, which torch.compile can look up
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rotary) and (self.rope, self.head_dim) == (other.rope, other.head_dim)
+
+    def __hash__(self) -> int:
+        return hash((self.rope, self.head_dim))
+
     def waves(self, rows: Rows) -> Tensor:
         if self.key not in rows.rotations:
             waves = rows.ops.waves(rows.position, frequencies(self.rope, self.head_dim))
