@@ -22,7 +22,9 @@ from looplm.ops.backend import Array
 
 _USUAL_RATES = (0.6, 0.17, 0.07, 0.04)  # how often a drafter's first four tokens are right, until that is known
 _MARGINS = (0.3, 0.7, 1.5, 3)  # between sampling scores; a guess's odds are kept for each band
-_PROBE_SHARE = 0.01  # of the time, that goes to a drafter that does not pay, in case it has begun to
+_COLD_RUNS = 3  # which touch memory for the first time, and say nothing of later ones
+_TRIAL_RUNS = 8  # that it gets, whether or not they seem to pay
+_PROBE_SHARE = 0.01  # of the time, that may be lost to a drafter that does not pay, in case it has begun to
 
 
 class Candidates(NamedTuple):
@@ -39,6 +41,7 @@ class SecondModelDrafter(Drafter):
         self.cost = Cost()  # of `candidates`
         self._readout = readout
         self._last_ran = 0.0  # by the tree's clock
+        self._runs = 0
 
     def candidates(self, nodes: list[Node]) -> list[Candidates]:
         raise NotImplementedError
@@ -83,7 +86,10 @@ class SecondModelDrafter(Drafter):
         chosen = [node for node in ranked if gains[node] > each]
         if sum(gains[node] - each for node in chosen) > cost.fixed:
             return chosen
-        is_due = _PROBE_SHARE * (self.tree.clock - self._last_ran) > cost.fixed + each
+        if not ranked:
+            return []
+        loss = cost.fixed + each - gains[ranked[0]]
+        is_due = self._runs < _TRIAL_RUNS or _PROBE_SHARE * (self.tree.clock - self._last_ran) > loss
         return ranked[:1] if is_due else []
 
     @contextmanager
@@ -91,7 +97,8 @@ class SecondModelDrafter(Drafter):
         began = perf_counter()
         yield
         self._last_ran = self.tree.clock
-        if cost:
+        self._runs += 1
+        if cost and self._runs > _COLD_RUNS:
             cost.observe(rows, perf_counter() - began)
             self.tree.spend(cost.fixed + cost.per_row * rows)
 
