@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,7 @@ from looplm.checkpoint.model import Model, build, load
 from looplm.data import Batch
 from looplm.llm import LLM
 from looplm.model.rows import Rows
+from looplm.ops import reference
 from looplm.plan.flops import forward_flops
 from looplm.spec import ModelSpec
 from looplm.train.methods import Objective, own_method
@@ -77,8 +79,8 @@ def the_plan_counts_the_parameters_and_the_flops(model: Model) -> None:
     length = 32
 
     def counted(rows: int) -> int:
-        experts = {torch.ops.aten._grouped_mm: lambda a, b, *_, **__: 2 * a[0] * a[1] * b[-1]}
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=experts) as counter:
+        unpadded_experts = patch.object(reference, "grouped_products", reference.separate_products)
+        with sdpa_kernel(SDPBackend.MATH), unpadded_experts, FlopCounterMode(display=False) as counter:
             model(_ids(model, rows, length), exit_threshold=spec.halting.never_threshold)
         return counter.get_total_flops()
 
