@@ -118,8 +118,7 @@ def kv_views(pages: Pages, nodes: list[Node], loops: list[int]) -> tuple[list[Vi
             continue
         slot = track.entries[position]
         if writes and not slot:
-            slot = track.new_slot()
-            track.enter(position, slot)
+            slot = track.add(position)
             if merges_generated and not node.in_prompt:
                 for other in node.sequence.cache.kv[pages].values():
                     other.entries[position] = slot

@@ -46,6 +46,15 @@ class KvTrack(Track):
         if self.window:
             self.aging.append((position, slot))
 
+    def add(self, position: int) -> int:
+        """Give a position a slot of its own. Every row of a pass comes here, so the usual case makes no call."""
+        slot = self.free.pop() if self.free else self.new_slot()
+        if self.window:
+            self.enter(position, slot)
+        else:
+            self.entries[position] = slot
+        return slot
+
     def slide(self, position: int) -> None:
         """Free the slots that no token after `position` can see."""
         assert self.window

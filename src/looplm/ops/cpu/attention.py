@@ -116,12 +116,14 @@ def attend(head_dim: int, size: int, group: int) -> Callable[..., None]:
         for query in range(rows * group):
             states[query * state_floats + head_dim] = -3e38  # the largest score so far
 
+        # With its last block it fetches the next team's first, which a short context would otherwise wait for.
+        next_table = views[team_starts[(team + 1) % teams[0]] * VIEW_WORDS + TABLE]
         for start in range(earliest // BLOCK * BLOCK, latest + 1, BLOCK):
             together = rows if common_start <= start and start + BLOCK <= common_end else 1
             for row in range(0, rows, together):
                 view = ahead(views, (first + row) * VIEW_WORDS)
                 keys = _gather(slots, view, start, window)
-                upcoming = view[TABLE] + 8 * (start + BLOCK)
+                upcoming = view[TABLE] + 8 * (start + BLOCK) if start + BLOCK <= latest else next_table
                 query = row * group
                 end = (row + together) * group
                 while keys and query < end:
