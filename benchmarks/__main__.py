@@ -30,6 +30,7 @@ BENCHMARKS = {
     "quantization": "benchmarks.evaluate.quantization",
     "breadth": "benchmarks.breadth.run",
     "commits": "benchmarks.commits.compare",
+    "alternate": "benchmarks.commits.alternate",
     "gpu": "benchmarks.gpu",
 }
 
