@@ -9,10 +9,9 @@ from bisect import bisect
 from collections.abc import Sequence
 from random import Random
 
-from looplm.engine.speculation.second_model import Candidates
-
 from looplm import LLM
 from looplm.engine.node import Node
+from looplm.engine.speculation.second_model import Candidates
 
 _SCORES = [math.log(chance) for chance in (0.62, 0.18, 0.08, 0.04, 0.02, 0.01, 0.005)]
 _NOWHERE = len(_SCORES)  # as a rank
