@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 FLOAT_BYTES = 4  # the weights, the residual stream and the insides of norms are float32 in training, at any precision
 NORM_BYTES = 2 * FLOAT_BYTES  # for each channel: a norm keeps its input, and its result before the gain
-LEAST_HEAD_BITS = 8  # at 4, rounding the head would cause over a third of the whole error
+LEAST_HEAD_BITS = 8  # at 4, rounding the head would cause a quarter or more of the whole error
 DELTA_CHUNK = 64  # positions that the delta rule takes at once in training
 SHORT_CONTEXT = 512  # up to which compiled attention on a CPU keeps its weights, and does not recompute them
 
