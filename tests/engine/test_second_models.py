@@ -179,7 +179,7 @@ def test_a_useless_drafter_is_all_but_given_up():
     drafter = llm.engine.scheduler.speculator.second_model
     drafter.candidates = Mock(wraps=drafter.candidates)
     (result,) = llm.generate("It was late", **SAMPLED | {"max_tokens": 300})
-    assert 0 < 0.1 * drafter.candidates.call_count < 0.02 * result.stats.passes
+    assert 0 < 0.1 * drafter.candidates.call_count < 0.03 * result.stats.passes  # its trial runs, then 1% for probes
 
 
 @pytest.mark.parametrize("padding", [-8, 8])
