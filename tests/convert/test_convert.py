@@ -16,8 +16,8 @@ BIASED = GROUPED | {"qkv_bias": True, "out_bias": True}
 pytestmark = pytest.mark.filterwarnings("ignore:loops=")
 
 
-def plain(blocks=6, qk_norm="none", **changes):
-    return lively("vanilla", size=1, shape={"core": blocks}, mixers=[GROUPED | {"qk_norm": qk_norm}], **changes)
+def plain(blocks=6, qk_norm="none", mixer=GROUPED, **changes):
+    return lively("vanilla", size=1, shape={"core": blocks}, mixers=[mixer | {"qk_norm": qk_norm}], **changes)
 
 
 def close(got, want):
@@ -28,7 +28,11 @@ def count(model):
     return sum(value.numel() for value in model.parameters())
 
 
-@pytest.mark.parametrize("source", [{}, {"qk_norm": "head", "tied_head": True}], ids=["llama", "qwen3"])
+@pytest.mark.parametrize(
+    "source",
+    [{}, {"qk_norm": "head", "tied_head": True}, {"mixer": BIASED}, {"mixer": GROUPED | {"window": 5}}],
+    ids=["llama", "qwen3", "qwen2", "mistral"],
+)
 class TestIdentities:
     def test_the_zero_identity_adapter_reproduces_the_source_at_any_depth(self, source):
         model = plain(**source)
@@ -150,7 +154,6 @@ def test_a_converted_model_runs_in_the_engine_and_leaves_its_source_alone(tmp_pa
         (lambda: convert.tie(plain(), prelude=1, coda=0), "5 blocks between"),
         (lambda: convert.tie(plain(), rank=65), "already loses nothing"),
         (lambda: convert.tie(looplm.build("loopie", loops=1)), "experts cannot be tied"),
-        (lambda: convert.tie(looplm.build(plain().spec, mixers=[BIASED])), "biases cannot be tied"),
         (lambda: convert.retrofit(plain(overrides=[{"blocks": [1], "norms": "after-sum"}])), "all alike"),
         (lambda: convert.unroll(folder("nanbeige")), "carry 'norm'"),
     ],

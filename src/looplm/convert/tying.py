@@ -61,7 +61,7 @@ def tie(
         if is_factor:
             return factors(index, matrix)[factor]
         mean, originals = tied(index, part)
-        is_shared = shapes[f"{names[index]}.{part}"] == mean.shape  # with a LoRA, each loop has its own norms
+        is_shared = shapes[f"{names[index]}.{part}"] == mean.shape  # with a LoRA, each loop has its own norms and biases
         return mean if is_shared else torch.stack(originals)
 
     return materialize(rearranged(source, spec, in_block))
@@ -70,8 +70,6 @@ def tie(
 def _tied_spec(spec: ModelSpec, loops: int, prelude: int | None, coda: int | None, rank: int) -> ModelSpec:
     if isinstance(spec.mlp, axes.Experts):
         raise LooplmError("experts cannot be tied: those of different blocks do not correspond; upcycle or retrofit")
-    if rank and any(name.endswith(".bias") for name in parameter_shapes(spec)):
-        raise LooplmError("biases cannot be tied with a LoRA, which could not give each loop its own; try rank 0")
     if rank > spec.width:
         raise LooplmError(f"rank {rank} is more than the width of {spec.width}, which already loses nothing")
     shape = _tied_shape(spec.blocks, loops, prelude, coda)

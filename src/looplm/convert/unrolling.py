@@ -47,7 +47,7 @@ def unrolled(source: ModelSource, loops: int | None = None) -> ModelSource:
             return value.float() * scale if part in _branch_ends(blocks[block]) else value
         module = blocks[block].get_submodule(owner)
         own_loop = min(loop, spec.loops - 1)  # later loops reuse the last one's part
-        if rank and isinstance(module, Norm):
+        if (rank and isinstance(module, Norm)) or (isinstance(module, RelaxedLinear) and attribute == "bias"):
             return value[own_loop]
         if isinstance(module, RelaxedLinear) and attribute == "weight":
             ranks = slice(own_loop * rank, (own_loop + 1) * rank)

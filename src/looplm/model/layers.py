@@ -107,7 +107,10 @@ class RelaxedLinear(Linear):
     """W + B_r A_r at loop r. All loops' factors are stacked and a mask picks each row's, so rows may mix loops."""
 
     def __init__(self, inputs: int, outputs: int, loops: int, rank: int, bias: bool = False) -> None:
-        super().__init__(inputs, outputs, bias=bias)
+        super().__init__(inputs, outputs)
+        self.has_biases = bias
+        if bias:  # a whole one for each loop
+            self.bias = self.declare("bias", (loops, outputs), constant(0))
         self.loops = loops
         self.rank = rank
         self.lora_a = Linear(inputs, loops * rank)
@@ -115,7 +118,9 @@ class RelaxedLinear(Linear):
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         masks = torch.eye(self.loops, device=device_of(rows)).repeat_interleave(self.rank, 1)
-        return super().forward(x, rows) + self.lora_b(self.lora_a(x, rows) * rows.ops.lookup(masks, rows.loop), rows)
+        update = self.lora_b(self.lora_a(x, rows) * rows.ops.lookup(masks, rows.loop), rows)
+        product = super().forward(x, rows) + update
+        return product + rows.ops.lookup(self.bias, rows.loop) if self.has_biases else product
 
 
 class Norm(Part):

@@ -31,7 +31,10 @@ class Site:
 
     def count_linear(self, inputs: int, outputs: int, bias: bool = False) -> Count:
         factors = self.loops * self.lora_rank * (inputs + outputs)
-        return Count(matrices=inputs * outputs + factors, others=outputs if bias else 0)
+        return Count(matrices=inputs * outputs + factors, others=self._count_vector(outputs) if bias else 0)
 
     def count_norm(self, width: int) -> Count:
-        return Count(others=self.loops * width if self.lora_rank else width)
+        return Count(others=self._count_vector(width))
+
+    def _count_vector(self, width: int) -> int:
+        return self.loops * width if self.lora_rank else width
