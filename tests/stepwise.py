@@ -25,6 +25,8 @@ class ListMemory:
             return loops[0]
         if kv.kind == "last-loop" and position >= self.prompt_length:
             return loops[max(loops)]
+        if kv.kind == "shared-last" and self.position >= self.prompt_length:
+            return loops[max(loops)]
         if kv.kind == "modulo":
             return loops[max([each for each in loops if (each - loop) % kv.slots == 0] or loops)]
         return loops[min(loop, max(loops))]

@@ -127,9 +127,10 @@ attention = st.fixed_dictionaries(
         "kv_heads": options(1, 2),
         "head_dim": st.just(16),
         "window": options(None, None, 1, 5),
-        "qk_norm": options("none", "head", "all"),
+        "qk_norm": options("none", "head", "all", "unit"),
         "qk_bias": st.booleans(),
         "output_gate": st.booleans(),
+        "unit_output": st.booleans(),
     }
 )
 # These thresholds make a random model's tokens leave at different loops.
@@ -158,13 +159,15 @@ specs = st.fixed_dictionaries(
         "mlp": options(
             {"kind": "swiglu", "width": 48},
             {"kind": "gelu", "width": 50},
+            {"kind": "swiglu", "width": 40, "up_gain": True, "unit_hidden": True},
             {"kind": "experts", "width": 20, "count": 4, "top_k": 2},
         ),
-        "norms": options("before", "around-branch", "around-sum", "after-branch", "after-sum"),
+        "norms": options("before", "around-branch", "around-sum", "after-branch", "after-sum", "sphere"),
         "positions": options("rope", "learned", "none"),
         "overrides": options([], [{"blocks": [0], "norms": "after-sum", "mlp": {"kind": "gelu", "width": 24}}]),
         "tied_head": st.booleans(),
-        "carry": options("none", "norm", "input", "adapter", "decay", "shift", "gated"),
+        "unit_head": options(False, False, True),
+        "carry": options("none", "norm", "input", "adapter", "decay", "shift", "gated", "unit-input"),
         "conditioning": options("none", "step-code", "modulation", "lora", "residual-scale"),
         "halting": st.just("fixed")
         | options(*({"kind": kind, "threshold": value} for kind, value in HALTINGS.items())),
@@ -173,6 +176,7 @@ specs = st.fixed_dictionaries(
             "active",
             "shared",
             "last-loop",
+            "shared-last",
             {"kind": "shared-window", "window": 4},
             {"kind": "modulo", "slots": 2},
         ),

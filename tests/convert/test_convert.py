@@ -58,7 +58,7 @@ class TestIdentities:
             assert not looped(IDS).logits.allclose(model(IDS).logits, atol=0.01)
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
+@pytest.mark.parametrize("family", ["Llama", "Qwen3", "Qwen2", "Mistral"])
 def test_upcycling_is_transformers_model_fed_its_own_output(family, tmp_path):
     import transformers
 

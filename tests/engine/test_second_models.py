@@ -8,9 +8,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from oracles import random_oracle
 from support import edited, expected, folder, lively, with_costs
 
 import looplm
+from looplm import convert
 from looplm.checkpoint.drafters import write_block_drafter
 from looplm.cli.settings import Loading
 from looplm.engine.speculation.tree import MAX_ROWS
@@ -146,6 +148,15 @@ def test_a_small_model_drafts_for_recurrent_states_and_early_exits(design):
     levels = spy(llm.engine.scheduler.speculator.second_model, "candidates")
     assert llm.generate(prompts, **SAMPLED) == looplm.LLM(model, speculate=False).generate(prompts, **SAMPLED)
     assert levels
+
+
+@pytest.mark.parametrize(("family", "changes"), [("qwen2", {}), ("mistral", {"sliding_window": 5})])
+def test_qwen2_and_mistral_draft_for_a_model_made_from_them(family, changes, tmp_path):
+    random_oracle(family, **changes).save_pretrained(tmp_path)
+    target = convert.retrofit(tmp_path, loops=1, prelude=1, coda=1)  # which has no early loop to draft from
+    (result,) = drafting(target, tmp_path).generate([[1, 2, 3]], **SAMPLED)
+    assert [result] == looplm.LLM(target, speculate=False).generate([[1, 2, 3]], **SAMPLED)
+    assert result.passes_per_token < 0.4
 
 
 def test_a_drafter_follows_a_grammar_and_gives_several_tokens_a_pass():

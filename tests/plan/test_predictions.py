@@ -36,7 +36,7 @@ def test_parameters_of_presets(name, size):
     spec = design(name, size=size)
     sizes, count = stored(spec), plan.parameters(spec)
     assert count.total == sum(sizes.values())
-    ends = sum(sizes.get(key, 0) for key in ("embedding", "positions", "head.weight"))
+    ends = sum(sizes.get(key, 0) for key in ("embedding", "positions", "head.weight", "head.gain"))
     assert count.non_embedding == count.total - ends
     experts = sum(size for key, size in sizes.items() if key.endswith(("mlp.up", "mlp.down")))
     assert count.active == count.total - experts * 6 // 8  # the one preset with experts uses 2 of 8

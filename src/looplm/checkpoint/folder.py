@@ -64,7 +64,11 @@ def folder_source(model: str | os.PathLike[str]) -> ModelSource:
 
 
 def read_pieces(tensors: dict[str, Stored], pieces: Sequence[Piece], shape: torch.Size) -> Tensor:
-    joined = read_joined([tensors[piece.name] for piece in pieces])
+    parts = [tensors[piece.name] for piece in pieces]
+    joined = read_joined(parts)
+    if any(piece.scale != 1 for piece in pieces):  # in float32, so that nothing is rounded a second time
+        values = joined.float().split([part.numbers for part in parts])
+        joined = torch.cat([value * piece.scale for value, piece in zip(values, pieces, strict=True)])
     return joined[: shape.numel()].view(shape)
 
 

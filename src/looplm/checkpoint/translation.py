@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from looplm.checkpoint.config import Config
-from looplm.checkpoint.families import huginn, iquest, llama, nanbeige, olmo, ouro, qwen, smollm
+from looplm.checkpoint.families import dory, huginn, iquest, llama, nanbeige, olmo, ouro, qwen, smollm
 from looplm.checkpoint.families.common import Translation
 from looplm.checkpoint.locate import locate
 from looplm.spec import ModelSpec
@@ -21,6 +21,7 @@ CONFIG = "config.json"
 MODEL_TYPE = "looplm"
 FORMAT_VERSION = 1
 FAMILIES = {
+    "dory": dory.dory,
     "huginn_raven": huginn.huginn,
     "iquestloopcoder": iquest.loop_coder,
     "llama": llama.llama,

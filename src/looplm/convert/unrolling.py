@@ -75,7 +75,7 @@ def obstacle(spec: ModelSpec) -> str | None:
 
 def _branch_ends(block: Block) -> set[str]:
     """The parameters that, scaled together, scale what the block adds to the state."""
-    if not block.norms_branch and not (block.mixer.output_weights() and block.mlp.output_weights()):
+    if not block.norms_branch and not block.steps and not (block.mixer.output_weights() and block.mlp.output_weights()):
         raise LooplmError("this model cannot be unrolled: a mixer or an MLP names no output weights to scale")
     ends = {id(parameter) for parameter in block.branch_ends()}
     weights = {name for name, parameter in block.named_parameters() if id(parameter) in ends}

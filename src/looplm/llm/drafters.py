@@ -87,6 +87,8 @@ def _with_vocab_size(source: ModelSource, size: int) -> OpenDrafter:
 
     def read(name: str) -> Tensor:
         value = source.read(name)
+        if name == "head.gain":
+            return F.pad(value, (0, size - len(value)))
         return F.pad(value, (0, 0, 0, size - len(value))) if name in ("embedding", "head.weight") else value
 
     network = Network(source.spec.model_copy(update={"vocab_size": size})).eval()

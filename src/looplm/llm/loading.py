@@ -16,6 +16,7 @@ from looplm.engine.drafter_file import drafter_file
 from looplm.engine.stored import remember_folder
 from looplm.engine.weights import QUANTIZED_BITS
 from looplm.llm.drafters import DrafterLike, OpenDrafter, open_drafter
+from looplm.model.head import head_matrix
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
 from looplm.ops.cpu.backend import CpuBackend
@@ -109,7 +110,7 @@ class LoadedModel:
         if not self._stored:
             return None
         try:
-            return self._stored.read("embedding" if self.spec.tied_head else "head.weight")[tokens]
+            return head_matrix(self.spec, self._stored.read)[tokens]
         except FilesChangedError:
             return None
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from looplm.model.layers import Linear, Norm, Part, constant
+from looplm.model.layers import Linear, Norm, Part, UnitNorm, constant
 from looplm.model.rows import Rows, State
 from looplm.spec import ModelSpec
 
@@ -61,6 +61,23 @@ class ShiftCarry(InputCarry):
 
     def enter(self, state: State, rows: Rows) -> Tensor:
         return state["source"] + rows.memory.previous(state["hidden"])
+
+
+class UnitInputCarry(CarryModule):
+    """Dory: the loop starts from its input, which is added before every loop. Both have length 1."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.norm = UnitNorm(spec.width, spec.norm_eps)
+
+    def begin(self, x: Tensor, noise: Tensor, rows: Rows) -> State:
+        return dict.fromkeys(("hidden", "source"), self.norm(x, rows))
+
+    def enter(self, state: State, rows: Rows) -> Tensor:
+        return state["source"] + state["hidden"]
+
+    def leave(self, state: State, hidden: Tensor, rows: Rows) -> Tensor:
+        return self.norm(hidden, rows)
 
 
 class GatedCarry(CarryModule):

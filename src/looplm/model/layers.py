@@ -136,6 +136,19 @@ class Norm(Part):
         return rows.ops.rms_norm(x, gain, self.eps)
 
 
+class UnitNorm(Part):
+    """Scales each run of `width` channels to length 1. It is an RMSNorm with a constant gain."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.width = width
+        self.eps = eps  # is added to the sum of squares
+
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        gain = torch.full((self.width,), self.width**-0.5, dtype=torch.float32, device=device_of(rows))
+        return rows.ops.rms_norm(x, gain, self.eps / self.width).to(x.dtype)
+
+
 def count_parameters(module: nn.Module) -> Count:
     """A row is taken to be multiplied by each matrix once."""
     count = Count()

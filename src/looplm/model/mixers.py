@@ -24,12 +24,20 @@ class Attention(Part):
         if spec.norm_widths:
             self.q_norm = site.norm(spec.norm_widths[0])
             self.k_norm = site.norm(spec.norm_widths[1])
+        if spec.qk_norm == "unit":
+            self.head_norm = site.unit_norm(spec.head_dim)
+            self.q_gain = self.declare("q_gain", (spec.q_width,), constant(1))
         self.has_local_window = bool(site.kv.local_window)
         if self.has_local_window:
             self.share_weight = self.declare("share_weight", (spec.q_width,), constant(0))
             self.share_bias = self.declare("share_bias", (spec.heads,), constant(0))
         if spec.output_gate:
             self.gate = site.linear(site.width, spec.q_width)
+        if spec.gate_gain:
+            self.input_scale = site.input_scale
+            self.gate_gain = self.declare("gate_gain", (spec.q_width,), constant(1))
+        if spec.unit_output:
+            self.output_norm = site.unit_norm(spec.q_width)
         self.out = site.linear(spec.q_width, site.width, spec.out_bias)
 
     def output_weights(self) -> list[Tensor]:
@@ -40,20 +48,32 @@ class Attention(Part):
         qk, v = split(self.qkv(x, rows), self.q_width + self.kv_width)
         if self.spec.qk_bias:
             qk = qk + self.qk_bias
-        if self.spec.qk_norm != "none":
+        if self.spec.qk_norm == "unit":
+            qk = self.head_norm(qk, rows)
+        elif self.spec.qk_norm != "none":
             q, k = split(qk, self.q_width)
             qk = ops.concat(self.q_norm(q, rows), self.k_norm(k, rows))
         if self.rotary is not None:
             qk = self.rotary(qk, rows)
         q, k = split(qk, self.q_width)
+        if self.spec.qk_norm == "unit":  # the query carries the key's gain too, hence the square
+            q = (q * (self.q_gain.float().square() * self.spec.head_dim)).to(k.dtype)
         mixed = rows.attend(q, k, v)
         if self.has_local_window:  # later loops blend the first loop's cache with a window of their own
             shared = ops.apply("sigmoid", ops.total(q * self.share_weight, self.spec.heads) + self.share_bias)
             local = ops.repeat((1 - shared) * loop_table(rows, [0.0, 1.0]), self.spec.head_dim)
             mixed = mixed + local * (rows.attend(q, k, v, local=True) - mixed)
         if self.spec.output_gate:
-            mixed = mixed * ops.apply("sigmoid", self.gate(x, rows))
+            mixed = mixed * ops.apply("sigmoid", self._gate_logits(x, rows))
+        if self.spec.unit_output:
+            mixed = self.output_norm(mixed, rows)
         return self.out(mixed, rows)
+
+    def _gate_logits(self, x: Tensor, rows: Rows) -> Tensor:
+        logits = self.gate(x, rows)
+        if not self.spec.gate_gain:
+            return logits
+        return logits * (self.gate_gain.float().square() * self.input_scale).to(logits.dtype)
 
 
 def _log_uniform_rate(parameter: Tensor) -> None:

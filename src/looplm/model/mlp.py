@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from looplm.model.layers import Linear, Part, fan_in
+from looplm.model.layers import Linear, Part, constant, fan_in
 from looplm.model.rows import Rows
 from looplm.spec import axes
 from looplm.spec.site import Site
@@ -12,8 +12,13 @@ from looplm.spec.site import Site
 class Dense(Part):
     def __init__(self, spec: axes.Dense, site: Site) -> None:
         super().__init__()
-        self.gated = spec.gated
+        self.spec = spec
         self.up = site.linear(site.width, spec.up_width, spec.bias)  # a gate's rows come first
+        if spec.up_gain:
+            self.input_scale = site.input_scale
+            self.up_gain = self.declare("up_gain", (spec.up_width,), constant(1))
+        if spec.unit_hidden:
+            self.hidden_norm = site.unit_norm(spec.width)
         self.down = site.linear(spec.width, site.width, spec.bias)
 
     def output_weights(self) -> list[Tensor]:
@@ -21,7 +26,12 @@ class Dense(Part):
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         up = self.up(x, rows)
-        return self.down(rows.ops.swiglu(up) if self.gated else rows.ops.apply("gelu", up), rows)
+        if self.spec.up_gain:
+            up = up * (self.up_gain.float() * self.input_scale).to(up.dtype)
+        hidden = rows.ops.swiglu(up) if self.spec.gated else rows.ops.apply("gelu", up)
+        if self.spec.unit_hidden:
+            hidden = self.hidden_norm(hidden, rows)
+        return self.down(hidden, rows)
 
 
 class Experts(Part):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from looplm.model.forward import Output, Readout, Run
-from looplm.model.layers import Assembly, Linear, Norm, fan_in
+from looplm.model.head import Head, final_norm
+from looplm.model.layers import Assembly, fan_in
 from looplm.model.noise import position_key, state_noise
 from looplm.model.rows import Rows
 from looplm.model.stage import Stage
@@ -15,7 +16,6 @@ from looplm.ops import reference
 from looplm.ops.interface import Ops
 from looplm.spec import ModelSpec
 from looplm.spec.choice import MAX_LOOPS
-from looplm.spec.costs import LEAST_HEAD_BITS
 from looplm.util.errors import LooplmError
 
 
@@ -26,10 +26,9 @@ class Network(Assembly):
         self.embedding = self.declare("embedding", (spec.vocab_size, spec.width), fan_in(spec.width))
         if spec.positions.has_table:
             self.positions = self.declare("positions", (spec.context, spec.width), fan_in(spec.width))
-        self.norm = None if spec.ends_in_norm else Norm(spec.width, spec.norm_eps)
+        self.norm = final_norm(spec)
         self.stages = nn.ModuleList(Stage(spec, stage, self.norm) for stage in spec.stages)
-        self.head = Linear(spec.width, spec.vocab_size)
-        self.head.least_bits = LEAST_HEAD_BITS
+        self.head = Head(spec)
         if spec.tied_head:
             self.head.weight = self.embedding
         self.logit_rule = spec.halting.logit_rule()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from looplm.model.block import Block
 from looplm.model.carry import CarryModule
 from looplm.model.halting import HaltingModule
-from looplm.model.layers import Norm
+from looplm.model.layers import Part
 from looplm.model.rows import Rows, State
 from looplm.spec import ModelSpec, StageSpec, axes
 from looplm.spec.axes.shape import steps
@@ -27,7 +27,7 @@ class InnerLoop(nn.Module):
 
 
 class Stage(nn.Module):
-    def __init__(self, model: ModelSpec, spec: StageSpec, final_norm: Norm | None) -> None:
+    def __init__(self, model: ModelSpec, spec: StageSpec, final_norm: Part | None) -> None:
         super().__init__()
         self.spec = spec
         self.carry: CarryModule = spec.carry.build(model)

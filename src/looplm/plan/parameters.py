@@ -25,7 +25,8 @@ def parameters(spec: ModelSpec) -> Parameters:
     rows = spec.vocab_size if spec.tied_head else 2 * spec.vocab_size
     if spec.positions.has_table:
         rows += spec.context
-    total = inner.total + rows * spec.width
+    head_gains = spec.vocab_size if spec.unit_head else 0
+    total = inner.total + rows * spec.width + head_gains
     return Parameters(total, inner.total, total - inner.idle)
 
 
@@ -43,7 +44,7 @@ def _with_scales(bits: int) -> float:
 
 def body(spec: ModelSpec) -> Count:
     """Everything between the embedding and the head."""
-    final_norm = Count(others=0 if spec.ends_in_norm else spec.width)
+    final_norm = Count(others=0 if spec.ends_in_norm or spec.unit_head else spec.width)
     return sum((_stored(spec, stage) for stage in spec.stages), final_norm)
 
 
@@ -76,6 +77,6 @@ def _blocks(spec: ModelSpec, stage: StageSpec, blocks: Iterable[BlockSpec]) -> C
     for block, copies in Counter(blocks).items():
         site = spec.site(stage, block)
         branches = block.mixer.parameters(site) + block.mlp.parameters(site)
-        norms = site.count_norm(spec.width) * block.norm_count
-        count += (branches + norms + stage.conditioning.parameters(spec)) * copies
+        gains = Count(others=2 * spec.width) if block.on_sphere else site.count_norm(spec.width) * block.norm_count
+        count += (branches + gains + stage.conditioning.parameters(spec)) * copies
     return count

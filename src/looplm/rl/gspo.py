@@ -33,7 +33,7 @@ class Gspo:
         clipped = gains < free
         # A ratio's gradient is the ratio times that of its mean log-probability, which weighs each token's loss.
         weights = (free * batch.counts / batch.lengths).masked_fill(clipped, 0)
-        surrogate, losses = head_loss(tempered, model.head.weight, batch.targets, weights[batch.owners])
+        surrogate, losses = head_loss(tempered, model.head.matrix(), batch.targets, weights[batch.owners])
         metrics = {"clipped": (clipped * batch.counts).sum()}
         if batch.old is None:
             now = batch.means(-losses) if self.temperature == 1 else log_probabilities(model, batch, hidden)
@@ -50,4 +50,4 @@ class Gspo:
 @torch.no_grad()
 def log_probabilities(model: Network, batch: Batch, hidden: Tensor) -> Tensor:
     """The mean over each response."""
-    return batch.means(-head_loss(hidden, model.head.weight, batch.targets, batch.targets >= 0)[1])
+    return batch.means(-head_loss(hidden, model.head.matrix(), batch.targets, batch.targets >= 0)[1])

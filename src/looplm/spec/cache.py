@@ -50,6 +50,10 @@ class Store:
         """Whether a generated token has one slot, which each of its loops overwrites."""
         return self.kv is not None and self.kv.merges_generated
 
+    @property
+    def reads_last_loop(self) -> bool:
+        return self.kv is not None and self.kv.reads_last_loop
+
     def tracks(self, loops: int) -> list[int]:
         tracks = {self.track(loop) for loop in range(loops)}
         return sorted(track for track in tracks if track is not None)

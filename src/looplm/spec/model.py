@@ -53,6 +53,7 @@ class ModelSpec(Frozen):
     halting: Annotated[Halting, one_of(Halting), WITH_OWN_FIELDS] = StageSpec.halting
     kv: Annotated[Kv, one_of(Kv), WITH_OWN_FIELDS] = StageSpec.kv
     overrides: tuple[Override, ...] = Field(default=(), exclude_if=unused)  # a later one wins
+    unit_head: bool = Field(default=False, exclude_if=unused)  # it reads a state of unit length, with a gain per logit
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -82,6 +83,8 @@ class ModelSpec(Frozen):
             kept = block.mixer.cache()
             if isinstance(kept, KeysAndValues):
                 yield from block.positions.objections_to_heads(kept.head_dim)
+        if self.unit_head and self.ends_in_norm:
+            yield f"carry '{self.carry.kind}' ends in the final norm, and a unit_head has its own"
         for choice in (self.conditioning, self.halting, self.carry, self.kv):
             yield from choice.objections(self)
 
@@ -109,7 +112,9 @@ class ModelSpec(Frozen):
         return sum(len(stage.order) * (self.loops if stage.looped else 1) for stage in self.stages)
 
     def site(self, stage: StageSpec, block: BlockSpec) -> Site:
-        return Site(self.width, self.norm_eps, block.positions, stage.kv, self.loops, stage.conditioning.lora_rank)
+        input_scale = self.width**0.5 if block.on_sphere else 1
+        lora_rank = stage.conditioning.lora_rank
+        return Site(self.width, self.norm_eps, block.positions, stage.kv, self.loops, lora_rank, input_scale)
 
     @property
     def ends_in_norm(self) -> bool:

@@ -22,6 +22,7 @@ PRESETS = (
     "lt2-hybrid",
     "loopie",
     "parcae",
+    "dory",
 )
 DEFAULT_SIZE = 2
 
@@ -39,6 +40,8 @@ def preset(name: str, size: int = DEFAULT_SIZE) -> ModelSpec:
     grouped = full | {"kv_heads": heads if heads % 2 else heads // 2}
     gated = full | {"output_gate": True}
     linear = {"kind": "deltanet", "heads": heads, "head_dim": head_dim}
+    unit = grouped | {"qk_norm": "unit", "output_gate": True, "gate_gain": True, "unit_output": True}
+    swiglu = {"kind": "swiglu", "width": 32 * round(width / 12)}
     gelu = {"kind": "gelu", "width": 4 * width}
     ends = max(1, size // 4)
     any_depth = {"loops": 4, "trained_loops": (1, 4)}
@@ -81,6 +84,16 @@ def preset(name: str, size: int = DEFAULT_SIZE) -> ModelSpec:
             "mlp": {"kind": "experts", "width": 32 * size, "count": 8, "top_k": 2},
         },
         "parcae": recurrent | {"loops": 8, "trained_loops": (1, 16), "carry": "decay", "mlp": gelu},
+        "dory": {
+            "loops": 2,
+            "trained_loops": (1, 4),
+            "shape": recurrent["shape"],
+            "carry": "unit-input",
+            "norms": "sphere",
+            "mixers": ([unit | {"window": min(1024, width)}] * 3 + [unit])[-(size + 2 * ends) :],
+            "mlp": swiglu | {"up_gain": True, "unit_hidden": True},
+            "unit_head": True,
+        },
     }
     plain = {
         "vocab_size": 256 if size <= DEFAULT_SIZE else min(32768, 256 * size**2),
@@ -88,7 +101,7 @@ def preset(name: str, size: int = DEFAULT_SIZE) -> ModelSpec:
         "context": 1024 * min(size, 32),
         "shape": {"core": size},
         "mixers": [full],
-        "mlp": {"kind": "swiglu", "width": 32 * round(width / 12)},
+        "mlp": swiglu,
     }
     return ModelSpec(**(plain | designs[name]))
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from looplm.spec.costs import Count
-lazy from looplm.model.layers import Linear, Norm, RelaxedLinear
+lazy from looplm.model.layers import Linear, Norm, RelaxedLinear, UnitNorm
 
 if TYPE_CHECKING:
     from looplm.spec.axes import Kv, Positions
@@ -20,6 +20,7 @@ class Site:
     kv: Kv
     loops: int
     lora_rank: int = 0
+    input_scale: float = 1  # brings the channels of a part's input to a size of about 1
 
     def linear(self, inputs: int, outputs: int, bias: bool = False) -> Linear:
         if self.lora_rank:
@@ -28,6 +29,9 @@ class Site:
 
     def norm(self, width: int) -> Norm:
         return Norm(width, self.norm_eps, self.loops if self.lora_rank else None)
+
+    def unit_norm(self, width: int) -> UnitNorm:
+        return UnitNorm(width, self.norm_eps)
 
     def count_linear(self, inputs: int, outputs: int, bias: bool = False) -> Count:
         factors = self.loops * self.lora_rank * (inputs + outputs)

@@ -18,6 +18,7 @@ Norms = Literal[
     "around-sum",  # N(x + f(N x))
     "after-branch",  # x + N f(x)
     "after-sum",  # N(x + f(x))
+    "sphere",  # x + rate (U f(x) - x), with x = U x first; U scales to unit length, and has no gain
 ]
 
 
@@ -29,8 +30,12 @@ class BlockSpec:
     positions: Positions
 
     @property
+    def on_sphere(self) -> bool:
+        return self.norms == "sphere"
+
+    @property
     def norms_input(self) -> bool:
-        return not self.norms.startswith("after")
+        return self.norms == "before" or self.norms.startswith("around")
 
     @property
     def norms_branch(self) -> bool:
@@ -42,7 +47,7 @@ class BlockSpec:
 
     @property
     def norm_count(self) -> int:
-        return 4 if self.norms.startswith("around") else 2
+        return 4 if self.on_sphere or self.norms.startswith("around") else 2
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class NextToken:
             weights = (losses + method.weights(run))[places]
             hidden = torch.stack([each[places] for each in readouts], 1).flatten(0, 1)
             targets = batch.targets[places].repeat_interleave(len(readouts))
-            total, of_each = head_loss(hidden, model.head.weight, targets, weights.flatten(), self.how.compiled)
+            total, of_each = head_loss(hidden, model.head.matrix(), targets, weights.flatten(), self.how.compiled)
             losses[places] = of_each.view_as(weights)
         cost = method.cost(run, losses)
         metrics = {"loss": losses[..., -1].sum(), "state_norms": torch.stack(norms)} | _exits(run, counted)
@@ -72,7 +72,7 @@ class Validation:
         for readout in run.start(0, first_row):
             norms.append(_norm(readout.state, counted))
             if not run.layer_loops or readout.depth == self.loops:  # layer loops have no early readout
-                losses.append(head_loss(readout.hidden[counted], model.head.weight, targets, targets >= 0)[0])
+                losses.append(head_loss(readout.hidden[counted], model.head.matrix(), targets, targets >= 0)[0])
         metrics = {"loss": losses[-1], "loop_losses": torch.stack(losses), "state_norms": torch.stack(norms)}
         return Score(losses[-1], counted.sum(), metrics | _exits(run, counted))
 

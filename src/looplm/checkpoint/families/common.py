@@ -13,6 +13,7 @@ class Piece(NamedTuple):
     name: str
     shape: tuple[int, ...] | None = None  # None: our parameter's
     padded: bool = False  # whether unused rows may follow
+    scale: float = 1  # what its values are multiplied by
 
 
 type Sources = dict[str, Sequence[Piece]]  # our parameter's name -> its pieces
@@ -26,6 +27,7 @@ class Translation:
     derived: tuple[str, ...] = ()  # endings of the names of stored tensors that we compute, or do not need
     chat_sampling: dict[str, float] = field(default_factory=dict)  # what the family's authors recommend
     unknown_keys: Sequence[str] = ()
+    stored_as: dict[str, str] = field(default_factory=dict)  # by the name in transformers' model, where that differs
 
 
 def block_names(spec: ModelSpec) -> list[str]:

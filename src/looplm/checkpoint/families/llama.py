@@ -116,22 +116,22 @@ def translation(
     sources[final_norm] = [Piece(f"{model}norm.weight")]
     for index, (ours, block) in enumerate(zip(block_names(spec), spec.block_specs, strict=True)):
         layer = f"{model}layers.{index}"
-        parts = _attention(block.mixer, spec.width, f"{layer}.self_attn", qk_norm_name) | _norms(block, layer)
+        parts = attention_sources(block.mixer, spec.width, f"{layer}.self_attn", qk_norm_name) | _norms(block, layer)
         if isinstance(block.mlp, Experts):
             parts |= _experts(block.mlp, spec.width, f"{layer}.mlp", tensors)
         else:
-            parts |= _dense(block.mlp, spec.width, f"{layer}.mlp")
+            parts |= dense_sources(block.mlp, spec.width, f"{layer}.mlp")
         sources |= {f"{ours}.{name}": pieces for name, pieces in parts.items()}
     return Translation(spec, sources, _HEAD if spec.tied_head else None, derived=_UNUSED)
 
 
-def _attention(mixer: Mixer, width: int, prefix: str, qk_norm_name: str) -> Sources:
+def attention_sources(mixer: Mixer, width: int, prefix: str, qk_norm_name: str = "norm") -> Sources:
     assert isinstance(mixer, Attention)
     heads = {"q": mixer.heads, "k": mixer.kv_heads, "v": mixer.kv_heads}
     rows = {f"{prefix}.{name}_proj": count * mixer.head_dim for name, count in heads.items()}
     sources = stacked("mixer.qkv", rows, width, mixer.qkv_bias)
     sources |= stacked("mixer.out", {f"{prefix}.o_proj": width}, mixer.heads * mixer.head_dim, mixer.out_bias)
-    if mixer.qk_norm != "none":
+    if mixer.norm_widths:
         sources |= {f"mixer.{name}_norm.weight": [Piece(f"{prefix}.{name}_{qk_norm_name}.weight")] for name in "qk"}
     return sources
 
@@ -148,7 +148,7 @@ def _norms(block: BlockSpec, layer: str) -> Sources:
     return sources
 
 
-def _dense(mlp: Mlp, width: int, prefix: str) -> Sources:
+def dense_sources(mlp: Mlp, width: int, prefix: str) -> Sources:
     assert isinstance(mlp, Dense)
     up = stacked("mlp.up", {f"{prefix}.gate_proj": mlp.width, f"{prefix}.up_proj": mlp.width}, width, mlp.bias)
     return up | stacked("mlp.down", {f"{prefix}.down_proj": width}, mlp.width, mlp.bias)

@@ -29,9 +29,6 @@ class _Scaled(NamedTuple):
 
 def rope(config: Config, context: int, head_dim: int, types: tuple[str, ...] | None = None) -> Positions:
     """`context` is the config's own figure. `types` are those that the family's code has, if not transformers' all."""
-    if head_dim > _MAX_HEAD_DIM:
-        raise LooplmError(f"head_dim must be at most {_MAX_HEAD_DIM}, not {head_dim}")
-    config.only(rope_interleaved=False)
     key = "rope_scaling" if config.get("rope_scaling", dict, {}) else "rope_parameters"
     if any(isinstance(value, dict) for value in config.get(key, dict, {}).values()):
         raise config.refusal(key, "all layers must share one RoPE")
@@ -39,11 +36,31 @@ def rope(config: Config, context: int, head_dim: int, types: tuple[str, ...] | N
     theta = settings.get("rope_theta", float, config.get("rope_theta", float, _DEFAULT_THETA))
     if key == "rope_scaling" and config.get("rope_parameters", dict, {}).get("rope_theta", theta) != theta:
         raise LooplmError("rope_scaling hides the rope_theta in rope_parameters; move its settings in there")
+    rope_type = _type(config, key, settings, types or tuple(_SCALINGS))
+    return _positions(rope_type, theta, settings, config, context, head_dim)
 
+
+def rope_of_layers(config: Config, by_type: Config, layer_type: str, context: int, head_dim: int) -> Positions:
+    """For a family whose `rope_parameters`, here `by_type`, has a section for each type of layer."""
+    settings = by_type.section(layer_type)
+    rope_type = _type(by_type, layer_type, settings, tuple(_SCALINGS))
+    return _positions(rope_type, settings.get("rope_theta", float), settings, config, context, head_dim)
+
+
+def _type(parent: Config, key: str, settings: Config, known: tuple[str, ...]) -> str:
+    """`settings` is the parent's section of that key."""
     rope_type = settings.get("rope_type", str, settings.get("type", str, "default"))
-    known = types or tuple(_SCALINGS)
     if rope_type not in known:
-        raise config.refusal(key, f"these types are: {', '.join(known)}")
+        raise parent.refusal(key, f"these types are: {', '.join(known)}")
+    return rope_type
+
+
+def _positions(
+    rope_type: str, theta: float, settings: Config, config: Config, context: int, head_dim: int
+) -> Positions:
+    if head_dim > _MAX_HEAD_DIM:
+        raise LooplmError(f"head_dim must be at most {_MAX_HEAD_DIM}, not {head_dim}")
+    config.only(rope_interleaved=False)
     if rope_type != "proportional":
         config.only(partial_rotary_factor=1)
         settings.only(partial_rotary_factor=1)

@@ -105,6 +105,7 @@ def kv_views(pages: Pages, nodes: list[Node], loops: list[int]) -> tuple[list[Vi
     views: list[View] = []
     tails: list[int] = []
     merges_generated = pages.store.merges_generated
+    reads_last_loop = pages.store.reads_last_loop
     for node, loop in zip(nodes, loops, strict=True):
         track, writes = node.sequence.cache.visits[pages][loop]
         position = node.position
@@ -124,9 +125,11 @@ def kv_views(pages: Pages, nodes: list[Node], loops: list[int]) -> tuple[list[Vi
                     other.entries[position] = slot
         if node.in_prompt:
             views.append((track.address, position + 1, 0, position, slot if writes else 0))
-        else:  # a backend knows a generated token by its tail
-            views.append((track.address, position, len(tails), position, slot if writes else 0))
-            tails.append(slot)
+            continue
+        if reads_last_loop:
+            track, _ = node.sequence.cache.visits[pages][-1]
+        views.append((track.address, position, len(tails), position, slot if writes else 0))
+        tails.append(slot)  # a backend knows a generated token by its tail
     return views, tails
 
 

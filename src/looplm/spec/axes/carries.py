@@ -92,6 +92,18 @@ class ShiftCarry(InputCarry):
         return Count()
 
 
+class UnitInputCarry(Carry):
+    kind: Literal["unit-input"] = "unit-input"
+
+    sees_input_each_loop = True
+
+    def build(self, spec: ModelSpec) -> modules.CarryModule:
+        return modules.UnitInputCarry(spec)
+
+    def parameters(self, spec: ModelSpec) -> Count:
+        return Count()
+
+
 class GatedCarry(Carry):
     kind: Literal["gated"] = "gated"
 

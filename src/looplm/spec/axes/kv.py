@@ -15,6 +15,7 @@ class Kv(Choice):
     fills_holes: ClassVar[bool] = True  # whether deeper loops read the deepest entry of a token that left early
     overwrites: ClassVar[bool] = False  # whether a later loop takes an earlier one's slot; only the engine does that
     merges_generated: ClassVar[bool] = False  # whether a generated token has one slot, and a prompt token one a loop
+    reads_last_loop: ClassVar[bool] = False  # whether each loop of a generated token reads the prompt's last loop
     one_token_at_a_time: ClassVar[bool] = False  # whether even a prompt's token must finish before the next starts
 
     @classmethod
@@ -81,6 +82,14 @@ class LastLoopKv(Kv):
 
     overwrites = True
     merges_generated = True
+
+
+class SharedLastKv(Kv):
+    kind: Literal["shared-last"] = "shared-last"
+
+    overwrites = True
+    merges_generated = True
+    reads_last_loop = True
 
 
 class ModuloKv(Kv):

@@ -115,11 +115,13 @@ class Attention(Mixer):
     kv_heads: Size
     head_dim: Annotated[int, Field(gt=0, le=_MOST_HEAD_DIM, multiple_of=4)]
     window: Size | None = None  # counts the current token
-    qk_norm: Literal["none", "head", "all"] = "none"
+    qk_norm: Literal["none", "head", "all", "unit"] = "none"  # unit: heads of length 1, and a gain on q after RoPE
     qk_bias: bool = False
     output_gate: bool = False
     qkv_bias: bool = Field(default=False, exclude_if=unused)
     out_bias: bool = Field(default=False, exclude_if=unused)
+    gate_gain: bool = Field(default=False, exclude_if=unused)  # a learned gain inside the output gate
+    unit_output: bool = Field(default=False, exclude_if=unused)  # all heads' output together is scaled to length 1
 
     reads_local_window = True
 
@@ -133,9 +135,14 @@ class Attention(Mixer):
 
     @property
     def norm_widths(self) -> tuple[int, ...]:
-        """Of the queries' norm and the keys', if they have one."""
-        widths = {"none": (), "head": (self.head_dim, self.head_dim), "all": (self.q_width, self.kv_width)}
-        return widths[self.qk_norm]
+        """Of the queries' RMSNorm and the keys', if they have one."""
+        widths = {"head": (self.head_dim, self.head_dim), "all": (self.q_width, self.kv_width)}
+        return widths.get(self.qk_norm, ())
+
+    def objections(self, spec: ModelSpec) -> Iterator[str]:
+        yield from super().objections(spec)
+        if self.gate_gain and not self.output_gate:
+            yield "gate_gain needs output_gate"
 
     def build(self, site: Site) -> modules.Attention:
         return modules.Attention(self, site)
@@ -152,6 +159,10 @@ class Attention(Mixer):
             count += Count(others=self.q_width + self.kv_width)
         if self.output_gate:
             count += site.count_linear(site.width, self.q_width)
+        if self.qk_norm == "unit":
+            count += Count(others=self.q_width)
+        if self.gate_gain:
+            count += Count(others=self.q_width)
         if site.kv.local_window:
             count += Count(others=self.q_width + self.heads)
         return count
@@ -160,8 +171,12 @@ class Attention(Mixer):
         kept = 3 * (self.q_width + self.kv_width) * step.number_bytes
         if self.output_gate:
             kept += 2 * self.q_width * step.number_bytes
-        if self.norm_widths:
+        if self.qk_norm != "none":
             kept += (self.q_width + self.kv_width) * NORM_BYTES
+        if self.gate_gain:
+            kept += self.q_width * step.number_bytes
+        if self.unit_output:
+            kept += self.q_width * NORM_BYTES
         if site.kv.local_window:
             kept += self.q_width * (3 * step.number_bytes + FLOAT_BYTES)
         return kept

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field
 
 from looplm.spec.choice import Buildable, Size, unused
-from looplm.spec.costs import FLOAT_BYTES, Count, Step
+from looplm.spec.costs import FLOAT_BYTES, NORM_BYTES, Count, Step
 from looplm.spec.site import Site
 lazy from looplm.model import mlp as modules
 lazy from looplm.model.layers import numbers_kept
@@ -34,6 +34,8 @@ class Mlp(Buildable):
 class Dense(Mlp):
     kind: Literal["swiglu", "gelu"] = "swiglu"
     bias: bool = Field(default=False, exclude_if=unused)
+    up_gain: bool = Field(default=False, exclude_if=unused)  # a learned gain on each channel, before the activation
+    unit_hidden: bool = Field(default=False, exclude_if=unused)  # the hidden layer is scaled to length 1
 
     @property
     def gated(self) -> bool:
@@ -48,10 +50,12 @@ class Dense(Mlp):
 
     def parameters(self, site: Site) -> Count:
         up = site.count_linear(site.width, self.up_width, self.bias)
-        return up + site.count_linear(self.width, site.width, self.bias)
+        gain = Count(others=self.up_width if self.up_gain else 0)
+        return up + gain + site.count_linear(self.width, site.width, self.bias)
 
     def activation_bytes(self, site: Site, step: Step) -> int:
-        return 2 * self.up_width * step.number_bytes
+        kept = (3 if self.up_gain else 2) * self.up_width * step.number_bytes
+        return kept + (self.width * NORM_BYTES if self.unit_hidden else 0)
 
 
 class Experts(Mlp):

@@ -19,6 +19,7 @@ from looplm.evaluate.measurement import check_count
 from looplm.llm import LLM
 from looplm.llm.llm import checked_threads
 from looplm.model.block_drafter import BlockDrafter, BlockDrafterSpec
+from looplm.model.head import head_matrix
 from looplm.train import Learner
 from looplm.train.allocator import keeping_freed_memory
 from looplm.train.fitting import compute_dtype
@@ -84,7 +85,7 @@ def train_drafter(
     require_unused(folder, folder=True)
     source = open_source(model)
     embedding = source.read("embedding")
-    head = embedding if source.spec.tied_head else source.read("head.weight")
+    head = embedding if source.spec.tied_head and not source.spec.unit_head else head_matrix(source.spec, source.read)
     spec = drafter_for(source.spec, embedding)
     check_drafter(BlockDrafter(spec), source.spec)
     texts = texts_for(source, data, tokens, min(LONGEST_ANSWER, source.spec.context // 2))
