@@ -7,7 +7,6 @@ from torch import Tensor
 from looplm.model.layers import Linear, Norm, Part, UnitNorm, constant
 from looplm.model.rows import Rows
 from looplm.spec import ModelSpec
-from looplm.spec.costs import LEAST_HEAD_BITS
 
 
 def final_norm(spec: ModelSpec) -> Part | None:
@@ -17,8 +16,6 @@ def final_norm(spec: ModelSpec) -> Part | None:
 
 
 class Head(Linear):
-    least_bits = LEAST_HEAD_BITS
-
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec.width, spec.vocab_size)
         self.has_gain = spec.unit_head

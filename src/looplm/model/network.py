@@ -16,6 +16,7 @@ from looplm.ops import reference
 from looplm.ops.interface import Ops
 from looplm.spec import ModelSpec
 from looplm.spec.choice import MAX_LOOPS
+from looplm.spec.costs import LEAST_HEAD_BITS
 from looplm.util.errors import LooplmError
 
 
@@ -29,6 +30,7 @@ class Network(Assembly):
         self.norm = final_norm(spec)
         self.stages = nn.ModuleList(Stage(spec, stage, self.norm) for stage in spec.stages)
         self.head = Head(spec)
+        self.head.least_bits = LEAST_HEAD_BITS
         if spec.tied_head:
             self.head.weight = self.embedding
         self.logit_rule = spec.halting.logit_rule()
