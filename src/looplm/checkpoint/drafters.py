@@ -17,7 +17,7 @@ from looplm.checkpoint.folder import check_tensors, fetch_weights, origin_of, re
 from looplm.checkpoint.locate import locate
 from looplm.checkpoint.source import Origin
 from looplm.checkpoint.tensors import WEIGHTS, list_tensors, write_tensors
-from looplm.checkpoint.translation import CONFIG, read_config
+from looplm.checkpoint.translation import CONFIG, config_folder, read_config
 from looplm.model.block_drafter import BlockDrafter, BlockDrafterSpec
 from looplm.spec import ModelSpec
 from looplm.util.atomic import Snapshot, creating
@@ -56,7 +56,7 @@ class DrafterSource:
 
 def is_block_drafter(drafter: str | os.PathLike[str]) -> bool:
     """Whether a folder or a Hugging Face id holds a block drafter, and not a model. Only the config is read."""
-    return describes_block_drafter(read_config(locate(drafter, [CONFIG])))
+    return describes_block_drafter(read_config(config_folder(drafter)))
 
 
 def fetch_block_drafter(drafter: str | os.PathLike[str]) -> Path:

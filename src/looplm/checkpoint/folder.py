@@ -2,6 +2,7 @@
 
 The config gives the spec, and says which stored tensors make up each parameter. Every name and shape is checked before
 any weight is read. If a file changes afterwards, reading it fails, so a model never has parts of two saves.
+An adapter's folder stands for its base model's, with the adapter's tensors and tokenizer laid over it.
 """
 
 import glob
@@ -17,6 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from looplm.checkpoint.adapter import ADAPTER_WEIGHTS, Adapter, open_adapter
+from looplm.checkpoint.adapter_config import ADAPTER_CONFIG
 from looplm.checkpoint.companions import COMPANION_FILES, read_companions
 from looplm.checkpoint.drafter_config import describes_block_drafter
 from looplm.checkpoint.families.common import Piece, Sources, Translation
@@ -24,31 +27,54 @@ from looplm.checkpoint.generation import GENERATION_CONFIG, gather_settings
 from looplm.checkpoint.locate import locate
 from looplm.checkpoint.source import ModelSource, Origin, first_few, parameter_shapes
 from looplm.checkpoint.tensors import INDEX, WEIGHTS, Stored, list_tensors, read_index, read_joined
-from looplm.checkpoint.translation import CONFIG, MODEL_TYPE, name_unknown_keys, read_config, translate
+from looplm.checkpoint.translation import (
+    CONFIG,
+    MODEL_TYPE,
+    described_folder,
+    name_unknown_keys,
+    read_config,
+    translate,
+)
 from looplm.text.files import read_tokenizer_files
 from looplm.text.vocab_and_merges import VOCAB_AND_MERGES
 from looplm.util.atomic import FileState, Snapshot
 from looplm.util.errors import LooplmError, LooplmWarning
 from looplm.util.files import is_file_name, read_json
 
-_ADAPTER_CONFIG = "adapter_config.json"
 OWN_DRAFTER = "drafter"  # the subfolder in which a model's folder may hold its drafter
 _OWN_DRAFTER_FILES = (f"{OWN_DRAFTER}/{CONFIG}", f"{OWN_DRAFTER}/*.safetensors")
 _TOKENIZER = "tokenizer.json"
 
 
 def folder_source(model: str | os.PathLike[str]) -> ModelSource:
-    files = Snapshot(_fetch(model))
+    folder = _fetch(model)
+    if not _is_adapter(folder):
+        return _source(Snapshot(folder))
+    adapter = open_adapter(locate(model, [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *COMPANION_FILES]))
+    with adapter.config.opening_base():
+        base = _fetch(adapter.config.base)
+        if _is_adapter(base):
+            raise LooplmError(f"{base} is an adapter too; merge it into its own base first")
+    return _source(Snapshot(base), adapter)
+
+
+def _source(files: Snapshot, adapter: Adapter | None = None) -> ModelSource:
     with files.unchanged():
         config = read_json(files.path(CONFIG))
         tensors = list_tensors(files, weights_file(config))
-        translation = _settle_ties(translate(config, tensors, files.folder), tensors)
+        translation = translate(config, tensors, files.folder)
+        origin = origin_of(files, config, tensors)
+        if adapter:
+            translation, tensors = adapter.applied_to(translation, tensors)
+            origin = _with_adapter(origin, adapter)
+        translation = _settle_ties(translation, tensors)
         shapes = parameter_shapes(translation.spec)
         sources = translation.sources or {name: [Piece(name)] for name in shapes}
-        check_tensors(files.folder, tensors, sources, shapes, translation.derived)
-        companions = _companions(files, config, translation)
+        place = f"the adapter {origin.folder}, on the base {files.folder}" if adapter else files.folder
+        check_tensors(place, tensors, sources, shapes, translation.derived)
+        companions = _companions([adapter.files, files] if adapter else [files], config, translation)
     name_unknown_keys(translation, files.folder)
-    if files.has(_ADAPTER_CONFIG):  # whether it has been merged already, nothing tells
+    if files.has(ADAPTER_CONFIG):  # whether it has been merged already, nothing tells
         message = f"{files.folder} holds whole weights and an adapter; the weights are loaded, without the adapter"
         warnings.warn(message, LooplmWarning, stacklevel=1)
 
@@ -58,9 +84,9 @@ def folder_source(model: str | os.PathLike[str]) -> ModelSource:
     numbers = Counter[torch.dtype]()
     for pieces in sources.values():
         for piece in pieces:
-            numbers[tensors[piece.name].dtype] += tensors[piece.name].numbers
+            numbers[tensors[piece.name].stored_dtype] += tensors[piece.name].numbers
     dtype = numbers.most_common(1)[0][0]
-    return ModelSource(translation.spec, read, dtype, companions, origin_of(files, config, tensors))
+    return ModelSource(translation.spec, read, dtype, companions, origin)
 
 
 def read_pieces(tensors: dict[str, Stored], pieces: Sequence[Piece], shape: torch.Size) -> Tensor:
@@ -82,13 +108,23 @@ def weights_file(config: dict[str, Any]) -> str:
 
 def _fetch(model: str | os.PathLike[str]) -> Path:
     """The model's folder, with all that we read. Of a Hugging Face id, nothing else is downloaded."""
-    folder = locate(model, [CONFIG])
+    folder = described_folder(model)
+    if not Snapshot(folder).has(CONFIG) and _is_adapter(folder):
+        return folder
     config = read_config(folder)
     if describes_block_drafter(config):
         raise LooplmError(f"{model} is a block drafter, not a model; give it as the drafter of its model")
     translate(config, folder=folder)  # a config that we refuse should cost no download of weights
-    folder = fetch_weights(model, weights_file(config), [*COMPANION_FILES, *_OWN_DRAFTER_FILES])
+    folder = fetch_weights(model, weights_file(config), [*COMPANION_FILES, *_OWN_DRAFTER_FILES, ADAPTER_CONFIG])
     return folder if (folder / _TOKENIZER).exists() else locate(model, [CONFIG, *VOCAB_AND_MERGES])
+
+
+def _is_adapter(folder: Path) -> bool:
+    """Some trainers save the base's config beside an adapter, so it is the weights that tell."""
+    files = Snapshot(folder)
+    if not files.has(ADAPTER_CONFIG):
+        return False
+    return not files.has(CONFIG) or not (files.has(INDEX) or files.has(weights_file(read_config(folder))))
 
 
 def fetch_weights(model: str | os.PathLike[str], single: str, others: Sequence[str]) -> Path:
@@ -116,7 +152,11 @@ def _settle_ties(translation: Translation, tensors: dict[str, Stored]) -> Transl
 
 
 def check_tensors(
-    folder: Path, tensors: dict[str, Stored], sources: Sources, shapes: dict[str, torch.Size], derived: tuple[str, ...]
+    folder: Path | str,
+    tensors: dict[str, Stored],
+    sources: Sources,
+    shapes: dict[str, torch.Size],
+    derived: tuple[str, ...],
 ) -> None:
     wanted = {piece.name: piece.shape or tuple(shapes[name]) for name, pieces in sources.items() for piece in pieces}
     padded = {piece.name for pieces in sources.values() for piece in pieces if piece.padded}
@@ -133,17 +173,25 @@ def check_tensors(
             raise LooplmError(f"{folder}: tensor {name} has shape {list(stored)}, not {list(shape)}")
 
 
-def _companions(files: Snapshot, config: dict[str, Any], translation: Translation) -> dict[str, bytes]:
-    """The tokenizer and the generation config among them are complete, so that no other file need travel with them."""
-    companions = read_companions(files)
-    if _TOKENIZER not in companions and (built := read_tokenizer_files(files.folder)):
-        companions[_TOKENIZER] = built.backend.to_str().encode()
+def _companions(folders: list[Snapshot], config: dict[str, Any], translation: Translation) -> dict[str, bytes]:
+    """The tokenizer and the generation config among them are complete, so that no other file need travel with them.
+
+    The tokenizer is that of the first folder to have one, with any files that the folders before it add.
+    """
+    companions: dict[str, bytes] = {}
+    for files in folders:
+        companions = read_companions(files) | companions
+        if _TOKENIZER not in companions and (built := read_tokenizer_files(files.folder)):
+            companions[_TOKENIZER] = built.backend.to_str().encode()
+        if _TOKENIZER in companions:
+            break
+    files = next((each for each in folders if each.has(GENERATION_CONFIG)), folders[-1])
     own = read_json(files.path(GENERATION_CONFIG)) if files.has(GENERATION_CONFIG) else None
     try:
         settings = gather_settings(own, config, translation.chat_sampling)
     except LooplmError as error:
         raise LooplmError(f"{files.folder}: {error}") from None
-    if settings != own:
+    if settings != own or GENERATION_CONFIG not in companions:
         companions[GENERATION_CONFIG] = json.dumps(settings, indent=2).encode()
     return companions
 
@@ -157,3 +205,8 @@ def origin_of(files: Snapshot, config: dict[str, Any], tensors: dict[str, Stored
     fingerprint = repr((config, [tuple(state) for state in weights]))
     changed_at = max(max(state.changed, state.modified) for state in weights + states(CONFIG))
     return Origin(files.folder, fingerprint, changed_at)
+
+
+def _with_adapter(base: Origin, adapter: Adapter) -> Origin:
+    own = origin_of(adapter.files, read_json(adapter.files.path(ADAPTER_CONFIG)), adapter.tensors)
+    return Origin(own.folder, own.fingerprint + base.fingerprint, max(own.changed_at, base.changed_at))

@@ -43,6 +43,11 @@ class Stored:
         return _DTYPES[self.number_type]
 
     @property
+    def stored_dtype(self) -> torch.dtype:
+        """The precision that it counts as, where it is read in a wider one."""
+        return self.dtype
+
+    @property
     def numbers(self) -> int:
         return math.prod(self.shape)
 
@@ -89,13 +94,13 @@ def _empty(count: int, dtype: torch.dtype) -> Tensor:
 def list_tensors(files: Snapshot, single: str = WEIGHTS) -> dict[str, Stored]:
     """As in transformers, a single file wins over an index, which an earlier save may have left."""
     if files.has(single):
-        return {stored.name: stored for stored in _stored_in(files, single)}
+        return {stored.name: stored for stored in stored_in(files, single)}
     if not files.has(INDEX):
         raise LooplmError(f"{files.folder} has no {single} and no {INDEX}; pickled weights are never loaded")
     shard_of = read_index(files)
     tensors: dict[str, Stored] = {}
     for shard in sorted(set(shard_of.values())):
-        for stored in _stored_in(files, shard):
+        for stored in stored_in(files, shard):
             if stored.name not in tensors or shard_of.get(stored.name) == shard:
                 tensors[stored.name] = stored
     return tensors
@@ -109,7 +114,7 @@ def read_index(files: Snapshot) -> dict[str, str]:
     return shard_of
 
 
-def _stored_in(files: Snapshot, name: str) -> list[Stored]:
+def stored_in(files: Snapshot, name: str) -> list[Stored]:
     """A file is the length of its header in 8 bytes, the header as JSON, and the tensors' bytes."""
     path = files.path(name)
     with reading(path), path.open("rb") as file:

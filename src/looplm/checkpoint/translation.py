@@ -3,11 +3,13 @@
 import functools
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from looplm.checkpoint.adapter_config import ADAPTER_CONFIG, read_adapter_config
 from looplm.checkpoint.config import Config
 from looplm.checkpoint.families import dory, huginn, iquest, llama, nanbeige, olmo, ouro, qwen, smollm
 from looplm.checkpoint.families.common import Translation
@@ -39,10 +41,30 @@ FAMILIES = {
 
 def read_spec(model: str | os.PathLike[str]) -> ModelSpec:
     """The spec of a folder, a Hugging Face id or "demo". Only the config is read or downloaded."""
-    folder = locate(model, [CONFIG])
+    folder = config_folder(model)
     translation = translate(read_config(folder), folder=folder)
     name_unknown_keys(translation, folder)
     return translation.spec
+
+
+def config_folder(model: str | os.PathLike[str]) -> Path:
+    """The folder whose config describes the model. For an adapter, that is its base's."""
+    folder = described_folder(model)
+    if Snapshot(folder).has(CONFIG) or not Snapshot(folder).has(ADAPTER_CONFIG):
+        return folder
+    adapter = read_adapter_config(folder)
+    with adapter.opening_base():
+        return locate(adapter.base, [CONFIG])
+
+
+def described_folder(model: str | os.PathLike[str]) -> Path:
+    """The model's folder, with its config, or else an adapter's."""
+    try:
+        return locate(model, [CONFIG])
+    except LooplmError:
+        with suppress(LooplmError):
+            return locate(model, [ADAPTER_CONFIG])
+        raise
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -60,15 +82,18 @@ def translate(config: dict[str, Any], tensors: Collection[str] = (), folder: Pat
 
 
 def name_unknown_keys(translation: Translation, folder: Path) -> None:
-    if translation.unknown_keys:
-        keys = ", ".join(translation.unknown_keys)
-        _warn_once(folder.resolve(), f"{keys:.300}")
+    reason = "which neither this family's code nor transformers reads"
+    warn_of_unknown_keys(translation.unknown_keys, folder / CONFIG, reason)
+
+
+def warn_of_unknown_keys(keys: Sequence[str], file: Path, reason: str) -> None:
+    if keys:
+        _warn_once(f"{file.parent.resolve() / file.name}: ignoring {', '.join(keys):.300}, {reason}")
 
 
 @functools.cache
-def _warn_once(folder: Path, keys: str) -> None:
+def _warn_once(message: str) -> None:
     """One command may open a checkpoint several times."""
-    message = f"{folder / CONFIG}: ignoring {keys}, which neither this family's code nor transformers reads"
     warnings.warn(message, LooplmWarning, stacklevel=1)
 
 
