@@ -15,6 +15,7 @@ BENCHMARKS = {
     "drafters": "benchmarks.drafters.run",
     "cases": "benchmarks.decode.cases",
     "designs": "benchmarks.decode.designs",
+    "dory": "benchmarks.decode.dory",
     "real-drafts": "benchmarks.decode.real_drafts",
     "rows": "benchmarks.decode.rows",
     "startup": "benchmarks.decode.startup",

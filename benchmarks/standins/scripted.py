@@ -35,3 +35,18 @@ def script_drafts(llm: LLM, text: list[int], outcome: Outcome) -> None:
         draft(node, [*wrong[:rank], right, *wrong[rank:]][: len(tokens)], given or scores)
 
     llm.engine.scheduler.speculator.draft = replaced
+
+
+def script_agreement(llm: LLM, text: list[int], agrees: Callable[[int, int], bool]) -> None:
+    """Make it write `text`, and draft the right token where `agrees(position, loop)`. A wrong draft looks as sure."""
+    logits_of = llm.engine.predictor.head.logits
+
+    def forced(nodes, x):
+        logits = logits_of(nodes, x)
+        for node, row in zip(nodes, logits, strict=True):
+            is_wrong = node.only_drafts and not agrees(node.position, node.loop)
+            row[text[node.position + 1] - is_wrong] = 1e4
+        return logits
+
+    llm.engine.predictor.head.logits = forced
+    llm.engine.scheduler.speculator.ngrams.is_on = False

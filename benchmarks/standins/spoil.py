@@ -10,7 +10,7 @@ from looplm.ops.reference import gumbel
 
 # The share of the first loop's misses that later loops still miss. With 0.60 it gives 0.81 and 0.94, which is how a
 # small Ouro agrees with itself before it is trained to.
-_STILL_MISSED = (1, 0.475, 0.15)
+STILL_MISSED = (1, 0.475, 0.15)
 
 
 class Drafts:
@@ -59,7 +59,7 @@ class Drafts:
         """For each loop, the least noise that brings it down to its rate when the first loop's is `first`."""
         found = {}
         for loop in self._by_loop:
-            rate = 1 - (1 - first) * _STILL_MISSED[min(loop, len(_STILL_MISSED)) - 1]
+            rate = 1 - (1 - first) * STILL_MISSED[min(loop, len(STILL_MISSED)) - 1]
             low = 0.0
             high = 16.0
             for _ in range(10):
