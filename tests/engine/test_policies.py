@@ -94,6 +94,20 @@ def test_speculation_backs_off_where_drafts_are_wrong_or_rows_are_dear(name, row
     assert cost(True) < 1.03 * cost(False)
 
 
+def test_good_drafts_are_read_even_where_a_read_costs_more_than_a_pass():
+    """As it does through a long coda."""
+
+    def cost(speculate):
+        llm = with_costs(looplm.LLM(folder("trained-huginn"), speculate=speculate), 0.05, read=2)
+        if speculate:
+            llm.engine.scheduler.speculator.ngrams.is_on = False
+        head = llm.engine.predictor.head.logits = Mock(wraps=llm.engine.predictor.head.logits)
+        (result,) = llm.generate("It was late", temperature=0.7, **SAMPLED)
+        return result.stats.passes + 0.05 * result.stats.rows + 2 * head.call_count
+
+    assert cost(True) < 0.44 * cost(False)
+
+
 def test_costs_are_fitted_through_stalls():
     cost = Cost()
     for step in range(400):

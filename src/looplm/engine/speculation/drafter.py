@@ -21,6 +21,10 @@ class Drafter:
         """Whether it drafts from what this node, which is still in the loop, would predict now."""
         return False
 
+    def reading_chance(self, node: Node) -> float:
+        """That this prediction gives a right guess which is not there yet."""
+        raise NotImplementedError
+
     def reading_gain(self, node: Node) -> float:
         """The seconds that it expects to save with that prediction."""
         raise NotImplementedError

@@ -26,14 +26,17 @@ class EarlyLoopDrafter(Drafter):
     def reads(self, node: Node) -> bool:
         return True
 
+    def reading_chance(self, node: Node) -> float:
+        unguessed = 1 - max([odds_of(child).chance for child in node.children.values()], default=0)
+        return odds_of(node).reach * unguessed * self.tree.rates.estimate(_mending(node), 0.5)
+
     def reading_gain(self, node: Node) -> float:
         odds = odds_of(node)
         if node.position % _PROBE_EVERY == 0 and odds.reach > 0.5:
             return math.inf
-        unguessed = 1 - max([odds_of(child).chance for child in node.children.values()], default=0)
         # The longer a wrong guess has stood unread, the longer it is likely to stand.
         passes = min(max(1, (node.loop - odds.read_at) / 2), node.sequence.request.loops - node.loop)
-        return odds.reach * unguessed * self.tree.rates.estimate(_mending(node), 0.5) * passes * self.tree.saving
+        return self.reading_chance(node) * passes * self.tree.saving
 
     def on_prediction(self, node: Node, tokens: list[int], scores: list[float]) -> None:
         if tokens[0] < 0:

@@ -63,14 +63,19 @@ class Speculator:
         """Those of `nodes`, still in the loop, whose prediction is worth reading now."""
         costs = self.costs
         chosen = []
-        profit = 0.0 if head_is_read else -(costs.draft.fixed or costs.read.fixed)
+        profit = 0.0
         for node in nodes:
             if node.odds and node.only_drafts and node.position < node.sequence.last_position:
                 gain = self._reader(node).reading_gain(node)
                 if gain >= costs.read.per_row:
                     chosen.append(node)
                     profit += gain - costs.read.per_row
-        return chosen if profit >= 0 else []
+        if head_is_read or not chosen:
+            return chosen
+        # After a right draft, later ones share the reads that give final tokens. So only a wrong one costs a read.
+        # That decides it where a read costs as much as a pass, as it does through a long coda.
+        wrong = 1 - max(self._reader(node).reading_chance(node) for node in chosen)
+        return chosen if profit >= wrong * (costs.draft.fixed or costs.read.fixed) else []
 
     def draft(self, node: Node, tokens: list[int], scores: list[float]) -> None:
         """From the prediction of a node that is still in the loop."""
