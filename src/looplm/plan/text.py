@@ -58,7 +58,10 @@ def report_tables(name: str, plan: dict[str, Any]) -> list[Group | str]:
 def _cost(rule: str, own: str) -> str:
     if rule == "per-loop" and own == "active":
         return "at full depth"
-    return "needs training" if rule in ("per-loop", "shared", "shared-window") or "shared" in own else "lossy"
+    if rule == "per-loop" and own == "shared-last":
+        return "exact"
+    shares_first = ("shared", "shared-window")
+    return "needs training" if rule in ("per-loop", *shares_first) or own in shares_first else "lossy"
 
 
 def match_tables(found: Match, measured: bool) -> list[Group | str]:
