@@ -13,6 +13,7 @@ import looplm
 from looplm import LooplmError
 from looplm.checkpoint.opening import open_source
 from looplm.cli import app
+from looplm.model.layers import Linear
 from looplm.ops import reference
 from looplm.spec import design
 from looplm.tune import tune
@@ -134,11 +135,7 @@ def test_calibration_sees_the_inputs_of_every_loop(name, monkeypatch):
 def test_huginns_adapter_stays_precise():
     calibrate(checkpoint := open_source(folder("huginn")), [[1, 2]], True, 100, 1)
     llm = looplm.LLM(checkpoint.folder, quantize="int4-calibrated")
-    bits = {
-        name: part.weight.bits
-        for name, part in llm._loaded.network.named_modules()
-        if part.__class__.__name__ == "Linear"
-    }
+    bits = {name: part.weight.bits for name, part in llm._loaded.network.named_modules() if isinstance(part, Linear)}
     assert bits.pop("stages.1.carry.adapter") == 32 and bits.pop("head") == 8 and set(bits.values()) == {4}
 
 
