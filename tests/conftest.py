@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -14,6 +15,12 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LOOPLM_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def llama_cpp():
+    """In CI its absence is a failure."""
+    return importlib.import_module("llama_cpp") if os.environ.get("CI") else pytest.importorskip("llama_cpp")
 
 
 def pytest_configure(config):

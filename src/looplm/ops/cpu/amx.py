@@ -12,6 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from looplm.ops.cpu.emit import CACHE_LINE, I8, I16, I64, Emitter, filled, vector
+from looplm.ops.cpu.formats import FORMATS, Kind
 from looplm.ops.cpu.linear_tile import (
     FLOATS,
     WORDS,
@@ -65,13 +66,13 @@ def _configure(e: Emitter, count: ir.Value, depth: int) -> None:
     instruction(e, "ldtilecfg", address=config)
 
 
-def _multiply_group(e: Emitter, bits: int, tile: Tile, index: ir.Value, weights: ir.Value) -> None:
-    e.prefetch(e.step(tile.upcoming, index, tile.pace), group_bytes(bits))
-    inputs = e.step(tile.inputs, index, input_group_bytes(bits))
+def _multiply_group(e: Emitter, kind: Kind, tile: Tile, index: ir.Value, weights: ir.Value) -> None:
+    e.prefetch(e.step(tile.upcoming, index, tile.pace), group_bytes(kind))
+    inputs = e.step(tile.inputs, index, input_group_bytes(kind))
     instruction(e, "tileloadd64", _INPUTS, address=inputs, stride=tile.input_stride)
     for half in range(2):
         instruction(e, "tileloadd64", _WEIGHTS[half], address=e.step(weights, half, _HALF), stride=I64(_STEP))
-        instruction(e, "tdpbf16ps" if bits == 16 else "tdpbsud", _SUMS[half], _INPUTS, _WEIGHTS[half])
+        instruction(e, "tdpbf16ps" if kind == 16 else "tdpbsud", _SUMS[half], _INPUTS, _WEIGHTS[half])
 
 
 def _zero_sums(e: Emitter) -> None:
@@ -84,10 +85,11 @@ def _store_sums(e: Emitter, out: ir.Value, stride: ir.Value) -> None:
         instruction(e, "tilestored64", register, address=e.step(out, half, _HALF), stride=stride)
 
 
-def _sum_group(e: Emitter, bits: int, tile: Tile, index: ir.Value, record: ir.Value) -> None:
-    weights = e.step(tile.panel, index, group_bytes(bits))
-    for half, scales in enumerate(weight_scales(e, bits, weights)):
+def _sum_group(e: Emitter, kind: Kind, tile: Tile, index: ir.Value, record: ir.Value) -> None:
+    weights = e.step(tile.panel, index, group_bytes(kind))
+    for half, scales in enumerate(weight_scales(e, kind, weights)):
         e.store(scales, record, _SCALES + half * _HALF)
+    bits = FORMATS[kind].bits
     if bits == 4:
         for step in range(bits):
             for half in range(2):
@@ -95,18 +97,18 @@ def _sum_group(e: Emitter, bits: int, tile: Tile, index: ir.Value, record: ir.Va
                     e.store(quad, record, _LEVELS + (2 * step + part) * _STEP + half * _HALF)
         weights = e.step(record, 1, _LEVELS)
     _zero_sums(e)
-    _multiply_group(e, bits, tile, index, weights)
+    _multiply_group(e, kind, tile, index, weights)
     _store_sums(e, record, I64(_STEP))
 
 
-def _integers(e: Emitter, bits: int, count: ir.Value, tile: Tile) -> None:
+def _integers(e: Emitter, kind: Kind, count: ir.Value, tile: Tile) -> None:
     b = e.b
     records = _on_stack(e, _CHUNK * _RECORD)
     with e.repeat(b.sdiv(b.add(tile.groups, I64(_CHUNK - 1)), I64(_CHUNK))) as chunk:
         first = b.mul(chunk, I64(_CHUNK))
         groups = e.call("llvm.smin.i64", I64, b.sub(tile.groups, first), I64(_CHUNK))
         with e.repeat(groups) as group:
-            _sum_group(e, bits, tile, b.add(first, group), e.step(records, group, _RECORD))
+            _sum_group(e, kind, tile, b.add(first, group), e.step(records, group, _RECORD))
         with e.repeat(count) as row:
             out = e.step(tile.out, row, tile.out_stride)
             begun = b.icmp_signed(">", chunk, I64(0))
@@ -114,31 +116,31 @@ def _integers(e: Emitter, bits: int, count: ir.Value, tile: Tile) -> None:
             with e.repeat(groups) as group:
                 record = e.step(records, group, _RECORD)
                 row_inputs = e.step(tile.inputs, row, tile.input_stride)
-                inputs = e.step(row_inputs, b.add(first, group), input_group_bytes(bits))
+                inputs = e.step(row_inputs, b.add(first, group), input_group_bytes(kind))
                 for half, total in enumerate(totals):
-                    sums = b.add(e.load(WORDS, e.step(record, row, _STEP), half * _HALF), input_bias(e, bits, inputs))
-                    add_group(e, bits, total, sums, e.load(FLOATS, record, _SCALES + half * _HALF), inputs)
+                    sums = b.add(e.load(WORDS, e.step(record, row, _STEP), half * _HALF), input_bias(e, kind, inputs))
+                    add_group(e, kind, total, sums, e.load(FLOATS, record, _SCALES + half * _HALF), inputs)
             for half, total in enumerate(totals):
                 e.store(b.load(total), out, half * _HALF)
 
 
-def emit_amx_tile(e: Emitter, bits: int, count: ir.Value, tile: Tile) -> None:
-    _configure(e, count, GROUP // (2 if bits == 16 else 4))
-    if bits == 16:
+def emit_amx_tile(e: Emitter, kind: Kind, count: ir.Value, tile: Tile) -> None:
+    _configure(e, count, GROUP // (2 if kind == 16 else 4))
+    if kind == 16:
         _zero_sums(e)
         with e.repeat(tile.groups) as index:
-            _multiply_group(e, bits, tile, index, e.step(tile.panel, index, group_bytes(bits)))
+            _multiply_group(e, kind, tile, index, e.step(tile.panel, index, group_bytes(kind)))
         _store_sums(e, tile.out, tile.out_stride)
     else:
-        _integers(e, bits, count, tile)
+        _integers(e, kind, count, tile)
     instruction(e, "tilerelease")
 
 
 @intrinsic(prefer_literal=True)
-def multiply_amx_tile(_: Any, bits: Any, count: Any, arguments: Any) -> Any:
+def multiply_amx_tile(_: Any, kind: Any, count: Any, arguments: Any) -> Any:
     """As `multiply_tile`."""
 
     def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> None:
-        emit_amx_tile(Emitter(b), bits.literal_value, args[1], Tile.of(b, args[2]))
+        emit_amx_tile(Emitter(b), kind.literal_value, args[1], Tile.of(b, args[2]))
 
-    return types.void(bits, types.int64, arguments), emit
+    return types.void(kind, types.int64, arguments), emit

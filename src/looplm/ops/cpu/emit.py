@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from llvmlite import ir
 from numba.core import cgutils
 
+from looplm.ops.cpu.target import HAS_FLOAT16
+
 I8 = ir.IntType(8)
 I16 = ir.IntType(16)
 I32 = ir.IntType(32)
@@ -65,6 +67,18 @@ class Emitter:
         bits = self.b.zext(self.load(vector(I16, lanes), address, offset), vector(I32, lanes))
         return self.b.bitcast(self.b.shl(bits, filled(bits.type, 16)), vector(F32, lanes))
 
+    def load_float16(self, lanes: int, address: ir.Value, offset: int = 0) -> ir.Value:
+        """As float32. Without an instruction for it, LLVM would call a library that a kernel cannot reach."""
+        b = self.b
+        floats = vector(F32, lanes)
+        if HAS_FLOAT16:
+            return b.fpext(self.load(vector(ir.HalfType(), lanes), address, offset), floats)
+        words = vector(I32, lanes)
+        moved = b.shl(b.sext(self.load(vector(I16, lanes), address, offset), words), filled(words, 13))
+        finite = self.product(b.bitcast(b.and_(moved, filled(words, ~0x70000000)), floats), filled(floats, 2.0**112))
+        is_finite = b.fcmp_ordered("<", self.math("fabs", finite), filled(floats, 2.0**16))
+        return b.select(is_finite, finite, b.bitcast(b.or_(moved, filled(words, 0x70000000)), floats))
+
     def prefetch(self, address: ir.Value, size: int, offset: int = 0) -> None:
         for line in range(offset, offset + size, CACHE_LINE):
             self.call("llvm.prefetch.p0", ir.VoidType(), self._pointer(I8, address, line), I32(0), I32(3), I32(1))
@@ -76,12 +90,19 @@ class Emitter:
         single = self.b.insert_element(vector(value.type, 1)(ir.Undefined), value, I32(0))
         return self.pick(single, single, [0] * lanes)
 
+    def total(self, words: ir.Value) -> ir.Value:
+        return self.call(f"llvm.vector.reduce.add.v{words.type.count}i32", I32, words)
+
     def variable(self, value: ir.Value) -> ir.Value:
         return cgutils.alloca_once_value(self.b, value)
 
     def in_order(self, value: ir.Value) -> ir.Value:
         """`value`, in an x86 vector register by now. LLVM would put integer sums off, and spill their terms."""
         return self.b.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], side_effect=True)
+
+    def product(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        """One that is not regrouped with the next. Numba lets LLVM do that to any that has no flag of its own."""
+        return self.b.fmul(left, right, flags=("nsz",))
 
     def accumulate(self, variable: ir.Value, left: ir.Value, right: ir.Value) -> None:
         self.b.store(self.math("fmuladd", left, right, self.b.load(variable)), variable)

@@ -10,16 +10,18 @@ from collections.abc import Callable
 import numpy as np
 
 from looplm.ops.cpu.amx import AMX_ROWS, multiply_amx_tile
+from looplm.ops.cpu.formats import FORMATS, Kind
 from looplm.ops.cpu.kernel import Floats, Longs
 from looplm.ops.cpu.linear_tile import input_group_bytes, multiply_tile, quantize_group, tile_rows
-from looplm.ops.cpu.packing import GROUP, PANEL, group_bytes
+from looplm.ops.cpu.packing import GROUP, PANEL, mean_group_bytes
 from looplm.ops.cpu.scalar import ahead, f32, narrow, on_stack, pointer, widen
 
 _PREFETCH_DISTANCE = 8192  # bytes
 
 
-def round_inputs(bits: int) -> Callable[..., None]:
-    size = input_group_bytes(bits)
+def round_inputs(kind: Kind) -> Callable[..., None]:
+    bits = FORMATS[kind].bits
+    size = input_group_bytes(kind)
     as_halves = size == 2 * GROUP
 
     def to_floats(out: int, x: Floats, width: int, groups: int) -> None:
@@ -38,15 +40,16 @@ def round_inputs(bits: int) -> Callable[..., None]:
                 for i in range(GROUP):
                     padded[i] = values[i] if group * GROUP + i < width else f32(0)
                 values = padded
-            quantize_group(bits, out + group * size, values)
+            quantize_group(kind, out + group * size, values)
 
     return to_floats if bits > 8 else to_levels
 
 
-def multiply(bits: int, amx: int = 0) -> Callable[..., None]:
+def multiply(kind: Kind, amx: int = 0) -> Callable[..., None]:
     """One panel of one matrix. A segment is (matrix, first row, row count): one in all, or one for each busy expert."""
+    bits = FORMATS[kind].bits
     most_rows, best_rows = (AMX_ROWS, AMX_ROWS) if amx else tile_rows(bits)
-    size = group_bytes(bits)
+    size = mean_group_bytes(kind)
     most_without_amx = 0 if bits == 16 else tile_rows(bits)[0]
 
     def kernel(
@@ -66,8 +69,8 @@ def multiply(bits: int, amx: int = 0) -> Callable[..., None]:
             outputs = out + first * stride + 4 * PANEL * column
             arguments = (panel, groups, inputs, x_stride, outputs, stride, upcoming, size // tiles)
             if amx and end - first > most_without_amx:
-                multiply_amx_tile(bits, end - first, arguments)
+                multiply_amx_tile(kind, end - first, arguments)
             else:
-                multiply_tile(bits, end - first, arguments)
+                multiply_tile(kind, end - first, arguments)
 
     return kernel

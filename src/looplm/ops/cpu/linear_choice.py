@@ -13,6 +13,7 @@ import numpy as np
 from looplm.ops.checks.child import Disagreement
 from looplm.ops.cpu import linear
 from looplm.ops.cpu.amx import AMX_ROWS
+from looplm.ops.cpu.formats import FORMATS, Kind
 from looplm.ops.cpu.kernel import BUILD, compiled
 from looplm.ops.cpu.linear_tile import input_group_bytes
 from looplm.ops.cpu.packing import GROUP, PANEL, group_bytes
@@ -27,23 +28,24 @@ _ROWS = 3 * AMX_ROWS
 
 
 @functools.cache
-def multiplier(bits: int) -> Any:
-    plain = compiled(linear.multiply, bits)
-    if not HAS_AMX or bits == 32 or not _permitted():
+def multiplier(kind: Kind) -> Any:
+    plain = compiled(linear.multiply, kind)
+    form = FORMATS[kind]
+    if not HAS_AMX or kind == 32 or form.block_scales or not _permitted():
         return plain
-    tiled = compiled(linear.multiply, bits, 1)  # first, so that the check finds it in the cache
+    tiled = compiled(linear.multiply, kind, 1)  # first, so that the check finds it in the cache
     log = logging.getLogger("looplm")
-    check = Check("the AMX kernel", f"{__name__}:check_amx", (bits,))
+    check = Check("the AMX kernel", f"{__name__}:check_amx", (kind,))
     fault = first_fault([check], f"{BUILD} {platform.node()} {platform.release()}")
     if fault:
-        log.warning("AVX-512 runs %d-bit weights, since %s.", bits, fault)
+        log.warning("AVX-512 runs %d-bit weights, since %s.", form.bits, fault)
         return plain
     # In bfloat16 the two differ in the last bit, and results must not depend on a timing.
-    if bits != 16:
-        trial = Trial(bits)
+    if kind != 16:
+        trial = Trial(kind)
         if trial.seconds(tiled) >= trial.seconds(plain):
             return plain
-    log.info("%d-bit weights run on AMX.", bits)
+    log.info("%d-bit weights run on AMX.", form.bits)
     return tiled
 
 
@@ -53,24 +55,24 @@ def _permitted() -> bool:
     return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
 
 
-def check_amx(_device: str, bits: int) -> None:
+def check_amx(_device: str, kind: Kind) -> None:
     """Runs in a process of its own, where an illegal instruction harms nothing."""
     if not _permitted():
         raise PermissionError("the system does not grant the tile registers")
-    Trial(bits).compare(compiled(linear.multiply, bits, 1), compiled(linear.multiply, bits))
+    Trial(kind).compare(compiled(linear.multiply, kind, 1), compiled(linear.multiply, kind))
 
 
 class Trial:
     """One random panel, and rows to multiply it by."""
 
-    def __init__(self, bits: int) -> None:
-        self._bits = bits
+    def __init__(self, kind: Kind) -> None:
+        self._kind = kind
         random = np.random.default_rng(0)
-        # Ordinary bfloat16 numbers are valid as weights, as levels and as scales.
-        numbers = random.standard_normal(_GROUPS * group_bytes(bits) // 2, np.float32)
+        # Ordinary bfloat16 numbers are valid as weights, as levels and as scales, even of float16.
+        numbers = random.standard_normal(_GROUPS * group_bytes(kind) // 2, np.float32)
         self._panel = (numbers.view(np.uint32) >> 16).astype(np.uint16)
-        self._inputs = np.zeros((_ROWS, _GROUPS * input_group_bytes(bits)), np.uint8)
-        rounder = compiled(linear.round_inputs, bits).ctypes
+        self._inputs = np.zeros((_ROWS, _GROUPS * input_group_bytes(kind)), np.uint8)
+        rounder = compiled(linear.round_inputs, kind).ctypes
         for row, x in zip(self._inputs, random.standard_normal((_ROWS, _GROUPS * GROUP), np.float32), strict=True):
             rounder(row.ctypes.data, x.ctypes.data_as(rounder.argtypes[1]), len(x), _GROUPS)
 
@@ -84,7 +86,7 @@ class Trial:
 
     def compare(self, tiled: Any, plain: Any) -> None:
         got = self.product(tiled)
-        if not np.allclose(got, self.product(plain), rtol=0, atol=1e-3 if self._bits == 16 else 0):
+        if not np.allclose(got, self.product(plain), rtol=0, atol=1e-3 if self._kind == 16 else 0):
             raise Disagreement("it differs from the plain kernel")
         rows = np.arange(_ROWS)[:, None]
         for count in range(1, AMX_ROWS + 2):

@@ -35,7 +35,11 @@ class Products:
         yield e.b.and_(shorts, filled(self.shorts, 0xFF))
         yield e.b.lshr(shorts, filled(self.shorts, 8))
 
-    def start(self, bias: ir.Value) -> ir.Value:
+    def bias(self, e: Emitter, levels: ir.Value) -> ir.Value:
+        """The 32 bits that are stored with a run of int32 levels, and that `start` and `finish` get in every lane."""
+        return e.b.mul(e.total(levels), I32(-self.offset))
+
+    def start(self, e: Emitter, bias: ir.Value) -> ir.Value:
         return bias
 
     def add(self, e: Emitter, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
@@ -73,7 +77,7 @@ class Avx2Int4(_ByteProducts):
 
     rows = (5, 4)
 
-    def start(self, bias: ir.Value) -> ir.Value:
+    def start(self, e: Emitter, bias: ir.Value) -> ir.Value:
         return filled(self.shorts, 0)
 
     def add(self, e: Emitter, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
@@ -82,6 +86,24 @@ class Avx2Int4(_ByteProducts):
 
     def finish(self, e: Emitter, sums: ir.Value, bias: ir.Value) -> ir.Value:
         return e.b.add(bias, e.call("llvm.x86.avx2.pmadd.wd", self.words, sums, filled(self.shorts, 1)))
+
+
+class Avx2Int6(Avx2Int4):
+    """Half a run's products fit in 16 bits only without the offset: 8 * 32 * 127. So each half has its own bias."""
+
+    def bias(self, e: Emitter, levels: ir.Value) -> ir.Value:
+        biases = filled(vector(I16, 2), 0)
+        for half in range(2):
+            lanes = [lane for lane in range(levels.type.count) if lane % 4 // 2 == half]
+            bias = super().bias(e, e.pick(levels, levels, lanes))
+            biases = e.b.insert_element(biases, e.b.trunc(bias, I16), I32(half))
+        return e.b.bitcast(biases, I32)
+
+    def start(self, e: Emitter, bias: ir.Value) -> ir.Value:
+        return e.b.bitcast(bias, self.shorts)
+
+    def finish(self, e: Emitter, sums: ir.Value, bias: ir.Value) -> ir.Value:
+        return super().finish(e, sums, filled(self.words, 0))
 
 
 class Vnni(_ByteProducts):
@@ -119,5 +141,6 @@ class ArmDot(_ByteProducts):
 
 
 def products_for(path: str, bits: int, lanes: int) -> Products:
-    kinds = {"avx512": Vnni, "avx-vnni": Vnni, "avx2": Avx2Int8 if bits == 8 else Avx2Int4, "dotprod": ArmDot}
+    on_avx2 = {8: Avx2Int8, 6: Avx2Int6, 4: Avx2Int4}[bits]
+    kinds = {"avx512": Vnni, "avx-vnni": Vnni, "avx2": on_avx2, "dotprod": ArmDot}
     return kinds.get(path, Products)(bits, lanes)

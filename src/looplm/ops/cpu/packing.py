@@ -4,6 +4,9 @@ A matrix is a list of panels of PANEL outputs. A panel is a list of groups of GR
 and a step holds one 32-bit word for each output: one float32, two bfloat16, four int8 or eight int4 weights. Integer
 levels are stored unsigned, and their group ends with a bfloat16 scale for each output: 8.5 or 4.5 bits a weight.
 They hold the weights as `rounding` has mixed them.
+
+GGUF's types keep their own levels and float16 scales. Three steps of 6-bit levels hold sixteen weights. A K type's
+block of groups starts with its scales, and each group ends with two bytes for each output, which multiply those.
 """
 
 import math
@@ -15,6 +18,7 @@ import numpy as np
 lazy import torch
 lazy from torch import Tensor
 
+from looplm.ops.cpu.formats import BLOCK_GROUPS, FORMATS, Kind
 from looplm.ops.cpu.kernel import Floats, Longs, compiled, helper
 from looplm.ops.cpu.memory import round_up
 from looplm.ops.cpu.pool import Pool
@@ -29,8 +33,18 @@ _BLOCK_WEIGHTS = BLOCK * PANEL
 _BLOCK_SCALES = BLOCK // GROUP * PANEL
 
 
-def group_bytes(bits: int) -> int:
+def group_bytes(kind: Kind) -> int:
+    bits = FORMATS[kind].bits
     return PANEL * GROUP * bits // 8 + (2 * PANEL if bits <= 8 else 0)
+
+
+def block_scale_bytes(kind: Kind) -> int:
+    return 2 * PANEL * FORMATS[kind].block_scales
+
+
+def mean_group_bytes(kind: Kind) -> int:
+    """With its share of its block's scales."""
+    return group_bytes(kind) + block_scale_bytes(kind) // BLOCK_GROUPS
 
 
 @helper
@@ -114,9 +128,18 @@ class PackedMatrix:
     """A matrix [outputs, inputs], or one for each expert."""
 
     shape: tuple[int, ...]
-    bits: int
+    kind: Kind
     data: np.ndarray | None = None  # `size` bytes
     name: str = ""  # of the parameter
+
+    @property
+    def bits(self) -> int:
+        return FORMATS[self.kind].bits
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether filling it quantises."""
+        return self.kind in (8, 4)
 
     @property
     def panels(self) -> int:
@@ -128,11 +151,14 @@ class PackedMatrix:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape[:-2]) * self.panels * self.groups * group_bytes(self.bits)
+        return math.prod(self.shape[:-2]) * self.panels * self.groups * mean_group_bytes(self.kind)
+
+    def place(self, data: np.ndarray) -> None:
+        self.data = data
 
     def fill(self, weight: Tensor, pool: Pool, moments: Tensor | None = None) -> None:
         """With the `moments` of its inputs, as `Plan.of` takes them, the rounding is calibrated."""
-        assert self.data is not None and weight.shape == self.shape
+        assert self.data is not None and weight.shape == self.shape and not FORMATS[self.kind].is_gguf
         source = weight.detach() if weight.dtype == torch.bfloat16 else weight.detach().float()
         source = source.cpu().contiguous().view(-1, *self.shape[-2:])
         plan = () if moments is None or self.bits > 8 else Plan.of(moments)

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from looplm.ops.backend import CANDIDATES
-from looplm.ops.cpu import attention, experts, linear, rowwise, sampling
+from looplm.ops.cpu import attention, experts, gguf_blocks, linear, rowwise, sampling
 from looplm.ops.cpu.delta_rule import delta_rule
+from looplm.ops.cpu.formats import Kind
+from looplm.ops.cpu.gguf_blocks import BlockTable, StackedMatrix
 from looplm.ops.cpu.kernel import compiled
 from looplm.ops.cpu.linear_choice import multiplier
 from looplm.ops.cpu.linear_tile import input_group_bytes
-from looplm.ops.cpu.packing import PackedMatrix
+from looplm.ops.cpu.packing import PANEL, PackedMatrix
 from looplm.ops.cpu.tape import TASK, Each, Storage, Tape
 from looplm.ops.interface import Function
 from looplm.ops.paging import Views
@@ -71,7 +73,10 @@ class Recorder:
         self.tape.add(kernel, out.each_row, *map(_each_row, operands), *settings)
         return out
 
-    def lookup(self, table: Tensor, index: np.ndarray) -> Value:
+    def lookup(self, table: Tensor | BlockTable, index: np.ndarray) -> Value:
+        if isinstance(table, BlockTable):
+            kernel = compiled(gguf_blocks.lookup, table.kind)
+            return self._rowwise(kernel, table.shape[1], (index,), table.blocks, *table.shape)
         table = table.detach().contiguous() if table.dtype == torch.bfloat16 else table.detach().float().contiguous()
         kernel = compiled(rowwise.lookup, table.element_size())
         return self._rowwise(kernel, table.shape[1], (index,), table.view(torch.uint8).numpy(), *table.shape)
@@ -123,27 +128,53 @@ class Recorder:
 
     def _round(self, x: Each, weight: PackedMatrix, per_row: int = 1) -> tuple[Storage, int]:
         """Inputs in the form that `weight` multiplies, and their stride. There are `per_row` of them for each row."""
-        stride = Storage.of(weight.groups * input_group_bytes(weight.bits)).stride
+        stride = Storage.of(weight.groups * input_group_bytes(weight.kind)).stride
         out = Storage(per_row * stride)
-        kernel = compiled(linear.round_inputs, weight.bits)
+        kernel = compiled(linear.round_inputs, weight.kind)
         self.tape.add(kernel, Each(out, stride), x, weight.shape[-1], weight.groups, tasks=per_row)
         return out, stride
 
     def _multiply(
         self, x: tuple[Storage, int], weight: PackedMatrix, segments: np.ndarray, count: np.ndarray, per_row: int = 1
     ) -> tuple[Storage, int]:
-        assert weight.data is not None
         stride = Storage.of(4 * weight.shape[-2]).stride
         out = Storage(per_row * stride)
-        kernel = multiplier(weight.bits)
-        matrix = weight.data, weight.panels, weight.groups
-        self.tape.add(kernel, TASK, segments, *matrix, *x, out, stride, per=count, tasks=weight.panels)
+        self._multiply_into(Each(out, 0), stride, x, weight, segments, count)
         return out, stride
 
-    def linear(self, x: Value, weight: PackedMatrix) -> Value:
+    def _multiply_into(
+        self,
+        out: Each,
+        stride: int,
+        x: tuple[Storage, int],
+        weight: PackedMatrix,
+        segments: np.ndarray,
+        count: np.ndarray,
+    ) -> None:
+        assert weight.data is not None
+        matrix = weight.data, weight.panels, weight.groups
+        self.tape.add(multiplier(weight.kind), TASK, segments, *matrix, *x, out, stride, per=count, tasks=weight.panels)
+
+    def linear(self, x: Value, weight: PackedMatrix | StackedMatrix) -> Value:
         assert x.width == weight.shape[-1]
+        if isinstance(weight, StackedMatrix):
+            return self._stacked_linear(x, weight)
         out, _ = self._multiply(self._round(x.each_row, weight), weight, self.tape.all_rows, self.tape.once)
         return Value(self, out, weight.shape[-2])
+
+    def _stacked_linear(self, x: Value, weight: StackedMatrix) -> Value:
+        """A part writes whole panels, and the next one overwrites what that leaves past its end."""
+        out = self.new(weight.shape[0] + PANEL)
+        rounded: dict[Kind, tuple[Storage, int]] = {}
+        start = 0
+        for part in weight.parts:
+            if part.kind not in rounded:
+                rounded[part.kind] = self._round(x.each_row, part)
+            self._multiply_into(
+                *out[..., start:].all_rows, rounded[part.kind], part, self.tape.all_rows, self.tape.once
+            )
+            start += part.shape[0]
+        return out[..., :start]
 
     def experts(
         self, x: Value, scores: Value, gate_up: PackedMatrix, down: PackedMatrix, top_k: int, renormalize: bool

@@ -55,6 +55,16 @@ def from_bits(_: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def half_at(_: Any, address: Any) -> Any:
+    """The float16 at an integer address."""
+
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> Any:
+        return b.extract_element(Emitter(b).load_float16(1, args[0]), I32(0))
+
+    return types.float32(types.int64), emit
+
+
+@intrinsic
 def exp(_: Any, x: Any) -> Any:
     return types.float32(types.float32), lambda _context, b, _, args: Emitter(b).exp(args[0])
 

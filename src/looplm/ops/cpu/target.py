@@ -30,4 +30,5 @@ IS_X86 = MACHINE[0].startswith("x86_64")
 PATH = path_for(*MACHINE)
 HAS_BF16_DOT = PATH == "avx512" and _has(MACHINE[2], "avx512bf16")
 HAS_AMX = HAS_BF16_DOT and _has(MACHINE[2], "amx-tile amx-int8 amx-bf16")
+HAS_FLOAT16 = _has(MACHINE[2], "f16c") or PATH == "dotprod"  # an instruction that widens it
 LANES = 16 if PATH == "avx512" else 8  # 32-bit values in a vector

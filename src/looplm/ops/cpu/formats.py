@@ -1,0 +1,24 @@
+"""The formats in which the linear kernel reads weights: ours, named by their bits, and four of GGUF's."""
+
+from typing import NamedTuple
+
+type Kind = int | str
+
+BLOCK_GROUPS = 8  # of a K type, whose groups share scales in blocks of this many
+
+
+class Format(NamedTuple):
+    bits: int
+    is_gguf: bool = False  # then the levels are a file's own: not mixed, and with float16 scales
+    block_scales: int = 0  # a K type has so many for each block, and each group has two bytes that multiply them
+    runs: int = 1  # the parts of a group, each with a scale of its own
+    has_minimum: bool = False  # a weight is then scale * level - minimum, with levels from 0
+
+
+FORMATS: dict[Kind, Format] = {
+    **{bits: Format(bits) for bits in (32, 16, 8, 4)},
+    "Q8_0": Format(8, is_gguf=True),
+    "Q4_0": Format(4, is_gguf=True),
+    "Q6_K": Format(6, is_gguf=True, block_scales=1, runs=2),
+    "Q4_K": Format(4, is_gguf=True, block_scales=2, has_minimum=True),
+}
