@@ -1,9 +1,9 @@
 """A MODEL that is no folder: what the user is told, with a hub of our own on this machine."""
 
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
+from hub_support import local_hub
 from huggingface_hub import constants
 
 import looplm
@@ -26,20 +26,10 @@ def hub(tmp_path, monkeypatch):
         def log_message(self, *_):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+    with local_hub(Handler, tmp_path, monkeypatch) as server:
         server.asked = []
         server.status = 404
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.chdir(tmp_path)
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize("slip", ["models/ouor", "models/Ouro1", "./models/our"])

@@ -1,1 +1,1 @@
-"""Checkpoint folders: the published families as they are, and our own format. No code in a folder is ever run."""
+"""Checkpoints: the published families as they are, GGUF files, and our own format. No code in one is ever run."""

@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from looplm.util.errors import LooplmError
 from looplm.util.progress import showing_progress
 
 DEMO = Path(__file__).parent.parent / "demo"
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _HUB_ANSWERS = {
     401: "Hugging Face has no such model, or refuses access to it (401); if it is private, run `hf auth login`",
     403: "Hugging Face refuses access to it (403); accept its terms there, and run `hf auth login`",
@@ -29,22 +30,39 @@ def locate(model: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
     if model == "demo":
         return DEMO
     if not isinstance(model, str | os.PathLike) or model == "":
-        raise LooplmError(f"a model is a folder, a Hugging Face id or 'demo', not {model!r:.60}")
+        raise LooplmError(f"a model is a folder, a GGUF file, a Hugging Face id or 'demo', not {model!r:.60}")
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
         return path
     if os.path.exists(path):
-        raise LooplmError(f"{path} is a file; give the checkpoint's folder")
+        raise LooplmError(f"{path} is a file, and not a GGUF file; give the checkpoint's folder")
     similar = _similar_checkpoint(path)
     hint = f"; did you mean {similar}?" if similar else ""
-    if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
-        usage = " (a model is a folder, a Hugging Face id like owner/name, or 'demo')"
+    if not isinstance(model, str) or not HUB_ID.fullmatch(model):
+        usage = " (a model is a folder, a GGUF file, a Hugging Face id like owner/name, or 'demo')"
         raise LooplmError(f"no such folder: {path}{hint or usage}")
-    # A slip in a path must not fetch a stranger's model of that name.
-    if similar and not _is_cached(model):
+    if is_slip(model):
         raise LooplmError(f"no such folder: {path}{hint} To use the Hugging Face id, first run `hf download {model}`")
-    try:
+    return download(model, patterns)
+
+
+def is_slip(model: str) -> bool:
+    """Whether an id is more likely a mistyped path, which must not fetch a stranger's model of that name."""
+    return bool(_similar_checkpoint(Path(model))) and not cached_file(model, "config.json")
+
+
+def download(model: str, patterns: Sequence[str]) -> Path:
+    """The folder that holds the files. A single pattern is a file's name."""
+    with asking_hub(model):
         return _download(model, list(patterns))
+
+
+@contextmanager
+def asking_hub(model: str) -> Iterator[None]:
+    try:
+        yield
+    except LooplmError:
+        raise
     except Exception as error:  # the client passes on its HTTP library's errors as well as its own
         raise LooplmError(f"{model} is not a folder, and {_explain(error)}") from error
 
@@ -57,11 +75,12 @@ def _similar_checkpoint(path: Path) -> str | None:
     return next((str(path.parent / name) for name in get_close_matches(path.name, names, n=1)), None)
 
 
-def _is_cached(model: str) -> bool:
+def cached_file(model: str, name: str) -> Path | None:
     try:
-        return isinstance(try_to_load_from_cache(model, "config.json"), str)
+        path = try_to_load_from_cache(model, name)
     except OSError, ValueError:  # an unreadable cache, or no valid id
-        return False
+        return None
+    return Path(path) if isinstance(path, str) else None
 
 
 def _explain(error: BaseException) -> str:

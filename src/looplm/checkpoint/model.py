@@ -20,6 +20,7 @@ from looplm.ops.devices import describe, explaining_memory, place_model
 from looplm.spec import ModelSpec, design
 from looplm.util.errors import LooplmError
 from looplm.util.machine import require_memory
+lazy from looplm.engine.quantized_file import pieces_of
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -57,6 +58,13 @@ def checked_dtype(dtype: torch.dtype | str | None, stored: torch.dtype) -> torch
     return found
 
 
+def precision_name(dtype: torch.dtype | str | None, source: ModelSource) -> str:
+    """That in which the engine runs it, for reports."""
+    if dtype is None and pieces_of(source.read):
+        return "as stored"
+    return str(checked_dtype(dtype, source.dtype)).removeprefix("torch.")
+
+
 def load(
     model: str | os.PathLike[str],
     dtype: torch.dtype | str | None = torch.float32,
@@ -66,7 +74,7 @@ def load(
     halting: str | dict[str, Any] | None = None,
     kv: str | dict[str, Any] | None = None,
 ) -> Model:
-    """A folder, a Hugging Face id or "demo", as a `torch.nn.Module` in eval mode."""
+    """A folder, a GGUF file, a Hugging Face id or "demo", as a `torch.nn.Module` in eval mode."""
 
     def load_from(source: ModelSource) -> Model:
         precision = checked_dtype(dtype, source.dtype)

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from looplm.checkpoint.folder import folder_source
+from looplm.checkpoint.gguf.finding import find_gguf
+from looplm.checkpoint.gguf.source import gguf_source
 from looplm.checkpoint.memory import memory_source
 from looplm.checkpoint.source import ModelSource
 from looplm.util.atomic import FilesChangedError
@@ -21,7 +23,7 @@ _PAUSES = (0.01, 0.05, 0.25)  # seconds before each further try
 
 
 def open_source(model: ModelLike, **options: Any) -> ModelSource:
-    """A folder, a Hugging Face id, "demo" or a loaded model. `options` are those of `ModelSpec.with_options`."""
+    """A folder, a GGUF file, a Hugging Face id, "demo" or a loaded model. For `options`, see `with_options`."""
     return read_source(model, lambda source: source, **options)
 
 
@@ -29,8 +31,7 @@ def read_source[T](model: ModelLike, use: Callable[[ModelSource], T], **options:
     """Opens the model and calls `use`. If a save lands meanwhile, as in a run that is training, it starts again."""
 
     def attempt() -> T:
-        source = memory_source(model) if isinstance(model, nn.Module) else folder_source(model)
-        return use(source.with_options(**options))
+        return use(_source(model).with_options(**options))
 
     for pause in _PAUSES:
         try:
@@ -38,3 +39,10 @@ def read_source[T](model: ModelLike, use: Callable[[ModelSource], T], **options:
         except FilesChangedError:
             time.sleep(pause)
     return attempt()
+
+
+def _source(model: ModelLike) -> ModelSource:
+    if isinstance(model, nn.Module):
+        return memory_source(model)
+    found = find_gguf(model)
+    return gguf_source(found) if found else folder_source(model)

@@ -26,7 +26,7 @@ from looplm.util.errors import LooplmError
 class Origin(NamedTuple):
     """Where a model is stored. What is cached about it is found by this."""
 
-    folder: Path
+    folder: Path  # or a GGUF file: whatever opens the model again
     fingerprint: str  # differs once the config or a weights file does
     changed_at: int  # when one of those last changed, in nanoseconds
 

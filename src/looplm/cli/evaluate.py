@@ -23,7 +23,7 @@ _TAKES = {
 
 
 def evaluate(
-    models: Annotated[list[str], Argument(metavar="MODEL...", help="Checkpoint folders, Hugging Face ids, or demo.")],
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Folders, GGUF files, Hugging Face ids, or demo.")],
     data: Annotated[list[str] | None, Option(help="Report the loss on this file or folder. May be repeated.")] = None,
     task: Annotated[
         str | None, Option(help="Report the accuracy on a generated task, or on tasks of lm-evaluation-harness.")

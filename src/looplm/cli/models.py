@@ -42,10 +42,10 @@ def list_(as_json: JsonOption = False) -> None:
 
 @models.command()
 def pull(
-    model: Annotated[str, Argument(metavar="ID", help="A Hugging Face id, as in owner/name.")],
+    model: Annotated[str, Argument(metavar="ID", help="A Hugging Face id, as in owner/name or owner/name:Q8_0.")],
     quantize: Annotated[str | None, Option(help="int8 or int4: also make that quantised copy.")] = None,
 ) -> None:
-    """Download a model, and print its folder."""
+    """Download a model, and print its folder or GGUF file."""
     if model == "demo" or os.path.exists(os.path.expanduser(model)):
         raise LooplmError(f"{model} is on disk already; pull takes a Hugging Face id, as in owner/name")
     if quantize not in (None, "int8", "int4"):

@@ -13,7 +13,7 @@ from looplm.util.errors import LooplmError
 lazy from looplm.llm import LLM
 lazy from looplm.util.machine import parse_bytes
 
-ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder, a Hugging Face id, or demo.")]
+ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A folder, a GGUF file, a Hugging Face id, or demo.")]
 DeviceOption = Annotated[str, Option(help="cpu, cuda, cuda:N, mps, or auto for a GPU if there is one.")]
 JsonOption = Annotated[bool, Option("--json", help="Print each result, with its figures, as one line of JSON.")]
 

@@ -2,6 +2,7 @@
 
 Each matrix is packed, and perhaps quantised, by the backend. On a CPU they all lie in one block of memory, of which a
 quantised copy is kept in the cache. The other parameters stay tensors. None refers to the checkpoint's files.
+What a GGUF file has quantised stays as it is wherever the CPU has a kernel for its type.
 """
 
 import math
@@ -18,11 +19,13 @@ import torch
 from torch import Tensor
 
 from looplm.engine.calibration_file import read_moments
+from looplm.engine.quantized_file import Pieces, fill_pieces, kept_table, stacked_matrix
 from looplm.engine.stored import stored_file, storing, weights_source
 from looplm.model.layers import Assembly, Part
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
 from looplm.ops.cpu.backend import CpuBackend
+from looplm.ops.cpu.gguf_blocks import BlockTable, StackedMatrix
 from looplm.ops.cpu.memory import allocate, round_up
 from looplm.ops.cpu.packing import LAYOUT, PackedMatrix
 from looplm.ops.cpu.pool import Pool
@@ -43,7 +46,7 @@ def cache_file(
     network: Assembly, folder: Path, fingerprint: str, bits: int, precise_bits: int, calibration: Path | None
 ) -> Path:
     """Where the quantised copy is kept. Options that leave the same matrices share it."""
-    name = f"int{bits}-calibrated.weights" if calibration else f"int{bits}.weights"
+    name = f"int{bits}-calibrated.weights" if calibration else f"int{min(bits, 8)}.weights"
     calibrated_by = (calibration.stat().st_mtime_ns, calibration.stat().st_ino) if calibration else None
     places = [(name, part) for name, part, attribute in network.places() if attribute in part.matrices]
     matrices = [(name, _bits_of(part, bits, precise_bits)) for name, part in places]
@@ -59,19 +62,22 @@ def install(
     backend: Backend,
     copy: Path | None,
     calibration: Path | None = None,
+    pieces: Pieces | None = None,
 ) -> int:
     """Pack each matrix to `bits`, or to `precise_bits` if it must stay precise. Returns the bytes that they take.
 
-    `read` must give tensors that nothing else will change. `copy` is the `cache_file`, if one is to be used.
+    `read` must give tensors that nothing else will change. `copy` is the `cache_file`, if one is to be used. With
+    `pieces`, which only a CPU takes, `bits` is the most that a matrix gets.
     """
-    matrices = {}
+    matrices: dict[str, Any] = {}
     tensors = []
     numbers = Counter[int]()  # of weights, by the fewest bits that they may have
     for name, part, attribute in network.places():
         shape = tuple(getattr(part, attribute).shape)
         delattr(part, attribute)
         if attribute in part.matrices:
-            matrices[name] = backend.matrix(shape, _bits_of(part, bits, precise_bits))
+            wanted = _bits_of(part, bits, precise_bits)
+            matrices[name] = stacked_matrix(pieces(name), wanted) if pieces else backend.matrix(shape, wanted)
             setattr(part, attribute, matrices[name])
             numbers[_bits_of(part, 0, precise_bits)] += math.prod(shape)
         else:
@@ -81,9 +87,9 @@ def install(
 
     on_cpu = isinstance(backend, CpuBackend)
     for name, part, attribute in tensors:
-        setattr(part, attribute, _paged_if_large(read(name)) if on_cpu else read(name))
+        setattr(part, attribute, _cpu_tensor(name, read, pieces) if on_cpu else read(name))
     if isinstance(backend, CpuBackend):
-        _fill_arena(matrices, read, bits, backend.pool, copy, calibration)
+        _fill_arena(matrices, read, bits, backend.pool, copy, calibration, pieces)
     elif calibration:
         raise LooplmError("calibrated weights need device cpu")
     else:  # a GPU quantises faster than a disk reads
@@ -126,6 +132,13 @@ def _require_room(size: int, numbers: Counter[int], bits: int, backend: Backend)
     raise LooplmError(f"the model needs {in_words(size)} of memory, and {in_words(free)} is free{advice}")
 
 
+def _cpu_tensor(name: str, read: Read, pieces: Pieces | None) -> Tensor | BlockTable:
+    table = kept_table(pieces(name)) if pieces else None
+    if table:
+        return table._replace(blocks=_paged_if_large(torch.from_numpy(table.blocks)).numpy())
+    return _paged_if_large(read(name))
+
+
 def _paged_if_large(table: Tensor) -> Tensor:
     """Few rows of a large embedding are ever used. Mapped from a nameless file of our own, only those take memory."""
     if table.nbytes < LARGE_TABLE_BYTES:
@@ -142,20 +155,33 @@ def _paged_if_large(table: Tensor) -> Tensor:
 
 
 def _fill_arena(
-    matrices: dict[str, PackedMatrix], read: Read, bits: int, pool: Pool, copy: Path | None, calibration: Path | None
+    matrices: dict[str, PackedMatrix | StackedMatrix],
+    read: Read,
+    bits: int,
+    pool: Pool,
+    copy: Path | None,
+    calibration: Path | None,
+    pieces: Pieces | None,
 ) -> None:
+    if not any(matrix.is_rounded for matrix in matrices.values()):
+        copy = None  # the checkpoint is as quick to read
     # One block of memory in the order of use, so that prefetching runs on from one matrix into the next.
     starts = list(accumulate((round_up(matrix.size, 64) for matrix in matrices.values()), initial=0))
     arena = allocate(starts[-1])
     for (name, matrix), start in zip(matrices.items(), starts, strict=False):
         matrix.name = name
-        matrix.data = arena[start : start + matrix.size]
+        matrix.place(arena[start : start + matrix.size])
     if copy and _restore(copy, arena):
         return
 
     def fill(name: str) -> None:
-        moments = read_moments(calibration, name, matrices[name].shape[-1]) if calibration else None
-        matrices[name].fill(read(name), pool, moments)
+        matrix = matrices[name]
+        moments = read_moments(calibration, name, matrix.shape[-1]) if calibration else None
+        if isinstance(matrix, PackedMatrix):
+            matrix.fill(read(name), pool, moments)
+        else:
+            assert pieces
+            fill_pieces(matrix, pieces(name), pool, moments)
 
     _fill_each(matrices, bits, fill)
     if copy:

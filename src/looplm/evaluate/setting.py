@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from looplm.checkpoint.model import checked_dtype
+from looplm.checkpoint.model import precision_name
 from looplm.checkpoint.opening import open_source
 from looplm.checkpoint.source import ModelSource
 from looplm.ops.devices import named_device
@@ -101,12 +101,12 @@ class Setting:
         named_device(self.device or "auto")
         checked_strategy(strategy=self.strategy, samples=self.samples)
         spec = self.spec
-        dtype = checked_dtype(self.dtype, self.source.dtype)
+        dtype = precision_name(self.dtype, self.source)
         threshold = spec.halting.default_threshold if self.exit_threshold is None else self.exit_threshold
         prefill = "exits as in decoding" if self.exits else "full depth"
         return {
             "model": self.model,
-            "dtype": str(dtype).removeprefix("torch."),
+            "dtype": dtype,
             "quantize": self.quantize,
             "kv": self.kv or spec.kv.kind,
             "halting": spec.halting.kind,

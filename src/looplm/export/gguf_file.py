@@ -1,7 +1,7 @@
 """Writes a GGUF file for llama.cpp: the metadata, then the name and size of every tensor, then their bytes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from looplm.checkpoint.families.common import block_names
+from looplm.checkpoint.gguf.names import MODULES, ROPE_DIVISORS, attention, is_interleaved, outside_blocks, row_counts
+from looplm.checkpoint.gguf.source import FLOATS
 from looplm.checkpoint.source import ModelSource, parameter_shapes
 from looplm.export.gguf_architectures import nearest
 from looplm.export.gguf_tokenizer import add_tokenizer
@@ -21,20 +23,9 @@ from looplm.model.rope import frequencies
 from looplm.spec import ModelSpec, axes
 
 QUANTIZED = {"int8": Type.Q8_0, "int4": Type.Q4_0}
-_FLOATS = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
+_FLOATS = {dtype: Type[name] for name, dtype in FLOATS.items()}
 _QUANTIZED_AT_ONCE = 1 << 18  # weights; the library makes several float32 temporaries, which should stay in the cache
 _LONGEST_ROW = 1 << 13
-_MODULES = {  # ours in a block -> the one or more of llama.cpp's that it stacks
-    "norms_before.0": ["attn_norm"],
-    "mixer.qkv": ["attn_q", "attn_k", "attn_v"],
-    "mixer.q_norm": ["attn_q_norm"],
-    "mixer.k_norm": ["attn_k_norm"],
-    "mixer.out": ["attn_output"],
-    "norms_before.1": ["ffn_norm"],
-    "mlp.router": ["ffn_gate_inp"],
-    "mlp.up": ["ffn_gate", "ffn_up"],
-    "mlp.down": ["ffn_down"],
-}
 _EXPERTS = {"mlp.up": ["ffn_gate_exps.weight", "ffn_up_exps.weight"], "mlp.down": ["ffn_down_exps.weight"]}
 
 
@@ -44,7 +35,7 @@ def architecture(spec: ModelSpec) -> str:
 
 def describe(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
     """All metadata but the tokenizer's."""
-    mixer = _attention(spec)
+    mixer = attention(spec)
     rope = _rope(spec)
     writer.add_block_count(spec.blocks)
     writer.add_context_length(spec.context)
@@ -133,20 +124,18 @@ def _widened(value: Tensor) -> np.ndarray:
 
 def _tensors(source: ModelSource) -> Iterator[tuple[str, Tensor]]:
     spec = source.spec
-    yield "token_embd.weight", source.read("embedding")
-    yield "output_norm.weight", source.read("stages.0.carry.norm.weight" if spec.ends_in_norm else "norm.weight")
-    if not spec.tied_head:
-        yield "output.weight", source.read("head.weight")
+    for ours, theirs in outside_blocks(spec).items():
+        yield theirs, source.read(ours)
     rope = _rope(spec)
     if isinstance(rope.scaling, axes.Llama3Scaling | axes.PerPairScaling):
-        head_dim = _attention(spec).head_dim
+        head_dim = attention(spec).head_dim
         divisors = frequencies(rope.replace(scaling=None), head_dim) / frequencies(rope, head_dim)
-        yield "rope_freqs.weight", divisors.clamp(max=1e30)  # for a pair that does not turn
+        yield ROPE_DIVISORS, divisors.clamp(max=1e30)  # for a pair that does not turn
     names = parameter_shapes(spec)
     for index, block in enumerate(block_names(spec)):
         for name in names:
             if name.startswith(f"{block}."):
-                for theirs, value in _in_block(name.removeprefix(f"{block}."), source.read(name), _attention(spec)):
+                for theirs, value in _in_block(name.removeprefix(f"{block}."), source.read(name), attention(spec)):
                     yield f"blk.{index}.{theirs}", value
 
 
@@ -157,19 +146,10 @@ def _in_block(name: str, value: Tensor, mixer: axes.Attention) -> Iterator[tuple
         yield from zip(parts, value.chunk(len(parts), -2), strict=True)
         return
     module, _, suffix = name.rpartition(".")
-    if module == "mixer.qkv":
-        q, k, v = value.split([count * mixer.head_dim for count in (mixer.heads, mixer.kv_heads, mixer.kv_heads)])
-        if mixer.qk_norm == "none":  # llama.cpp rotates adjacent channels for Llama's blocks, and halves for Qwen3's
-            q, k = (x.unflatten(0, (-1, 2, mixer.head_dim // 2)).transpose(1, 2).flatten(0, 2) for x in (q, k))
-        values: Sequence[Tensor] = (q, k, v)
-    else:
-        values = value.chunk(len(_MODULES[module]))
-    yield from zip((f"{part}.{suffix}" for part in _MODULES[module]), values, strict=True)
-
-
-def _attention(spec: ModelSpec) -> axes.Attention:
-    assert isinstance(spec.mixers[0], axes.Attention)
-    return spec.mixers[0]
+    for part, rows in zip(MODULES[module], value.split(row_counts(module, len(value), mixer)), strict=True):
+        if is_interleaved(part, mixer):
+            rows = rows.unflatten(0, (-1, 2, mixer.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        yield f"{part}.{suffix}", rows
 
 
 def _rope(spec: ModelSpec) -> axes.Rope:

@@ -10,26 +10,14 @@ import gguf
 from gguf import TokenType
 
 from looplm.checkpoint.generation import default_options
+from looplm.checkpoint.gguf.names import SAMPLING
+from looplm.checkpoint.gguf.splitting import DIGIT, GPT2, SPLITTERS
 from looplm.checkpoint.source import ModelSource
 from looplm.text.tags import MODEL_TAGS
 from looplm.text.tokenizer import Tokenizer
 from looplm.util.errors import LooplmError, LooplmWarning
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-# (the splits before byte-level BPE, whether a whole word in the vocabulary skips the merges) -> llama.cpp's name
-_SPLITTERS = {
-    (("gpt-2",), False): "gpt-2",
-    (("digit", "gpt-2"), False): "smollm",
-    ((_WORDS % r"\p{N}",), False): "qwen2",
-    ((_WORDS % r"\p{N}{1,3}",), True): "llama-bpe",
-}
-_SAMPLING = {  # the defaults that GGUF can hold, with its names for them
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
-}
+_SPLITTER_NAMES = {(each.splits, each.ignore_merges): names[0] for each, names in SPLITTERS.items()}
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, source: ModelSource) -> None:
@@ -61,8 +49,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, source: ModelSource) -> None:
     writer.add_token_types(types)
     _add_special_tokens(writer, tokenizer, [token for token in source.stop_ids if token < vocab_size])
     for name, value in default_options(source.generation_config, chat=True).items():
-        if name in _SAMPLING:
-            getattr(writer, f"add_sampling_{_SAMPLING[name]}")(int(value) if name == "top_k" else value)
+        if name in SAMPLING:
+            getattr(writer, f"add_sampling_{SAMPLING[name]}")(int(value) if name == "top_k" else value)
     writer.add_chat_template([{"name": name, "template": text} for name, text in tokenizer.files.templates.items()])
 
 
@@ -70,7 +58,7 @@ def _add_byte_level(writer: gguf.GGUFWriter, description: dict[str, Any]) -> Non
     steps = list(_steps(description["pre_tokenizer"]))
     model = description["model"]
     splits = tuple(filter(None, map(_split, steps)))
-    name = _SPLITTERS.get((splits, model["ignore_merges"]))
+    name = _SPLITTER_NAMES.get((splits, model["ignore_merges"]))
     # llama.cpp skips NFC, which changes only text with combining marks.
     normalized = any(step["type"] != "NFC" for step in _steps(description["normalizer"]))
     if not name or normalized or not any(step["type"] == "ByteLevel" for step in steps):
@@ -84,9 +72,9 @@ def _add_byte_level(writer: gguf.GGUFWriter, description: dict[str, Any]) -> Non
 
 def _split(step: dict[str, Any]) -> str | None:
     if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-        return "gpt-2" if step["use_regex"] else None
+        return GPT2 if step["use_regex"] else None
     if step["type"] == "Digits" and step["individual_digits"]:
-        return "digit"
+        return DIGIT
     isolates = step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]
     return step["pattern"].get("Regex", "other") if isolates else "other"
 

@@ -92,4 +92,5 @@ def _with_vocab_size(source: ModelSource, size: int) -> OpenDrafter:
         return F.pad(value, (0, 0, 0, size - len(value))) if name in ("embedding", "head.weight") else value
 
     network = Network(source.spec.model_copy(update={"vocab_size": size})).eval()
-    return OpenDrafter(network, read, source.origin, is_resized=size != source.spec.vocab_size)
+    is_resized = size != source.spec.vocab_size
+    return OpenDrafter(network, read if is_resized else source.read, source.origin, is_resized)

@@ -19,7 +19,7 @@ from looplm.util.errors import LooplmError
 @dataclass(frozen=True)
 class Entry:
     name: str  # an id, a folder, or the name of a stored file whose model is not known
-    folders: list[Path]  # a download has one for each revision
+    folders: list[Path]  # a download has one for each revision. A GGUF file counts as one.
     stored: list[StoredFile] = field(default_factory=list)
     download: HFCacheInfo | None = None  # the cache, as if it held this model alone
 
@@ -47,13 +47,13 @@ def find_model(model: str) -> Entry:
     """By the name that `list_models` gives it, or by any path to its folder."""
     entries = {entry.name: entry for entry in list_models()}
     path = Path(os.path.expanduser(model))
-    is_folder = model != "demo" and bool(model) and os.path.isdir(path)
-    if model in entries and not is_folder:
+    is_path = model != "demo" and bool(model) and os.path.exists(path)
+    if model in entries and not is_path:
         return entries[model]
     entry = _folder_entry(Path(os.path.realpath(path)), stored_files())
     if model and entry.stored:
         return entry
-    if is_folder or model == "demo":
+    if is_path or model == "demo":
         raise LooplmError(f"nothing is stored for {model}, and its folder is never deleted")
     similar = get_close_matches(model, entries, n=1)
     hint = f"did you mean {similar[0]}?" if similar else "`looplm models list` shows what is"
@@ -102,6 +102,8 @@ def _download_entry(repo: CachedRepoInfo, cache: HFCacheInfo, files: list[Stored
     size = repo.size_on_disk + sum(file.size_on_disk for file in incomplete)
     alone = replace(cache, repos=frozenset([repo]), incomplete_files=incomplete, size_on_disk=size)
     folders = [revision.snapshot_path.resolve() for revision in repo.revisions]
+    downloaded = [file.file_path for revision in repo.revisions for file in revision.files]
+    folders += [path.resolve() for path in downloaded if path.suffix.lower() == ".gguf"]
     return Entry(repo.repo_id, folders, [file for file in files if any(map(file.is_made_from, folders))], alone)
 
 

@@ -38,7 +38,7 @@ class _Parts(NamedTuple):
 
 
 class LLM:
-    """`model` is a folder, a Hugging Face id, "demo", or a model from `load` or `build`. Threads may share an LLM."""
+    """`model` is a folder, a GGUF file, a Hugging Face id, "demo" or a loaded model. Threads may share an LLM."""
 
     def __init__(
         self,
@@ -187,6 +187,10 @@ class LLM:
 
         If it fails, requests are refused until another update succeeds.
         """
+        if self._loaded.keeps_file_types:
+            raise LooplmError(
+                "a quantised GGUF file's weights cannot be updated; open it with dtype float32 or bfloat16"
+            )
         with self.driver.changing_weights():
             self._loaded.refill(read)
             self.engine.reload(self._loaded.network)

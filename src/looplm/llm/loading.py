@@ -13,6 +13,7 @@ from looplm.checkpoint.source import ModelSource
 from looplm.engine import SecondModel, weights
 from looplm.engine.calibration_file import calibration_file
 from looplm.engine.drafter_file import drafter_file
+from looplm.engine.quantized_file import Pieces, pieces_of
 from looplm.engine.stored import remember_folder
 from looplm.engine.weights import QUANTIZED_BITS
 from looplm.llm.drafters import DrafterLike, OpenDrafter, open_drafter
@@ -53,7 +54,10 @@ class LoadedModel:
             self.drafter_file = _drafter_file(source, has_options=source.spec != as_stored.spec)
             self._stored = source if source.origin else None  # a model in memory must not be kept alive
 
-            precise_bits = 8 * checked_dtype(dtype, source.dtype).itemsize
+            keeps_quantized = pieces_of(source.read) is not None and (dtype is None or bool(quantize))
+            # A GPU has no kernels for a file's own types, so there they become bfloat16.
+            stored_dtype = torch.bfloat16 if keeps_quantized else source.dtype
+            precise_bits = 8 * checked_dtype(dtype, stored_dtype).itemsize
             self.bits = QUANTIZED_BITS[quantize] if quantize else precise_bits
             if cache_dtype:
                 self.cache_number_bytes = 1
@@ -71,21 +75,37 @@ class LoadedModel:
             self.backend = open_backend(chosen, threads, bool(quantize), numbers, self.bits)
             if cache_dtype and not isinstance(self.backend, CpuBackend):
                 raise LooplmError("an int8 cache needs device cpu")
-            self._install(source, precise_bits, calibration, keep_copy=bool(quantize) and store_quantized)
+            pieces = self._pieces_for_backend(source.read) if keeps_quantized else None
+            self.keeps_file_types = pieces is not None
+            most_bits = self.bits
+            if pieces and not quantize:
+                most_bits = 32  # a matrix that the file has not quantised stays exact
+                self.bits = 8
+            keep_copy = store_quantized and bool(quantize or pieces)
+            self._install(source, most_bits, precise_bits, calibration, pieces, keep_copy)
             self.second_model = self._with_weights(opened, store_quantized) if opened else None
 
         read_source(model, load_from)
 
-    def _install(self, source: ModelSource, precise_bits: int, calibration: Path | None, keep_copy: bool) -> None:
+    def _pieces_for_backend(self, read: weights.Read) -> Pieces | None:
+        return pieces_of(read) if isinstance(self.backend, CpuBackend) else None
+
+    def _install(
+        self,
+        source: ModelSource,
+        bits: int,
+        precise_bits: int,
+        calibration: Path | None,
+        pieces: Pieces | None,
+        keep_copy: bool,
+    ) -> None:
         copy = None
         if keep_copy and source.origin:
             remember_folder(source.folder)
-            copy = weights.cache_file(
-                self.network, source.folder, source.fingerprint, self.bits, precise_bits, calibration
-            )
+            copy = weights.cache_file(self.network, source.folder, source.fingerprint, bits, precise_bits, calibration)
         with explaining_memory("try quantize int4, or device cpu"):
             self.weight_bytes = weights.install(
-                self.network, source.read, self.bits, precise_bits, self.backend, copy, calibration
+                self.network, source.read, bits, precise_bits, self.backend, copy, calibration, pieces
             )
 
     def _with_weights(self, drafter: OpenDrafter, keep_copy: bool) -> SecondModel | None:
@@ -101,8 +121,11 @@ class LoadedModel:
             remember_folder(folder)
             shaped = f"{fingerprint} for {self.spec.vocab_size} tokens" if drafter.is_resized else fingerprint
             copy = weights.cache_file(drafter.model, folder, shaped, bits, precise_bits, None)
+        pieces = self._pieces_for_backend(drafter.read)
         with explaining_memory("try without the drafter"):
-            self.weight_bytes += weights.install(drafter.model, drafter.read, bits, precise_bits, self.backend, copy)
+            self.weight_bytes += weights.install(
+                drafter.model, drafter.read, bits, precise_bits, self.backend, copy, pieces=pieces
+            )
         return drafter.model
 
     def head_rows(self, tokens: torch.Tensor) -> torch.Tensor | None:

@@ -14,6 +14,7 @@ from looplm.engine import Tap
 from looplm.engine.calibration_file import calibration_file, write_calibration
 from looplm.llm import LLM
 from looplm.ops.cpu.backend import CpuBackend
+from looplm.ops.cpu.gguf_blocks import StackedMatrix
 from looplm.ops.cpu.packing import PackedMatrix
 from looplm.ops.cpu.recorder import Recorder, Value
 from looplm.ops.cpu.rounding import BLOCK, moments_shape
@@ -58,10 +59,10 @@ class _WatchedRecorder(Recorder):
         self._watcher = watcher
         self._inputs: list[tuple[str, Tensor]] = []
 
-    def _watch(self, x: Value, weight: PackedMatrix) -> None:
+    def _watch(self, x: Value, weight: PackedMatrix | StackedMatrix) -> None:
         self._inputs.append((weight.name, torch.from_numpy(self.pin(x))))
 
-    def linear(self, x: Value, weight: PackedMatrix) -> Value:
+    def linear(self, x: Value, weight: PackedMatrix | StackedMatrix) -> Value:
         self._watch(x, weight)
         return super().linear(x, weight)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from looplm.checkpoint.model import checked_dtype
+from looplm.checkpoint.model import precision_name
 from looplm.checkpoint.opening import open_source
 from looplm.checkpoint.source import ModelSource
 from looplm.data import Sources
@@ -81,7 +81,7 @@ def tune(
         raise LooplmError(f"the baseline's quantize must be int8 or int4, not {quantize!r:.40}")
     source = open_source(model)
     spec = source.spec
-    precision = quantize or str(checked_dtype(dtype, source.dtype)).removeprefix("torch.")
+    precision = quantize or precision_name(dtype, source)
     options = [each for each in usual_options(spec) if each != {"quantize": quantize}] if options is None else options
     if not isinstance(options, list | tuple) or len(options) > MAX_OPTIONS:
         raise LooplmError(f"options must be a list of at most {MAX_OPTIONS} dicts, not {options!r:.60}")
