@@ -13,6 +13,7 @@ from looplm.checkpoint.adapter_config import ADAPTER_CONFIG, read_adapter_config
 from looplm.checkpoint.config import Config
 from looplm.checkpoint.families import dory, huginn, iquest, llama, nanbeige, olmo, ouro, qwen, smollm
 from looplm.checkpoint.families.common import Translation
+from looplm.checkpoint.gguf.spec import gguf_spec
 from looplm.checkpoint.locate import locate
 from looplm.spec import ModelSpec
 from looplm.util.atomic import Snapshot
@@ -40,7 +41,9 @@ FAMILIES = {
 
 
 def read_spec(model: str | os.PathLike[str]) -> ModelSpec:
-    """The spec of a folder, a Hugging Face id or "demo". Only the config is read or downloaded."""
+    """The spec of a folder, a GGUF file, a Hugging Face id or "demo". Only the config is read or downloaded."""
+    if spec := gguf_spec(model):
+        return spec
     folder = config_folder(model)
     translation = translate(read_config(folder), folder=folder)
     name_unknown_keys(translation, folder)
