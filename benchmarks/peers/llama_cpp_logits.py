@@ -27,21 +27,38 @@ def untied(model: Model) -> Model:
 
 def real_logits(model: Model, kind: str, rows: list[list[int]], work: Path, mixed: bool = False) -> Tensor:
     """Every matrix is `kind`, unless `mixed` lets llama.cpp give the head more bits, as it does by default."""
-    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
-    llama_cpp.llama_backend_init()
     exact = work / "exact.gguf"
-    quantized = work / "quantized.gguf"
     if not exact.exists():
         export(untied(model), "gguf", exact, dtype="float32")
-    rules = llama_cpp.llama_model_quantize_default_params()
-    rules.ftype = gguf.LlamaFileType[f"MOSTLY_{kind}"]
-    rules.pure = not mixed
-    rules.nthread = torch.get_num_threads()
-    rules.token_embedding_type = llama_cpp.GGML_TYPE_F32
-    if llama_cpp.llama_model_quantize(bytes(exact), bytes(quantized), ctypes.byref(rules)):
-        raise RuntimeError(f"llama.cpp could not quantise to {kind}")
+    rules = {"pure": not mixed, "token_embedding_type": llama_cpp.GGML_TYPE_F32}
+    return file_logits(quantize_file(exact, kind, work / "quantized.gguf", **rules), rows)
 
-    peer = llama_cpp.llama_model_load_from_file(bytes(quantized), llama_cpp.llama_model_default_params())
+
+def _start() -> None:
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+    llama_cpp.llama_backend_init()
+
+
+def quantize_file(source: Path, kind: str, out: Path, **changes: object) -> Path:
+    """As `llama-quantize` does. `changes` are fields of its parameters."""
+    _start()
+    rules = llama_cpp.llama_model_quantize_default_params()
+    for name, value in {
+        "ftype": gguf.LlamaFileType[f"MOSTLY_{kind}"],
+        "nthread": torch.get_num_threads(),
+        **changes,
+    }.items():
+        setattr(rules, name, value)
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(out), ctypes.byref(rules)):
+        raise RuntimeError(f"llama.cpp could not quantise to {kind}")
+    return out
+
+
+def file_logits(path: Path, rows: list[list[int]]) -> Tensor:
+    """For each token of each row but its last."""
+    _start()
+    peer = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(peer))
     settings = llama_cpp.llama_context_default_params()
     longest = max(map(len, rows))
     settings.n_ctx = settings.n_batch = longest
@@ -56,7 +73,7 @@ def real_logits(model: Model, kind: str, rows: list[list[int]], work: Path, mixe
         for position, token in enumerate(row[:-1]):
             set_row(batch, position, token, position)
         decode(context, batch)
-        shape = len(row) - 1, model.spec.vocab_size
+        shape = len(row) - 1, vocab_size
         found.append(torch.tensor(np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), shape)))
     llama_cpp.llama_batch_free(batch)
     llama_cpp.llama_free(context)

@@ -35,7 +35,10 @@ class LlamaCpp:
     """
 
     def __init__(self, model: Path | ModelSpec, kind: str, threads: int, work: Path) -> None:
-        path = model_gguf(nearest(model if isinstance(model, ModelSpec) else read_spec(model)), kind, work)
+        """A GGUF file is run as it is. Of any other `model`, a random file of the type `kind` is made in `work`."""
+        path = model
+        if not (isinstance(model, Path) and model.is_file()):
+            path = model_gguf(nearest(model if isinstance(model, ModelSpec) else read_spec(model)), kind, work)
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         llama_cpp.llama_backend_init()
         settings = llama_cpp.llama_model_default_params()

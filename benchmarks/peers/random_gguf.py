@@ -41,7 +41,7 @@ def _of_llama_blocks(spec: ModelSpec, **depth: object) -> ModelSpec:
 
 
 def model_gguf(spec: ModelSpec, kind: str, work: Path, overlap: bool = False) -> Path:
-    """Made on first use, with its matrices stored as `kind`, such as Q8_0 or BF16.
+    """Made on first use, with its matrices stored as `kind`, such as Q8_0, Q4_K_M or BF16.
 
     With `overlap` the tensors share their bytes in the file, which saves gigabytes. That is only for a program that
     reads each into memory of its own.
@@ -120,12 +120,17 @@ def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     writer.add_token_types([TokenType.CONTROL] * 3 + [TokenType.BYTE] * 256 + [TokenType.NORMAL] * len(words))
 
 
-def _type_of(name: str, shape: tuple[int, ...], main: Type) -> Type:
+def _type_of(name: str, shape: tuple[int, ...], kind: str, layers: int) -> Type:
+    """As in llama.cpp's default mixes. Our int4 keeps a finer head too."""
     if len(shape) == 1:
         return Type.F32
-    # As in llama.cpp's default mix. Our int4 keeps a finer head too.
-    has_finer_head = main == Type.Q4_0 and shape[1] % gguf.QK_K == 0
-    return Type.Q6_K if name == "output.weight" and has_finer_head else main
+    if name == "output.weight" and kind.startswith("Q4") and shape[1] % gguf.QK_K == 0:
+        return Type.Q6_K
+    if kind == "Q4_K_M" and name.endswith(("attn_v.weight", "ffn_down.weight")):
+        layer = int(name.split(".")[1])
+        if not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2:
+            return Type.Q6_K
+    return Type[kind.removesuffix("_M")]
 
 
 def _tile(kind: Type) -> np.ndarray:
@@ -133,9 +138,12 @@ def _tile(kind: Type) -> np.ndarray:
     random = np.random.default_rng(0)
     if kind == Type.F32:
         return np.ones(1, np.float32).view(np.uint8)
-    if kind == Type.Q6_K:  # the library cannot quantise to it, but any bytes will do before a block's scale
+    if kind in (Type.Q6_K, Type.Q4_K):  # the library cannot quantise to these, but any bytes will do beside the scales
         blocks = random.integers(256, size=(8191, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
-        blocks.view(np.float16)[:, -1] = 1e-4
+        if kind == Type.Q6_K:
+            blocks.view(np.float16)[:, -1] = 1e-4
+        else:
+            blocks.view(np.float16)[:, :2] = 1e-4, 7.5e-4  # the minimum centres the levels
         return blocks.ravel()
     values = random.uniform(0.002, 0.03, (8191, 32)) * random.choice([-1, 1], (8191, 32))
     return gguf.quantize(values.astype(np.float32), kind).view(np.uint8).ravel()
@@ -150,7 +158,8 @@ def _write(
     kind: str,
     overlap: bool = False,
 ) -> None:
-    types = {name: _type_of(name, shape, Type[kind]) for name, shape in tensors.items()}
+    layers = sum(name.endswith("ffn_down.weight") for name in tensors)
+    types = {name: _type_of(name, shape, kind, layers) for name, shape in tensors.items()}
     tiles = {each: _tile(each) for each in set(types.values())}
     byte_shapes = {name: gguf.quant_shape_to_byte_shape(shape, types[name]) for name, shape in tensors.items()}
     sizes = {name: math.prod(shape) for name, shape in byte_shapes.items()}
