@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
 lazy import gguf
+lazy import numpy as np
 
 from looplm.util.errors import LooplmError
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
+lazy import numpy as np
 
 from looplm.checkpoint.config import Config
 from looplm.checkpoint.families import llama, nanbeige, qwen
