@@ -1,4 +1,4 @@
-"""GGUF files in a repo, with a hub of our own on this machine."""
+"""GGUF files and adapters in a repo, with a hub of our own on this machine."""
 
 import hashlib
 import json
@@ -22,20 +22,22 @@ from looplm.llm.inventory import list_models, remove_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model has no tokenizer")
 REPO = "someone/tiny-GGUF"
+PLAIN = "someone/tiny"
 COMMIT = "c" * 40
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """One repo, of `hub.files`. `hub.downloads` lists those that were asked for whole."""
+    """One repo, of `hub.files`. `hub.downloads` lists those that were asked for whole, and `hub.asked` every path."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path = unquote(urlsplit(self.path).path)
+            server.asked.append(path)
             headers = {"x-repo-commit": COMMIT}
             status = 200
             name = re.sub(r".*/resolve/[^/]+/", "", path)
-            if path.startswith(f"/api/models/{REPO}"):
+            if path.startswith("/api/models/"):
                 listed = [{"type": "file", "path": key, "size": len(x), "oid": key} for key, x in server.files.items()]
                 is_list = "/tree/" in path or "/paths-info/" in path
                 about = {"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": key} for key in server.files]}
@@ -50,6 +52,7 @@ def hub(tmp_path, monkeypatch):
                     server.downloads.append(name)
             else:
                 status = 404
+                headers["x-error-code"] = "EntryNotFound"
                 body = b""
             self.send_response(status)
             for key, value in (headers | {"content-length": len(body)}).items():
@@ -70,6 +73,7 @@ def hub(tmp_path, monkeypatch):
     with local_hub(Handler, tmp_path, monkeypatch) as server:
         server.files = {}
         server.downloads = []
+        server.asked = []
         yield server
 
 
@@ -133,3 +137,30 @@ def test_refusals_name_the_choices_and_download_nothing(hub, tiny, tmp_path):
         with pytest.raises(LooplmError, match=cause):
             open_source(REPO + tag)
     assert not hub.downloads
+
+
+def test_an_ordinary_repo_is_asked_for_its_config_and_nothing_else(hub):
+    hub.files |= {path.name: path.read_bytes() for path in folder("nanbeige").iterdir()}
+    read_spec(PLAIN)
+    assert {path.rpartition("/")[2] for path in hub.asked} == {"config.json"}
+
+
+@pytest.mark.parametrize(
+    "config", [None, b"{}", (folder("ouro") / "config.json").read_bytes()], ids=["no", "bad", "ok"]
+)
+def test_a_repo_need_not_have_gguf_in_its_name(hub, tiny, config, monkeypatch):
+    offer(hub, tiny, "tiny-Q8_0.gguf")
+    hub.files |= {"config.json": config} if config else {}
+    assert open_source(PLAIN).folder.name == "tiny-Q8_0.gguf"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert read_spec(PLAIN) == read_spec(tiny)
+
+
+def test_a_cached_adapter_asks_for_no_file_that_the_cache_lacks(hub):
+    """Without a network, the client would try for half a minute."""
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(folder("nanbeige"))}
+    hub.files["adapter_config.json"] = json.dumps(config).encode()
+    for _ in range(2):
+        hub.asked.clear()
+        assert read_spec(PLAIN) == read_spec(folder("nanbeige"))
+    assert {path.rpartition("/")[2] for path in hub.asked} == {"adapter_config.json"}

@@ -54,3 +54,10 @@ def test_offline(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(looplm.LooplmError, match="HF_HUB_OFFLINE"):
         read_spec("someone/a-model")
+
+
+def test_only_a_missing_config_is_a_reason_to_look_for_an_adapter(hub):
+    hub.status = 403
+    with pytest.raises(looplm.LooplmError):
+        read_spec("someone/a-model")
+    assert not any("adapter" in path for path in hub.asked)

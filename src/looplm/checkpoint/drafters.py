@@ -14,7 +14,7 @@ from looplm.checkpoint.drafter_config import describes_block_drafter, drafter_co
 from looplm.checkpoint.families.common import Piece, Sources
 from looplm.checkpoint.families.llama import stacked
 from looplm.checkpoint.folder import check_tensors, fetch_weights, origin_of, read_pieces
-from looplm.checkpoint.gguf.finding import find_gguf
+from looplm.checkpoint.gguf.finding import by_format
 from looplm.checkpoint.locate import locate
 from looplm.checkpoint.source import Origin
 from looplm.checkpoint.tensors import WEIGHTS, list_tensors, write_tensors
@@ -57,7 +57,7 @@ class DrafterSource:
 
 def is_block_drafter(drafter: str | os.PathLike[str]) -> bool:
     """Whether a folder or a Hugging Face id holds a block drafter, and not a model. Only the config is read."""
-    return not find_gguf(drafter) and describes_block_drafter(read_config(config_folder(drafter)))
+    return by_format(drafter, lambda _: False, lambda each: describes_block_drafter(read_config(config_folder(each))))
 
 
 def fetch_block_drafter(drafter: str | os.PathLike[str]) -> Path:

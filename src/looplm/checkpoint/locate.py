@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 lazy from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 lazy from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
@@ -23,6 +23,10 @@ _HUB_ANSWERS = {
     403: "Hugging Face refuses access to it (403); accept its terms there, and run `hf auth login`",
     404: "Hugging Face has no such model, or the model has no config.json (404)",
 }
+
+
+class NotOnHubError(LooplmError):
+    """The hub was reached, and has no such file."""
 
 
 def locate(model: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
@@ -41,12 +45,19 @@ def locate(model: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
     if not isinstance(model, str) or not HUB_ID.fullmatch(model):
         usage = " (a model is a folder, a GGUF file, a Hugging Face id like owner/name, or 'demo')"
         raise LooplmError(f"no such folder: {path}{hint or usage}")
-    if is_slip(model):
+    if _is_slip(model):
         raise LooplmError(f"no such folder: {path}{hint} To use the Hugging Face id, first run `hf download {model}`")
     return download(model, patterns)
 
 
-def is_slip(model: str) -> bool:
+def is_hub_id(model: object) -> TypeGuard[str]:
+    """Whether `locate` would ask the hub."""
+    if not isinstance(model, str) or not HUB_ID.fullmatch(model):
+        return False
+    return not os.path.exists(model) and not _is_slip(model)
+
+
+def _is_slip(model: str) -> bool:
     """Whether an id is more likely a mistyped path, which must not fetch a stranger's model of that name."""
     return bool(_similar_checkpoint(Path(model))) and not cached_file(model, "config.json")
 
@@ -64,7 +75,8 @@ def asking_hub(model: str) -> Iterator[None]:
     except LooplmError:
         raise
     except Exception as error:  # the client passes on its HTTP library's errors as well as its own
-        raise LooplmError(f"{model} is not a folder, and {_explain(error)}") from error
+        kind = NotOnHubError if _status(error) == 404 else LooplmError
+        raise kind(f"{model} is not a folder, and {_explain(error)}") from error
 
 
 def _similar_checkpoint(path: Path) -> str | None:
@@ -84,14 +96,16 @@ def cached_file(model: str, name: str) -> Path | None:
 
 
 def _explain(error: BaseException) -> str:
-    """The client reports most of the hub's answers as a lost connection, with the answer as the cause."""
-    for cause in _causes(error):
-        if isinstance(cause, OfflineModeIsEnabled):
-            return "is not in the Hugging Face cache, while HF_HUB_OFFLINE is set"
-        if isinstance(cause, HfHubHTTPError):
-            status = cause.response.status_code
-            return _HUB_ANSWERS.get(status, f"Hugging Face answered with status {status}; try again later")
+    if any(isinstance(cause, OfflineModeIsEnabled) for cause in _causes(error)):
+        return "is not in the Hugging Face cache, while HF_HUB_OFFLINE is set"
+    if status := _status(error):
+        return _HUB_ANSWERS.get(status, f"Hugging Face answered with status {status}; try again later")
     return f"Hugging Face did not give it: {' '.join(str(error).split()):.300}"
+
+
+def _status(error: BaseException) -> int | None:
+    """The client reports most of the hub's answers as a lost connection, with the answer as the cause."""
+    return next((cause.response.status_code for cause in _causes(error) if isinstance(cause, HfHubHTTPError)), None)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

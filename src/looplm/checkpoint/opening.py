@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from looplm.checkpoint.folder import folder_source
-from looplm.checkpoint.gguf.finding import find_gguf
+from looplm.checkpoint.gguf.finding import by_format
 from looplm.checkpoint.gguf.source import gguf_source
 from looplm.checkpoint.memory import memory_source
 from looplm.checkpoint.source import ModelSource
@@ -44,5 +44,4 @@ def read_source[T](model: ModelLike, use: Callable[[ModelSource], T], **options:
 def _source(model: ModelLike) -> ModelSource:
     if isinstance(model, nn.Module):
         return memory_source(model)
-    found = find_gguf(model)
-    return gguf_source(found) if found else folder_source(model)
+    return by_format(model, gguf_source, folder_source)

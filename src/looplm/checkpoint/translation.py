@@ -13,8 +13,9 @@ from looplm.checkpoint.adapter_config import ADAPTER_CONFIG, read_adapter_config
 from looplm.checkpoint.config import Config
 from looplm.checkpoint.families import dory, huginn, iquest, llama, nanbeige, olmo, ouro, qwen, smollm
 from looplm.checkpoint.families.common import Translation
+from looplm.checkpoint.gguf.finding import by_format
 from looplm.checkpoint.gguf.spec import gguf_spec
-from looplm.checkpoint.locate import locate
+from looplm.checkpoint.locate import NotOnHubError, cached_file, is_hub_id, locate
 from looplm.spec import ModelSpec
 from looplm.util.atomic import Snapshot
 from looplm.util.errors import LooplmError, LooplmWarning
@@ -42,8 +43,10 @@ FAMILIES = {
 
 def read_spec(model: str | os.PathLike[str]) -> ModelSpec:
     """The spec of a folder, a GGUF file, a Hugging Face id or "demo". Only the config is read or downloaded."""
-    if spec := gguf_spec(model):
-        return spec
+    return by_format(model, gguf_spec, _folder_spec)
+
+
+def _folder_spec(model: str | os.PathLike[str]) -> ModelSpec:
     folder = config_folder(model)
     translation = translate(read_config(folder), folder=folder)
     name_unknown_keys(translation, folder)
@@ -62,10 +65,12 @@ def config_folder(model: str | os.PathLike[str]) -> Path:
 
 def described_folder(model: str | os.PathLike[str]) -> Path:
     """The model's folder, with its config, or else an adapter's."""
+    if is_hub_id(model) and cached_file(model, ADAPTER_CONFIG) and not cached_file(model, CONFIG):
+        return locate(model, [ADAPTER_CONFIG])  # with no network, asking for what is not cached takes half a minute
     try:
         return locate(model, [CONFIG])
-    except LooplmError:
-        with suppress(LooplmError):
+    except NotOnHubError:
+        with suppress(NotOnHubError):
             return locate(model, [ADAPTER_CONFIG])
         raise
 

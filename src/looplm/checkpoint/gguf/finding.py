@@ -5,7 +5,7 @@ Where there are several, a tag chooses, as in llama.cpp: OWNER/NAME:Q8_0. It may
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -15,7 +15,7 @@ lazy from huggingface_hub import HfApi, HfFileSystem, constants
 lazy from huggingface_hub.file_download import repo_folder_name
 
 from looplm.checkpoint.gguf.header import MAGIC, Part
-from looplm.checkpoint.locate import HUB_ID, asking_hub, cached_file, download, is_slip
+from looplm.checkpoint.locate import HUB_ID, asking_hub, cached_file, download, is_hub_id
 from looplm.util.atomic import Snapshot
 from looplm.util.errors import LooplmError
 from looplm.util.files import reading
@@ -69,8 +69,23 @@ class OnHub(NamedTuple):
                 raise LooplmError(f"cannot read {self.repo}/{name}: {error}") from error
 
 
-def find_gguf(model: object) -> OnDisk | OnHub | None:
-    """None for any other model. Without a tag, safetensors in the same place come first."""
+def by_format[Name, T](model: Name, from_gguf: Callable[[OnDisk | OnHub], T], from_folder: Callable[[Name], T]) -> T:
+    """Calls the one that fits the model. Without a tag, safetensors in the same place come first.
+
+    Listing a repo's files costs a request. So one that shows no sign of GGUF is listed only once it fails as a folder.
+    """
+    found = _find(model)
+    if not found:
+        try:
+            return from_folder(model)
+        except LooplmError:
+            found = _on_hub(model, None) if is_hub_id(model) and not _suggests_gguf(model) else None
+            if not found:
+                raise
+    return from_gguf(found)
+
+
+def _find(model: object) -> OnDisk | OnHub | None:
     if not isinstance(model, str | os.PathLike) or model in ("", "demo"):
         return None
     path = Path(os.path.expanduser(model))
@@ -85,7 +100,11 @@ def find_gguf(model: object) -> OnDisk | OnHub | None:
         return _on_hub(place, tag)
     if _is_gguf(path.name):
         raise LooplmError(f"no such file: {path} (one on Hugging Face is written owner/name:FILE.gguf)")
-    return _on_hub(model, None) if isinstance(model, str) and HUB_ID.fullmatch(model) and not is_slip(model) else None
+    return _on_hub(model, None) if is_hub_id(model) and _suggests_gguf(model) else None
+
+
+def _suggests_gguf(repo: str) -> bool:
+    return "gguf" in repo.lower() or bool(_cached_names(repo))
 
 
 def _is_gguf(name: str) -> bool:

@@ -13,7 +13,7 @@ from looplm.checkpoint.config import Config
 from looplm.checkpoint.families import llama, nanbeige, qwen
 from looplm.checkpoint.families.common import Translation
 from looplm.checkpoint.families.rope import rope
-from looplm.checkpoint.gguf.finding import OnHub, find_gguf
+from looplm.checkpoint.gguf.finding import OnDisk, OnHub
 from looplm.checkpoint.gguf.header import Header, Part, read_header
 from looplm.checkpoint.gguf.names import EMBEDDING, HEAD, ROPE_DIVISORS, attention
 from looplm.spec import ModelSpec
@@ -26,12 +26,12 @@ _INERT = (  # llama.cpp reads none of them for these architectures, or only with
 )
 
 
-def gguf_spec(model: str | os.PathLike[str]) -> ModelSpec | None:
-    """None if it is no GGUF file. Of one on the hub, only the header is fetched."""
-    found = find_gguf(model)
+def gguf_spec(found: OnDisk | OnHub) -> ModelSpec:
+    """Of a file on the hub, only the header is fetched."""
     if isinstance(found, OnHub):
         found = found.cached() or found
-    return translate_gguf(found.parts())[1].spec if found else None
+    _, translation = translate_gguf(found.parts())
+    return translation.spec
 
 
 def translate_gguf(parts: Sequence[Part]) -> tuple[Header, Translation]:
