@@ -236,3 +236,24 @@ def test_a_damaged_header_gets_one_line_or_is_harmless(files, data):
         open_source(path)
     except LooplmError as error:
         assert "\n" not in str(error)
+
+
+@pytest.mark.parametrize(
+    ("tag", "name"),
+    [
+        ("", "m-q4_k_m-imat.gguf"),
+        (":IQ4_XS", "m-IQ4_XS-imatrix.gguf"),
+        (":Q8_0", "m-Q8_0.gguf"),
+        (":m.gguf", "m.gguf"),
+        (":Q4_K", None),
+    ],
+)
+def test_a_tag_takes_the_closest_name(files, tmp_path, tag, name):
+    models = ["m-q4_k_m-imat", "m-IQ4_XS-imatrix", "m-Q8_0", "m-Q8_0-imat", "m", "big-m"]
+    for stem in (*models, "imatrix", "mmproj-Q8_0", "._m-Q8_0"):
+        shutil.copy(files / "tiny.gguf", tmp_path / f"{stem}.gguf")
+    if name:
+        assert open_source(f"{tmp_path}{tag}").folder.name == name
+    else:
+        with pytest.raises(LooplmError, match="has no 'Q4_K'"):
+            open_source(f"{tmp_path}{tag}")

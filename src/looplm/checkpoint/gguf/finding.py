@@ -22,8 +22,7 @@ from looplm.util.files import reading
 
 _USUAL_TAGS = ("Q4_K_M", "Q8_0")  # without a tag, the first of these that is there
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
-_NO_MODEL = re.compile(r"mmproj|imatrix|^\._", re.IGNORECASE)  # an image encoder, statistics, and what macOS leaves
-_TYPE = re.compile(r"(?<![^-._])(I?Q\d\w*|TQ\d_\d|BF16|FP?16|FP?32|MXFP4\w*)$", re.IGNORECASE)
+_TYPE = re.compile(r"(?<![^-._])(I?Q\d\w*|TQ\d_\d|BF16|FP?16|FP?32|MXFP4\w*)(?![^-.])", re.IGNORECASE)
 
 
 class OnDisk(NamedTuple):
@@ -141,7 +140,7 @@ def _on_hub(repo: str, tag: str | None) -> OnHub | None:
         listed = [file.rfilename for file in files or ()]
     except LooplmError:
         listed = _cached_names(repo)
-        if tag and not any(_has_tag(name, tag) for name in listed):
+        if tag and not _tagged(listed, tag):
             raise
     name = _choose(repo, listed, tag)
     if not name:
@@ -160,15 +159,14 @@ def _cached_names(repo: str) -> list[str]:
 
 def _choose(place: str, listed: list[str], tag: str | None) -> str | None:
     """The name of a model's file, or of its first part."""
-    files = [name for name in listed if _is_gguf(name) and not _NO_MODEL.search(PurePosixPath(name).name)]
-    models = sorted({_part_names(name)[0] for name in files})
+    models = sorted({_part_names(name)[0] for name in listed if _names_a_model(name)})
     if not tag and (not models or any(name.endswith(".safetensors") for name in listed)):
         return None
     if not models:
         raise LooplmError(f"{place} has no GGUF file, so there is no {tag!r:.60} to choose")
     if not tag and len(models) == 1:
         return models[0]
-    matches = [[name for name in models if _has_tag(name, each)] for each in ([tag] if tag else _USUAL_TAGS)]
+    matches = [_tagged(models, each) for each in ([tag] if tag else _USUAL_TAGS)]
     found = next(filter(None, matches), [])
     if len(found) == 1:
         return found[0]
@@ -177,10 +175,20 @@ def _choose(place: str, listed: list[str], tag: str | None) -> str | None:
     raise LooplmError(f"{place} {cause}; write {place}:{choices[0]}, or choose from {', '.join(choices):.600}")
 
 
-def _has_tag(name: str, tag: str) -> bool:
-    """The tag ends the file's name, or is all of it."""
-    ending = re.escape(_stem(tag))
-    return re.search(rf"(?<![^-._/]){ending}$", _stem(name), re.IGNORECASE) is not None
+def _names_a_model(path: str) -> bool:
+    name = PurePosixPath(path).name.lower()
+    is_image_encoder = "mmproj" in name
+    is_statistics = "imatrix" in name and not _TYPE.search(name)  # a model that was quantised with them has a type
+    return _is_gguf(name) and not (is_image_encoder or is_statistics or name.startswith("._"))  # macOS leaves ._NAME
+
+
+def _tagged(names: list[str], tag: str) -> list[str]:
+    """Those whose whole name is the tag; or else whose name ends in it; or else has it, as NAME-Q4_0-imat.gguf does."""
+    word = re.escape(_stem(tag))
+    for pattern in (rf"^{word}$", rf"(?<![^-._/]){word}$", rf"(?<![^-._/]){word}[-.]"):
+        if found := [name for name in names if re.search(pattern, _stem(name), re.IGNORECASE)]:
+            return found
+    return []
 
 
 def _tags(names: list[str]) -> list[str]:
