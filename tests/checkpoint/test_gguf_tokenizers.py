@@ -1,5 +1,6 @@
 """A GGUF file's tokenizer gives llama.cpp's ids."""
 
+import gguf
 import pytest
 from export_support import with_turn_tokens
 from gguf_support import TEXT, rewritten, with_tokenizer
@@ -50,17 +51,22 @@ def every_merge(tokenizer):
     }
 
 
+def their_tokenizer(llama_cpp, path):
+    settings = llama_cpp.llama_model_default_params()
+    settings.vocab_only = True
+    peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=settings, verbose=False)
+    return lambda text: peer.tokenize(text.encode(), add_bos=True, special=True)
+
+
 def same_ids(llama_cpp, path):
     ours = open_source(path).tokenizer
-    theirs = llama_cpp.llama_model_default_params()
-    theirs.vocab_only = True
-    peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=theirs, verbose=False)
+    theirs = their_tokenizer(llama_cpp, path)
 
     @given(AWKWARD)
     @example(TEXT)
     @example("".join(FRAGMENTS))
     def check(text):
-        assert ours.encode(text) == peer.tokenize(text.encode(), add_bos=True, special=True)
+        assert ours.encode(text) == theirs(text)
 
     check()
     assert ours.decode(ours.encode(TEXT)[len(ours.prefix_ids) :]) == TEXT
@@ -83,6 +89,23 @@ def test_each_rule_splits_as_in_llama_cpp(llama_cpp, files, rule, tmp_path):
 )
 def test_sentencepiece_merges_are_rebuilt_from_the_scores(llama_cpp, files, changes, tmp_path):
     same_ids(llama_cpp, rewritten(files / "sentencepiece.gguf", tmp_path / "a.gguf", changes))
+
+
+def test_phi_3s_tokens_swallow_the_white_space_after_them(llama_cpp, files, tmp_path):
+    """Some of its files have Llama's architecture, and its template ends each such token with a new line."""
+    vocab = open_source(files / "sentencepiece.gguf").tokenizer.backend.get_vocab()
+    tokens = [*sorted(vocab, key=vocab.get), "<unk>", "<|endoftext|>", "<|user|>"]
+    fields = gguf.GGUFReader(files / "sentencepiece.gguf").fields
+    types = fields["tokenizer.ggml.token_type"].contents()
+    spare = len(types) - len(tokens)
+    changes = {
+        "general.name": "Phi-3-mini",
+        "tokenizer.ggml.tokens": tokens + [f"[PAD{index}]" for index in range(spare)],
+        "tokenizer.ggml.token_type": types[: len(vocab)] + [3] * 3 + [5] * spare,
+    }
+    path = rewritten(files / "sentencepiece.gguf", tmp_path / "a.gguf", changes)
+    text = "So<s> It<|user|>\nThe</s>\n<|endoftext|> again"
+    assert open_source(path).tokenizer.encode(text) == their_tokenizer(llama_cpp, path)(text)
 
 
 def test_templates_stop_tokens_and_sampling_defaults_are_kept(tmp_path):

@@ -23,6 +23,9 @@ _NAMED_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token",
 _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 # A file often lists only one of its stop tokens, since llama.cpp also stops at these, wherever a vocabulary has them.
 _STOPS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+# Phi-3's added tokens, but for these, swallow the white space after them. A file says so only by the model's name.
+_PHI_3 = re.compile("phi-?3", re.IGNORECASE)
+_PHI_3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def gguf_companions(metadata: dict[str, Any], vocab_size: int, published: dict[str, float]) -> dict[str, bytes]:
@@ -31,7 +34,8 @@ def gguf_companions(metadata: dict[str, Any], vocab_size: int, published: dict[s
     companions = {}
     stops = [own.get(f"{name}_token_id", int, -1) for name in ("eos", "eot", "eom")]
     if own.get("model", str, "none") not in ("none", "no_vocab"):
-        backend, named = _tokenizer(own, vocab_size)
+        is_phi_3 = bool(_PHI_3.search(str(metadata.get("general.name"))))
+        backend, named = _tokenizer(own, vocab_size, is_phi_3)
         companions["tokenizer.json"] = backend.to_str().encode()
         companions["tokenizer_config.json"] = json.dumps(named, indent=2).encode()
         companions |= _templates(metadata)
@@ -55,7 +59,7 @@ def _templates(metadata: dict[str, Any]) -> dict[str, bytes]:
     return files
 
 
-def _tokenizer(own: Config, vocab_size: int) -> tuple[Tokenizer, dict[str, str]]:
+def _tokenizer(own: Config, vocab_size: int, is_phi_3: bool) -> tuple[Tokenizer, dict[str, str]]:
     """And the spellings of its named tokens."""
     model = own.get("model", str)
     if model not in ("gpt2", "llama"):
@@ -79,7 +83,10 @@ def _tokenizer(own: Config, vocab_size: int) -> tuple[Tokenizer, dict[str, str]]
     whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     added = {token: kind for token, kind in zip(tokens, types, strict=True) if kind in whole or token in _STOPS}
     printed = {token for token, kind in added.items() if kind == TokenType.USER_DEFINED and token not in _STOPS}
-    backend.add_tokens([AddedToken(token, special=token not in printed, normalized=False) for token in added])
+    stripping = added.keys() - _PHI_3_KEEPS_SPACE if is_phi_3 else set()
+    backend.add_tokens(
+        [AddedToken(each, special=each not in printed, rstrip=each in stripping, normalized=False) for each in added]
+    )
     if own.get("add_bos_token", bool) and "bos_token" in named:
         add_bos(backend, named["bos_token"])
     # Naming a token makes it special, and an id that the file leaves out or pads with may be a piece of a word.
