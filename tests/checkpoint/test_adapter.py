@@ -4,6 +4,7 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -15,6 +16,7 @@ from oracles import greedy, random_oracle
 from support import folder, random_ids
 
 import looplm
+from looplm.checkpoint.adapter import _Updated
 from looplm.checkpoint.opening import open_source
 from looplm.checkpoint.translation import read_spec
 
@@ -100,6 +102,14 @@ def test_what_else_an_adapter_may_hold(case, tmp_path):
     assert_as_peft(tmp_path, adapted(tmp_path, **CASES[case]))
 
 
+def test_a_kept_tie_is_found_with_one_merge_of_each_side(tmp_path, monkeypatch):
+    adapted(tmp_path, **CASES["a tie kept in factors"])
+    monkeypatch.setattr("looplm.checkpoint.tensors._COMPARED_AT_ONCE", 64)
+    with patch.object(_Updated, "_merged", autospec=True, side_effect=_Updated._merged) as merge:
+        assert open_source(tmp_path / "adapter").spec.tied_head
+    assert merge.call_count == 2
+
+
 def test_the_engine_gives_pefts_tokens_and_notices_a_new_adapter(tmp_path):
     prompt = IDS[0].tolist()
     options = {"max_tokens": 16, "temperature": 0, "ignore_eos": True}
@@ -171,6 +181,7 @@ def test_what_is_not_implemented_or_not_there_is_named(tmp_path):
         ({"base_model_name_or_path": None}, "base_model_name_or_path is missing"),
         ({"base_model_name_or_path": str(tmp_path / "moved")}, "base_model_name_or_path in .*no such folder"),
         ({"base_model_name_or_path": str(adapter)}, "is an adapter too"),
+        ({"base_model_name_or_path": "base.gguf"}, "not into a GGUF file"),
         ({"base_model_name_or_path": "demo"}, "own format"),
         ({"base_model_name_or_path": "owner/name", "revision": "v2"}, "revision"),
     ]

@@ -22,9 +22,8 @@ from looplm.util.errors import LooplmError
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _PREFIX = "base_model.model."
-_WRAPPED_COPY = re.compile(
-    r"\.(original_module|modules_to_save)\b"
-)  # saved beside a resized table; PEFT passes over it
+# Saved beside a resized table. PEFT passes over it.
+_WRAPPED_COPY = re.compile(r"\.(original_module|modules_to_save)\b")
 _ROLES = {  # by the end of a tensor's name
     ".lora_A.weight": "down",
     ".lora_B.weight": "up",
@@ -54,6 +53,10 @@ class _Updated(Stored):
 
     def read_into(self, numbers: Tensor, first: int = 0) -> None:
         numbers.copy_(self._merged().flatten()[first : first + len(numbers)])
+
+    def equals(self, other: Stored) -> bool:
+        """Not piece by piece, since each piece would cost a merge of the whole."""
+        return self.shape == other.shape and self._merged().equal(_values(other))
 
     def _merged(self) -> Tensor:
         value = _values(self.base)
@@ -119,9 +122,9 @@ class Adapter:
         outputs, inputs = reversed(shape) if is_table else shape
         bias = update.pop("bias", None)
         rank = update[down].shape[0] if down in update and update[down].shape else 0
-        wanted = {up: (outputs, rank), down: (rank, inputs)} | (
-            {"magnitudes": (outputs,)} if self.config.is_dora else {}
-        )
+        wanted: dict[str, tuple[int, ...]] = {up: (outputs, rank), down: (rank, inputs)}
+        if self.config.is_dora:
+            wanted["magnitudes"] = (outputs,)
         if update.keys() != wanted.keys() or not rank:
             kind = "DoRA" if self.config.is_dora else "LoRA"
             raise LooplmError(

@@ -87,6 +87,8 @@ def _parsed(config: Config, folder: Path) -> AdapterConfig:
 
 def _base(config: Config, folder: Path) -> str:
     base = config.get("base_model_name_or_path", str)
+    if base.lower().endswith(".gguf"):
+        raise LooplmError("an adapter is merged into safetensors, not into a GGUF file; change base_model_name_or_path")
     if base and not os.path.isdir(base) and os.path.isdir(folder / base):
         base = str(folder / base)
     config.ignore(["revision"])

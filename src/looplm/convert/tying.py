@@ -61,9 +61,8 @@ def tie(
         if is_factor:
             return factors(index, matrix)[factor]
         mean, originals = tied(index, part)
-        is_shared = (
-            shapes[f"{names[index]}.{part}"] == mean.shape
-        )  # with a LoRA, each loop has its own norms and biases
+        # With a LoRA, each loop has its own norms and biases.
+        is_shared = shapes[f"{names[index]}.{part}"] == mean.shape
         return mean if is_shared else torch.stack(originals)
 
     return materialize(rearranged(source, spec, in_block))
