@@ -38,7 +38,8 @@ def squeezed(model, monkeypatch, **settings):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [(name, {}) for name in ("ouro", "huginn", "plt", "lt2-hybrid", "lt2-sparse", "mor-expert", "loopie", "universal")]
-    + [("ouro", {"kv": "last-loop"}), ("ouro", {"kv": "modulo:2"}), ("huginn", {"halting": "argmax"})],
+    + [("ouro", {"kv": "last-loop"}), ("ouro", {"kv": "modulo:2"}), ("huginn", {"halting": "argmax"})]
+    + [("dory", {}), ("dory", {"kv": "shared-last"})],
     ids=str,
 )
 def test_a_preempted_request_resumes_to_the_same_bits(name, settings, monkeypatch):

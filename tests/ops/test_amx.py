@@ -88,7 +88,7 @@ class Unit:
         self._dot(self.tiles[sums].view(np.float32), *(x.astype(float) for x in wide), 2)
 
 
-@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize("bits", [16, 8, 4, "Q8_0", "Q4_0"])
 def test_it_matches_the_plain_kernel_and_the_check_notices_when_it_does_not(bits, monkeypatch):
     unit, plain = Unit(), compiled(linear.multiply, bits)
     monkeypatch.setattr(amx, "instruction", unit.instruction)
@@ -100,7 +100,7 @@ def test_it_matches_the_plain_kernel_and_the_check_notices_when_it_does_not(bits
         Trial(bits).compare(tiled, plain)
 
 
-@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize("bits", [16, 8, 4, "Q8_0", "Q4_0"])
 def test_it_compiles_for_sapphire_rapids(bits):
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 9), "tile")
