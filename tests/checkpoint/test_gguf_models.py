@@ -138,6 +138,15 @@ def test_it_can_be_calibrated_and_fine_tuned(files, tmp_path):
     )
 
 
+def test_a_run_is_not_saved_beside_the_file_that_it_starts_from(files, tmp_path):
+    """The folder would then stand for the run, and the same command could not resume it."""
+    shutil.copy(files / "model-Q8_0.gguf", tmp_path)
+    result = CliRunner().invoke(
+        app, ["train", str(tmp_path), "--data", __file__, "--out", str(tmp_path), "--steps", "1"]
+    )
+    assert "holds model-Q8_0.gguf" in str(result.exception)
+
+
 def test_speculation_and_a_gguf_drafter_change_no_token(files):
     path = files / "model-Q8_0.gguf"
     sampled = {"max_tokens": 40, "seed": 3, "temperature": 0.7, "ignore_eos": True}

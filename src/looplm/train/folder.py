@@ -63,6 +63,8 @@ class RunFolder:
         """A run must not write where it reads, or the same command would not find the same inputs again."""
         if start and os.path.exists(self.path) and self.path.samefile(start):
             raise LooplmError(f"--out {self.path} is the model to start from, which is never overwritten; give another")
+        if start and os.path.isfile(start) and os.path.isdir(self.path) and self.path.samefile(start.parent):
+            raise LooplmError(f"--out {self.path} holds {start.name}, which the run's model would hide; give another")
         for each in sources:
             refuse_out_among(each, self.path, (*_MODEL_FILES, *_OTHER_FILES))
 
