@@ -6,6 +6,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from hypothesis import HealthCheck, settings
 
+from looplm.util.hub import limit_timeouts
+
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -43,6 +45,7 @@ def pytest_runtest_protocol(item):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub"):
+        limit_timeouts()
         try:
             hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
         except OSError as error:

@@ -50,6 +50,12 @@ def test_the_hubs_answer_is_not_blamed_on_the_connection(hub, status, cause):
     assert "connection" not in str(caught.value)
 
 
+def test_a_timeout_of_decades_is_no_obstacle(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    with pytest.raises(looplm.LooplmError, match="no such model"):
+        read_spec("someone/a-model")
+
+
 def test_offline(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(looplm.LooplmError, match="HF_HUB_OFFLINE"):

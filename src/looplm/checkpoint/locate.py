@@ -14,6 +14,7 @@ lazy from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 lazy from huggingface_hub.utils.tqdm import tqdm
 
 from looplm.util.errors import LooplmError
+from looplm.util.hub import limit_timeouts
 from looplm.util.progress import showing_progress
 
 DEMO = Path(__file__).parent.parent / "demo"
@@ -70,6 +71,7 @@ def download(model: str, patterns: Sequence[str]) -> Path:
 
 @contextmanager
 def asking_hub(model: str) -> Iterator[None]:
+    limit_timeouts()
     try:
         yield
     except LooplmError:

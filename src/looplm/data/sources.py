@@ -13,6 +13,7 @@ from typing import Any
 from looplm.data.readers import READERS, RECORDS, Schema, arrow_records, extension, optional, read_file
 from looplm.tasks import Task, is_task, open_task
 from looplm.util.errors import LooplmError, LooplmWarning
+from looplm.util.hub import limit_timeouts
 
 type Source = str | os.PathLike[str]
 type Sources = Source | Sequence[Source] | Mapping[str, float]  # a mapping gives each source's share of the rows
@@ -44,6 +45,7 @@ class HubData(Files):
                 raise LooplmError(f"{source}: unknown setting {key!r:.40}; there are {', '.join(_HUB_SETTINGS)}")
             settings[key] = value
         datasets = optional("datasets")
+        limit_timeouts()
         try:
             self._rows = datasets.load_dataset(repository, **settings)
         except Exception as error:  # the library passes on its readers' and its HTTP client's errors

@@ -17,6 +17,7 @@ from looplm.evaluate.scorer import Scorer
 from looplm.evaluate.setting import Setting
 from looplm.tasks import TASKS
 from looplm.util.errors import LooplmError
+from looplm.util.hub import limit_timeouts
 lazy from looplm.evaluate.harness_model import HarnessModel
 lazy from looplm.llm import LLM
 
@@ -48,6 +49,7 @@ class Harness:
 
         self._names = [name.strip() for name in tasks.split(",")]
         published = not all(map(os.path.isfile, self._names))  # listing them takes seconds
+        limit_timeouts()  # the harness downloads its data sets
         self._manager = TaskManager(include_path=include_path, include_defaults=published)
         for name in self._names:
             if name not in self._manager.all_tasks and not os.path.isfile(name):
