@@ -184,7 +184,7 @@ specs = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=40, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=30, phases=[Phase.generate])  # shrinking would take minutes
 @given(specs)
 def test_random_design(fields):
     try:

@@ -172,7 +172,8 @@ def test_memory_that_another_program_takes_is_left_to_it(small_machine):
 def test_the_peak_is_given_back_and_the_kept_prefixes_still_serve(name, monkeypatch):
     monkeypatch.setattr("looplm.engine.cache.pages.SLAB_BYTES", 1 << 18)
     monkeypatch.setattr("looplm.engine.cache.pages.SPARE_BYTES", 1 << 18)
-    llm, cold = looplm.LLM(lively(name)), looplm.LLM(lively(name), prefix_cache=False)
+    llm = looplm.LLM(lively(name), speculate=False)  # so that the last to start is the last to end, and is kept
+    cold = looplm.LLM(lively(name), prefix_cache=False)
     llm.engine.prefixes.limit = 1
     prompts = [[index] * 20 for index in range(24)]
     last = llm.generate(prompts, **OPTIONS)[-1]
