@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from looplm.spec import BlockSpec, ModelSpec, StageSpec
+from looplm.spec.axes.carries import Carry
 from looplm.spec.axes.shape import inner_loops
 from looplm.spec.cache import stage_loops
 from looplm.spec.costs import LEAST_HEAD_BITS, Count
@@ -51,9 +52,19 @@ def body(spec: ModelSpec) -> Count:
 def visited(spec: ModelSpec, loops: int, reads: int) -> Count:
     """The parameters that a token meets, each as often as it meets them. It goes through the head `reads` times."""
     count = Count(matrices=reads * spec.vocab_size * spec.width)
-    for stage, passes in zip(spec.stages, stage_loops(spec, loops), strict=True):
-        count += _each_pass(spec, stage) * passes + stage.carry.parameters_outside_loop(spec)
+    for stage, passes in zip(spec.stages, stage_passes(spec, loops, reads), strict=True):
+        count += stage.carry.parameters_before_loop(spec)
+        count += _each_pass(spec, stage) * passes
+        count += stage.carry.parameters_after_loop(spec) * reads
     return count
+
+
+def stage_passes(spec: ModelSpec, loops: int, reads: int) -> list[int]:
+    """How often a token goes through each stage. Every read of the logits goes through the coda."""
+    passes = stage_loops(spec, loops)
+    if spec.shape.coda:
+        passes[-1] = max(passes[-1], reads)
+    return passes
 
 
 @functools.lru_cache(maxsize=64)  # in sequence order, every block is a stage like the last
@@ -65,11 +76,15 @@ def _stored(spec: ModelSpec, stage: StageSpec) -> Count:
 @functools.lru_cache(maxsize=64)
 def _each_pass(spec: ModelSpec, stage: StageSpec) -> Count:
     count = _blocks(spec, stage, stage.visits) + stage.halting.parameters(spec)
-    count += stage.carry.parameters(spec) - stage.carry.parameters_outside_loop(spec)
+    count += stage.carry.parameters(spec) - _outside_loop(spec, stage.carry)
     for loop, entries in inner_loops(stage.inner):
-        once = loop.carry.parameters_outside_loop(spec)
+        once = _outside_loop(spec, loop.carry)
         count += (once + (loop.carry.parameters(spec) - once) * loop.loops) * entries
     return count
+
+
+def _outside_loop(spec: ModelSpec, carry: Carry) -> Count:
+    return carry.parameters_before_loop(spec) + carry.parameters_after_loop(spec)
 
 
 def _blocks(spec: ModelSpec, stage: StageSpec, blocks: Iterable[BlockSpec]) -> Count:

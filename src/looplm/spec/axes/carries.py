@@ -26,8 +26,12 @@ class Carry(Buildable):
     training_depth: ClassVar[str] = "fixed"  # how training draws the depth, unless it is told
     state_copies: ClassVar[int] = 2  # that each loop keeps for the backward pass
 
-    def parameters_outside_loop(self, spec: ModelSpec) -> Count:
-        """Those of its parameters that a token meets once, on entering or leaving."""
+    def parameters_before_loop(self, spec: ModelSpec) -> Count:
+        """Those of its parameters that only `begin` uses."""
+        return Count()
+
+    def parameters_after_loop(self, spec: ModelSpec) -> Count:
+        """Those that only `finish` uses, which runs for each read of the logits."""
         return Count()
 
     def objections(self, spec: ModelSpec) -> Iterator[str]:
@@ -160,7 +164,10 @@ class DecayCarry(RandomStateCarry):
         return modules.DecayCarry(spec)
 
     def parameters(self, spec: ModelSpec) -> Count:
-        return self.parameters_outside_loop(spec) + Count(others=2 * spec.width)
+        return self.parameters_before_loop(spec) + Count(others=2 * spec.width) + self.parameters_after_loop(spec)
 
-    def parameters_outside_loop(self, spec: ModelSpec) -> Count:
-        return Count(precise=2 * spec.width**2, others=spec.width)
+    def parameters_before_loop(self, spec: ModelSpec) -> Count:
+        return Count(precise=spec.width**2, others=spec.width)
+
+    def parameters_after_loop(self, spec: ModelSpec) -> Count:
+        return Count(precise=spec.width**2)
