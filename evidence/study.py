@@ -107,7 +107,7 @@ class Study:
             began = time.process_time()
             summary = train(start or file, folder, sample=False, **options)
             assert summary
-            seconds = time.process_time() - began  # of this session, with any compiling
+            seconds = time.process_time() - began  # with any compiling, and without the time before a resume
             return {"steps": summary.steps, "training_tokens": summary.tokens, "training_seconds": seconds}
 
         facts = {"variant": name, "seed": seed, "parameters": parameters(spec).total}

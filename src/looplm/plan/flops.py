@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from looplm.plan.parameters import stage_passes, visited
+from looplm.plan.parameters import visited
 from looplm.spec import ModelSpec
 from looplm.spec.axes.halting import Fixed
 from looplm.spec.axes.mixers import KeysAndValues
@@ -44,7 +44,7 @@ def training_reads(spec: ModelSpec, loops: int) -> int:
 def forward_flops(spec: ModelSpec, loops: int, reads: int, keys: KeysSeen, chunk: int = 0) -> int:
     """`chunk` is the positions that the delta rule takes at once, or 0 for its recurrence."""
     products: float = visited(spec, loops, reads).multiplied
-    for stage, passes in zip(spec.stages, stage_passes(spec, loops, reads), strict=True):
+    for stage, passes in zip(spec.stages, stage_loops(spec, loops, reads), strict=True):
         for block, visits in Counter(stage.visits).items():
             kept = block.mixer.cache()
             products += passes * visits * kept.products(keys, chunk)

@@ -52,19 +52,11 @@ def body(spec: ModelSpec) -> Count:
 def visited(spec: ModelSpec, loops: int, reads: int) -> Count:
     """The parameters that a token meets, each as often as it meets them. It goes through the head `reads` times."""
     count = Count(matrices=reads * spec.vocab_size * spec.width)
-    for stage, passes in zip(spec.stages, stage_passes(spec, loops, reads), strict=True):
+    for stage, passes in zip(spec.stages, stage_loops(spec, loops, reads), strict=True):
         count += stage.carry.parameters_before_loop(spec)
         count += _each_pass(spec, stage) * passes
         count += stage.carry.parameters_after_loop(spec) * reads
     return count
-
-
-def stage_passes(spec: ModelSpec, loops: int, reads: int) -> list[int]:
-    """How often a token goes through each stage. Every read of the logits goes through the coda."""
-    passes = stage_loops(spec, loops)
-    if spec.shape.coda:
-        passes[-1] = max(passes[-1], reads)
-    return passes
 
 
 @functools.lru_cache(maxsize=64)  # in sequence order, every block is a stage like the last

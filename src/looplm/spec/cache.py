@@ -79,9 +79,12 @@ def local_window(of_mixer: int | None, of_rule: int) -> int:
     return min(of_mixer or of_rule, of_rule)
 
 
-def stage_loops(spec: ModelSpec, loops: int) -> list[int]:
-    """How often each stage runs for a token. A halting rule that reads logits runs the coda after every loop."""
+def stage_loops(spec: ModelSpec, loops: int, reads: int = 1) -> list[int]:
+    """How often each stage runs for a token whose logits are read `reads` times.
+
+    Each read goes through the coda. A halting rule that reads logits does so after every loop.
+    """
     counts = [loops if stage.looped else 1 for stage in spec.stages]
-    if spec.halting.reads_logits:
-        counts[-1] = loops
+    if spec.shape.coda:
+        counts[-1] = loops if spec.halting.reads_logits else reads
     return counts
