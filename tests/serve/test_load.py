@@ -77,8 +77,9 @@ def test_a_request_that_could_never_fit_is_refused_up_front(small, llm):
 def test_requests_queue_for_memory_and_those_that_leave_free_it(small, wait_for, stream):
     before = small.metrics().get("answers_total:cancelled", 0)
     with small.connect() as first, small.connect() as second:
-        for connection in (first, second):
-            small.send(connection, TEXT, LONG | {"stream": stream})
+        for token, connection in enumerate((first, second), 10):
+            crowding = {"prompt": [token] * 2600, "max_tokens": 1400}  # each prompt takes over half of the budget
+            small.send(connection, TEXT, LONG | crowding | {"stream": stream})
         wait_for(lambda: small.metrics()["queued"] == small.metrics()["running"] == 1)
         with small.open(TEXT, LONG) as response:
             assert (response.status, json.load(response)["error"]["code"]) == (429, "queue_full")
