@@ -30,6 +30,16 @@ def test_one_setting_is_one_json_object_and_repeats(command, book):
     assert 0 < first["bits_per_byte"] < first["loss"] and first | {"seconds": 0} == second | {"seconds": 0}
 
 
+def test_a_contrast_is_swept_at_each_depth(command, book):
+    words = [OURO, "--data", book, "--limit", 2, "--context", 32, "--generated-tokens", 0, "--json"]
+    lines = command(*words, "--loops", "1,2,4", "--contrast", "0,1", "--adaptive-contrast")[1].splitlines()
+    losses = {(report["loops"], report["contrast"]): report["loss"] for report in map(json.loads, lines)}
+    alone = json.loads(command(*words, "--loops", 2, "--contrast", 1, "--adaptive-contrast")[1])
+    assert losses[1, 0] == losses[1, 1] and losses[4, 0] != pytest.approx(losses[4, 1])
+    assert losses[2, 1] == alone["loss"] != pytest.approx(losses[2, 0]) and alone["lossy"]
+    assert command(*words, "--adaptive-contrast")[0] == 1
+
+
 def test_a_sweep_gives_a_table_and_a_plot(command, book, saved, tmp_path):
     odd = tmp_path / "[bold]$x^$ <b>"  # markup to rich, to matplotlib and in SVG
     odd.symlink_to(saved("ouro"))

@@ -42,6 +42,7 @@ def test_models_and_health(client, server):
         {"stop_token_ids": list(range(5, 400))},
         {"loops": 2},
         {"exit_threshold": 0.5},
+        {"contrast": 3, "adaptive_contrast": True},
     ],
 )
 @pytest.mark.filterwarnings("ignore::looplm.LooplmWarning")

@@ -10,7 +10,7 @@ from typer import Argument, BadParameter, Option
 lazy from rich.console import Console
 
 from looplm.cli.output import note
-from looplm.cli.settings import DeviceOption, JsonOption
+from looplm.cli.settings import AdaptiveContrastOption, DeviceOption, JsonOption
 lazy from looplm.evaluate import Accuracy, Harness, Loss, grid, report, sweep
 lazy from looplm.tasks import is_task
 
@@ -30,6 +30,8 @@ def evaluate(
     ] = None,
     loops: Annotated[_Swept, Option(help="The depths to sweep, such as 1-4 or 2,4,8.")] = None,
     exit_threshold: Annotated[_Swept, Option(help="The thresholds to sweep, such as 1,0.8,0.5.")] = None,
+    contrast: Annotated[_Swept, Option(help="The contrasts with the first loop to sweep, such as 0,0.5,1.")] = None,
+    adaptive_contrast: AdaptiveContrastOption = False,
     halting: Annotated[_Swept, Option(help="The exit rules to sweep: latent, entropy, kl, minp-kl, argmax.")] = None,
     kv: Annotated[_Swept, Option(help="The KV rules to sweep, such as per-loop,last-loop,modulo:2.")] = None,
     quantize: Annotated[_Swept, Option(help="Any of none,int8,int4,int8-calibrated,int4-calibrated.")] = None,
@@ -83,6 +85,8 @@ def evaluate(
     axes = {
         "loops": [depth for depths in _listed("loops", loops, _depths) for depth in depths or [None]],
         "exit_threshold": _listed("exit-threshold", exit_threshold, float),
+        "contrast": _listed("contrast", contrast, float),
+        "adaptive_contrast": [adaptive_contrast or None],
         "samples": _listed("samples", samples, int),
         "strategy": _listed("strategy", strategy or (["vote"] if samples or budget else None)),
         "halting": _listed("halting", halting),

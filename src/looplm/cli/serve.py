@@ -7,7 +7,7 @@ from typer import Option
 
 from looplm.cli.official_drafters import name_official_drafter
 from looplm.cli.output import introduce, note
-from looplm.cli.settings import Loading, ModelArgument, with_settings
+from looplm.cli.settings import AdaptiveContrastOption, ContrastOption, Loading, ModelArgument, with_settings
 from looplm.serve.settings import API_KEY_VARIABLE, Settings
 lazy from looplm.serve.process import run
 
@@ -25,8 +25,10 @@ def serve(
     name: Annotated[str | None, Option(help="The model's name, which requests must then give.")] = None,
     max_queue: Annotated[int, Option(min=1, help="The most answers running or waiting.")] = Settings.max_queue,
     max_loops: Annotated[int | None, Option(min=1, help="By default four times the trained depth.")] = None,
-    loops: Annotated[int | None, Option(help="The depth for requests that give none, as are the next three.")] = None,
+    loops: Annotated[int | None, Option(help="The depth for requests that give none, as are the next five.")] = None,
     exit_threshold: Annotated[float | None, Option(help="Let tokens leave the loop early. Changes the output.")] = None,
+    contrast: ContrastOption = None,
+    adaptive_contrast: AdaptiveContrastOption = False,
     temperature: Annotated[float | None, Option(help="By default the checkpoint's.")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="By default 16, or 4096 in a chat.")] = None,
     append_system: Annotated[
@@ -35,6 +37,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a chat page. Prints the URL once it is ready."""
     defaults = {"loops": loops, "exit_threshold": exit_threshold, "temperature": temperature, "max_tokens": max_tokens}
+    defaults |= {"contrast": contrast, "adaptive_contrast": adaptive_contrast or None}
     folder = Path(model).expanduser()
     settings = Settings(
         name=name or (folder.resolve().name if folder.exists() else model),

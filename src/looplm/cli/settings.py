@@ -15,6 +15,12 @@ lazy from looplm.util.machine import parse_bytes
 
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A folder, a GGUF file, a Hugging Face id, or demo.")]
 DeviceOption = Annotated[str, Option(help="cpu, cuda, cuda:N, mps, or auto for a GPU if there is one.")]
+ContrastOption = Annotated[
+    float | None, Option(help="Move the logits this far away from the first loop's, such as 0.5. Changes the output.")
+]
+AdaptiveContrastOption = Annotated[
+    bool, Option("--adaptive-contrast", help="Lower the contrast as far as the likeliest token leads.")
+]
 JsonOption = Annotated[bool, Option("--json", help="Print each result, with its figures, as one line of JSON.")]
 
 
@@ -37,6 +43,8 @@ class Sampling:
     logprobs: Annotated[int | None, Option(help="With --json, report this many of the likeliest tokens.")] = None
     loops: Annotated[int | None, Option(help="The depth. By default the checkpoint's.")] = None
     exit_threshold: Annotated[float | None, Option(help="Let tokens leave the loop early. Changes the output.")] = None
+    contrast: ContrastOption = None
+    adaptive_contrast: AdaptiveContrastOption = False
 
 
 @dataclass

@@ -3,9 +3,10 @@
 Other packages use the names here, and nothing behind them.
 """
 
+lazy from looplm.engine.contrast import check_contrast
 lazy from looplm.engine.engine import MAX_CHUNK, Engine, Statistics
 lazy from looplm.engine.logprobs import log_total
-lazy from looplm.engine.sequence import Constraint, Request, Sequence, Stats, Steering, Token
+lazy from looplm.engine.sequence import Constraint, Contrast, Request, Sequence, Stats, Steering, Token
 lazy from looplm.engine.speculation.choice import SecondModel, check_drafter
 lazy from looplm.engine.speculation.fitting import Fitter, helpful_maps
 lazy from looplm.engine.taps import Tap
@@ -13,6 +14,7 @@ lazy from looplm.engine.taps import Tap
 __all__ = [
     "MAX_CHUNK",
     "Constraint",
+    "Contrast",
     "Engine",
     "Fitter",
     "Request",
@@ -23,6 +25,7 @@ __all__ = [
     "Steering",
     "Tap",
     "Token",
+    "check_contrast",
     "check_drafter",
     "helpful_maps",
     "log_total",

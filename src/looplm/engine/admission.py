@@ -62,7 +62,14 @@ class Admission:
         generated = promise.positions - promise.cached - prompt
         cache = self._cache
         own = cache_bytes(
-            cache.spec, cache.number_bytes, prompt, generated, request.loops, self._chunk, promise.guesses
+            cache.spec,
+            cache.number_bytes,
+            prompt,
+            generated,
+            request.loops,
+            self._chunk,
+            promise.guesses,
+            request.reads,
         )
         return promise.borrowed + own + (cache.drafter_bytes(promise.positions) if promise.guesses else 0)
 
@@ -231,7 +238,7 @@ class Admission:
             guessing = Promise(promise.positions, promise.cached, promise.borrowed, guess_limit(request.loops))
             promise = self._if_it_fits(request, guessing, room // 2 if self.running else room) or promise
 
-        sequence.cache = SequenceCache(self._cache, sequence.last_position + 1, request.loops)
+        sequence.cache = SequenceCache(self._cache, sequence.last_position + 1, request.loops, request.reads)
         sequence.kept_at = self._prefixes.stopping_point(request)
         sequence.guess_room = promise.guesses
         sequence.may_guess = promise.guesses > 0

@@ -30,6 +30,7 @@ class Node:
     __slots__ = (
         "children",
         "error",
+        "first_state",
         "halting_memo",
         "in_prompt",
         "is_guess",
@@ -62,6 +63,7 @@ class Node:
         self.progress = Progress.NEW
         self.loop = 0  # how many it has run
         self.state: Array = None
+        self.first_state: Array = None  # after one loop, for a contrast
         self.states: dict[int, Array] = {}  # after those loops that a tap or the next position will ask for
         self.visits: list[Array] = []  # by loop: the outputs of the visits that the runner exposes
 

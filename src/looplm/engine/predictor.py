@@ -5,7 +5,7 @@ still in the loop can be read too, for a draft or a tap. All of them share one r
 """
 
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import batched, chain, islice
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from looplm.engine.batch import Batch
+from looplm.engine.contrast import contrast_rows
 from looplm.engine.logprobs import top_logprobs
 from looplm.engine.node import Node, Progress, drop_guess
 from looplm.engine.programs import HEAD_ROWS, PASS_ROWS, Program, Readout
@@ -88,32 +89,39 @@ class Predictor:
 
     def _predictions(self, nodes: list[Node]) -> Iterator[Prediction]:
         """What each node would predict if it left the loop now, in order. Parents must come before their children."""
-        for start in range(0, len(nodes), PASS_ROWS):
-            group = [node for node in nodes[start : start + PASS_ROWS] if node.progress is not Progress.DROPPED]
+        reads = max((node.sequence.request.reads for node in nodes), default=1)  # rows that a node may take
+        for batch in batched(nodes, PASS_ROWS // reads, strict=False):
+            group = [node for node in batch if node.progress is not Progress.DROPPED]
             wanted = [row for row, node in enumerate(group) if self._needs_logits(node)]
             if not wanted and not (group and self._runner.coda):  # a coda runs anyway, for its cache
                 continue
-            x = self._head_input(group)
-            for first in range(0, len(wanted), HEAD_ROWS):
-                rows = wanted[first : first + HEAD_ROWS]
-                chosen = [group[row] for row in rows]
+            contrasted = [node for node in group if node.sequence.request.contrast]
+            first_loop_rows = {node: row for row, node in enumerate(contrasted, len(group))}
+            x = self._head_input(group, contrasted)
+            for own_rows in batched(wanted, HEAD_ROWS // reads, strict=False):
+                chosen = [group[row] for row in own_rows]
+                rows = [*own_rows, *(first_loop_rows[node] for node in chosen if node in first_loop_rows)]
                 are_neighbours = rows[-1] - rows[0] + 1 == len(rows)
                 states = x[rows[0] : rows[-1] + 1] if are_neighbours else self._backend.stack([x[row] for row in rows])
-                yield from self._sample(chosen, self.head.logits(chosen, states))
+                logits = self.head.logits(chosen, states)
+                if len(rows) > len(chosen):
+                    contrast_rows(chosen, logits, self._backend)
+                yield from self._sample(chosen, logits[: len(chosen)])
 
     def _needs_logits(self, node: Node) -> bool:
         if node.position >= node.sequence.read_from:
             return True
         return self._logit_rule is not None and node.progress is Progress.LOOPING
 
-    def _head_input(self, nodes: list[Node]) -> Array:
+    def _head_input(self, nodes: list[Node], contrasted: list[Node]) -> Array:
+        """A row for each node as it is now, and then one for each of `contrasted` as it was after its first loop."""
         runner = self._runner
-        x = self._backend.stack([node.state for node in nodes])
+        x = self._backend.stack([node.state for node in nodes] + [node.first_state for node in contrasted])
         if runner.core:
             x = runner.core.finish(x)
         if runner.coda:
             loops = [node.loop - 1 if self._logit_rule else 0 for node in nodes]
-            x = runner.visit(runner.coda, nodes, loops, x)
+            x = runner.visit(runner.coda, nodes + contrasted, loops + [1] * len(contrasted), x)
         return x
 
     def _sample(self, nodes: list[Node], head_output: Array) -> Iterator[Prediction]:
@@ -143,7 +151,7 @@ class Predictor:
         began = perf_counter()
         for start in range(0, len(tapped), HEAD_ROWS):
             group = tapped[start : start + HEAD_ROWS]
-            logits = self._backend.download(self.readout.head(self._head_input(group)))
+            logits = self._backend.download(self.readout.head(self._head_input(group, [])))
             for node, row in zip(group, logits, strict=True):
                 assert node.sequence.tap
                 node.sequence.tap.on_logits(node.position, node.loop, row)

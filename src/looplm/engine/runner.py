@@ -163,7 +163,11 @@ class Runner:
             states = [self._from_previous_position(core, node, loop) for node, loop in zip(nodes, loops, strict=True)]
         else:
             states = [node.state for node in nodes]
-        watched = [row for row, node in enumerate(nodes) if self._loops_at_once or node.sequence.tap]
+        watched = [
+            row
+            for row, node in enumerate(nodes)
+            if self._loops_at_once or node.sequence.tap or node.sequence.request.contrast
+        ]
         for _ in range(batch.passes):
             states = self.backend.copy(self.visit(core, nodes, loops, states))
             loops = [loop + 1 for loop in loops]
@@ -182,6 +186,8 @@ class Runner:
             self._note_exit_flags(nodes, states[:, core.columns["stop"].start])  # type: ignore[call-overload]
 
     def _keep_state(self, node: Node, loop: int, state: Array) -> None:
+        if loop == 1 and node.sequence.request.contrast:
+            node.first_state = state
         if self._loops_at_once:
             node.states[loop] = self.backend.copy(state)  # a prefix may keep it, and should not hold the whole batch
         elif node.sequence.tap and loop in node.sequence.tap.state_loops:

@@ -33,6 +33,11 @@ class Steering(NamedTuple):
     constraint: Constraint | None
 
 
+class Contrast(NamedTuple):
+    weight: float
+    is_adaptive: bool  # whether `weight` is only the most, for a tie between the two likeliest tokens
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
@@ -48,6 +53,12 @@ class Request:
     prompt_logprobs: int | None = None  # the same for prompt tokens, from position `score_from` on
     score_from: int = 1
     cache_salt: str = ""  # only requests with the same salt share prefixes
+    contrast: Contrast | None = None
+
+    @property
+    def reads(self) -> int:
+        """How many of a token's states go through the coda, each with a cache of its own."""
+        return 2 if self.contrast else 1
 
     @property
     def needs_logits(self) -> bool:

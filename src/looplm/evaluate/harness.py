@@ -74,11 +74,11 @@ class Harness:
             check_count("context", self._context, 2, setting.spec.context)
 
     def measure(self, llm: LLM, settings: Sequence[Setting], seed: int) -> list[Measurement]:
-        threshold = settings[0].exit_threshold
+        options = settings[0].options_at_any_depth
         measurements = []
-        scorer = Scorer(llm, [setting.depth for setting in settings], exit_threshold=threshold, seed=seed)
+        scorer = Scorer(llm, [setting.depth for setting in settings], seed=seed, **options)
         for setting in settings:
-            model = HarnessModel(llm, setting.depth, threshold, self._context, seed)
+            model = HarnessModel(llm, setting.depth, max_length=self._context, seed=seed, **options)
             model.scorer = scorer
             measurements.append(self._evaluate(model, seed))
         return measurements

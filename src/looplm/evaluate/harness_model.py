@@ -34,6 +34,8 @@ class HarnessModel(TemplateLM):
         exit_threshold: float | None = None,
         max_length: int | None = None,
         seed: int = 0,
+        contrast: float | None = None,
+        adaptive_contrast: bool | None = None,
         **loading: Any,
     ) -> None:
         """`loading` is for `LLM`. The harness puts its own `device` there."""
@@ -46,6 +48,7 @@ class HarnessModel(TemplateLM):
         self._text = self.llm.tokenizer
         self._depth = self.llm.spec.checked_loops(loops)
         self._options: dict[str, Any] = {"exit_threshold": exit_threshold, "seed": seed}
+        self._options |= {"contrast": contrast, "adaptive_contrast": adaptive_contrast}
         self.scorer = Scorer(self.llm, [self._depth], **self._options)  # a sweep gives one that its depths share
         self._prefix = self._text.prefix_ids  # BOS, where the tokenizer adds it
         self._thinks = False
@@ -189,6 +192,6 @@ def _loaded(pretrained: str | LLM, given: dict[str, Any]) -> LLM:
     known = list(inspect.signature(LLM).parameters)[1:]
     for key in loading:
         if key not in known:
-            others = f"loops, exit_threshold, max_length, seed, {', '.join(known)}"
+            others = f"loops, exit_threshold, contrast, adaptive_contrast, max_length, seed, {', '.join(known)}"
             raise LooplmError(f"the looplm back end has no argument {key!r:.40}; it has {others}")
     return LLM(pretrained, **loading)

@@ -83,7 +83,7 @@ class Loss:
         """With the engine."""
         data = self.data(settings[0])
         tallies = {setting.depth: _Tally() for setting in settings}
-        scorer = Scorer(llm, list(tallies), exit_threshold=settings[0].exit_threshold, seed=seed)
+        scorer = Scorer(llm, list(tallies), seed=seed, **settings[0].options_at_any_depth)
         for (batch,) in in_batches(_batches(data.runs, 4 * _BATCH_TOKENS), 1, "scoring"):
             runs = [data.runs[index] for index in batch]
             wanted = [np.flatnonzero(run.targets != NO_LOSS) for run in runs]

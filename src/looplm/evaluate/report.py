@@ -15,7 +15,19 @@ from looplm.evaluate.sweep import Report
 from looplm.util.atomic import creating, require_unused
 from looplm.util.errors import LooplmError
 
-_AXES = ("model", "dtype", "quantize", "kv", "halting", "exit_threshold", "strategy", "loops", "samples")
+_AXES = (
+    "model",
+    "dtype",
+    "quantize",
+    "kv",
+    "halting",
+    "exit_threshold",
+    "adaptive_contrast",
+    "contrast",
+    "strategy",
+    "loops",
+    "samples",
+)
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 

@@ -29,7 +29,8 @@ class Scorer:
         """The same prompts will be asked for at each of `depths`. `options` are for `generate`."""
         self._llm = llm
         self._options: dict[str, Any] = options | {"max_tokens": 0, "prompt_logprobs": 1}
-        self._shared = sorted(set(depths)) if llm.engine.reads_early_loops else []
+        shares = llm.engine.reads_early_loops and not options.get("contrast")  # which only the last loop gets
+        self._shared = sorted(set(depths)) if shares else []
         self._ready: dict[tuple[bytes, int], list[Scores]] = {}
         self.seconds: dict[int, float] = defaultdict(float)  # that each depth would take alone
 

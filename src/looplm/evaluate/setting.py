@@ -14,8 +14,10 @@ from looplm.ops.devices import named_device
 from looplm.solve.solver import checked_strategy
 from looplm.spec import ModelSpec
 from looplm.util.errors import LooplmError
+lazy from looplm.engine import check_contrast
 lazy from looplm.engine.weights import QUANTIZED_BITS
 lazy from looplm.llm import LLM
+lazy from looplm.llm.options import Options
 
 MAX_SETTINGS = 1024
 
@@ -35,6 +37,8 @@ class Setting:
     strategy: str | None = None  # of `solve`; None is a single answer
     samples: int | None = None
     device: str | None = None  # None is "auto"
+    contrast: float | None = None
+    adaptive_contrast: bool | None = None
 
     @cached_property
     def source(self) -> ModelSource:
@@ -56,11 +60,15 @@ class Setting:
         return cutoff != math.inf and not (cutoff == 0 and self.spec.halting.training_free)
 
     @property
+    def contrasts(self) -> bool:
+        return bool(self.contrast) and self.depth > 1
+
+    @property
     def lossy(self) -> bool:
         """Whether it computes something other than the checkpoint does at this depth."""
         own = self.source.spec
         changed = self.spec != own or self.spec.cutoff(self.exit_threshold) != own.cutoff(None)
-        return changed or self.quantize is not None
+        return changed or self.quantize is not None or self.contrasts
 
     @property
     def needs_engine(self) -> bool:
@@ -74,12 +82,22 @@ class Setting:
     @property
     def weights(self) -> Setting:
         """What must be equal for settings to share a loaded model."""
-        return replace(self, exit_threshold=None, loops=None, strategy=None, samples=None)
+        return replace(
+            self, exit_threshold=None, contrast=None, adaptive_contrast=None, loops=None, strategy=None, samples=None
+        )
 
     @property
     def options(self) -> dict[str, Any]:
         """For `generate`."""
-        return {"loops": self.loops, "exit_threshold": self.exit_threshold}
+        return self.options_at_any_depth | {"loops": self.loops}
+
+    @property
+    def options_at_any_depth(self) -> dict[str, Any]:
+        return {
+            "exit_threshold": self.exit_threshold,
+            "contrast": self.contrast,
+            "adaptive_contrast": self.adaptive_contrast,
+        }
 
     def open(self) -> LLM:
         llm = LLM(
@@ -100,7 +118,10 @@ class Setting:
             raise LooplmError(f"quantize must be none, {', '.join(QUANTIZED_BITS)}, not {self.quantize!r:.40}")
         named_device(self.device or "auto")
         checked_strategy(strategy=self.strategy, samples=self.samples)
+        Options.merged({}, self.options)
         spec = self.spec
+        if self.contrasts:
+            check_contrast(spec)
         dtype = precision_name(self.dtype, self.source)
         threshold = spec.halting.default_threshold if self.exit_threshold is None else self.exit_threshold
         prefill = "exits as in decoding" if self.exits else "full depth"
@@ -111,6 +132,8 @@ class Setting:
             "kv": self.kv or spec.kv.kind,
             "halting": spec.halting.kind,
             "exit_threshold": threshold if spec.halting.can_exit else None,
+            "contrast": self.contrast,
+            "adaptive_contrast": self.adaptive_contrast,
             "loops": self.depth,
             "strategy": self.strategy,
             "samples": self.samples,
@@ -133,6 +156,8 @@ def grid(model: str | Sequence[str], **choices: Any) -> list[Setting]:
     settings = [Setting(*values) for values in product(*axes)]
     if any(each.samples for each in settings) and not any(each.strategy for each in settings):
         raise LooplmError("samples need a strategy: vote, best or refine")
+    if any(each.contrast is not None for each in settings):
+        settings = [each if each.contrast else replace(each, adaptive_contrast=None) for each in settings]
     return list(dict.fromkeys(each if each.strategy else replace(each, samples=None) for each in settings))
 
 

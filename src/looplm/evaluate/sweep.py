@@ -102,7 +102,7 @@ def _measure(
             gc.collect()  # the weights before these
             llm = group[0].open()
             left = [setting for setting in group if setting not in measured]
-            for depths in _grouped(left, lambda setting: setting.exit_threshold):
+            for depths in _grouped(left, lambda setting: tuple(setting.options_at_any_depth.values())):
                 measured |= zip(depths, benchmark.measure(llm, depths, seed), strict=True)
             for setting in left:
                 measured[setting].facts["device"] = llm.running_on

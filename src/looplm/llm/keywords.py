@@ -26,6 +26,8 @@ class GenerateKeywords(TypedDict, total=False):
     response_format: Mapping[str, Any] | None
     loops: int | None
     exit_threshold: float | None
+    contrast: float | None
+    adaptive_contrast: bool | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None

@@ -13,6 +13,7 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_SALT_LENGTH = 1024
 MAX_LOGPROBS = 1000
+MAX_CONTRAST = 10
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -47,6 +48,8 @@ class Options(BaseModel):
     response_format: dict[str, Any] | None = None  # as in OpenAI's API
     loops: Any = None  # this and the threshold are checked by the model's spec
     exit_threshold: Any = None
+    contrast: Annotated[float, Field(ge=0, le=MAX_CONTRAST)] = 0
+    adaptive_contrast: bool = False
     stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS), _OR_ONE] = Field(default_factory=list)
     stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKEN_IDS)] = Field(default_factory=list)
     ignore_eos: bool = False
@@ -59,6 +62,12 @@ class Options(BaseModel):
     def _asks_for_something(self) -> Self:
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise ValueError("max_tokens must be at least 1, unless prompt_logprobs is given")
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_contrast_to_adapt(self) -> Self:
+        if self.adaptive_contrast and "contrast" not in self.model_fields_set:
+            raise ValueError("adaptive_contrast needs contrast, which is then the largest weight")
         return self
 
     @classmethod

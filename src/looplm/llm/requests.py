@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from looplm.checkpoint.generation import GENERATION_CONFIG, default_options, stop_ids
-from looplm.engine import Constraint, Engine, Request, Sequence, Steering
+from looplm.engine import Constraint, Contrast, Engine, Request, Sequence, Steering, check_contrast
 from looplm.llm.chat import prepare_chat
 from looplm.llm.options import ChatOptions, OptionError, Options
 from looplm.llm.results import Decoding, Transcript
@@ -123,10 +123,15 @@ class RequestBuilder:
             options.logit_bias,
             constraint,
         )
+        loops = spec.checked_loops(options.loops)
+        contrast = None
+        if options.contrast and loops > 1:
+            check_contrast(spec)
+            contrast = Contrast(options.contrast, options.adaptive_contrast)
         return Request(
             prompt,
             max_tokens=min(usual, self._longest_default) if options.max_tokens is None else options.max_tokens,
-            loops=spec.checked_loops(options.loops),
+            loops=loops,
             cutoff=spec.cutoff(options.exit_threshold),
             rule=(options.temperature, min(options.top_k, spec.vocab_size), options.top_p, options.min_p),
             seed=secrets.randbits(63) if options.seed is None else options.seed,
@@ -137,6 +142,7 @@ class RequestBuilder:
             prompt_logprobs=options.prompt_logprobs,
             score_from=options.score_from,
             cache_salt=options.cache_salt,
+            contrast=contrast,
         )
 
     def _stop_ids(self, options: Options) -> frozenset[int]:

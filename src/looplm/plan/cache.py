@@ -24,9 +24,10 @@ def cache_bytes(
     loops: int | None = None,
     in_flight: int = 0,
     guesses: int = 0,
+    reads: int = 1,
 ) -> int:
     """The most that a sequence can hold, with that many prompt tokens in flight and that many guesses."""
-    tracks, state = _tracks(spec, loops or spec.loops, number_bytes)
+    tracks, state = _tracks(spec, loops or spec.loops, number_bytes, reads)
     total = (2 + guesses) * state  # a token's state is written before the last one is freed
     for (window, holds_generated), size in tracks.items():
         slots = prompt + generated if holds_generated else prompt
@@ -43,11 +44,13 @@ def kv_bytes_per_token(spec: ModelSpec, number_bytes: int = 2, loops: int | None
 
 
 @functools.lru_cache(maxsize=64)  # the engine asks at every step while a request waits
-def _tracks(spec: ModelSpec, loops: int, number_bytes: int) -> tuple[Counter[tuple[int | None, bool]], int]:
+def _tracks(
+    spec: ModelSpec, loops: int, number_bytes: int, reads: int = 1
+) -> tuple[Counter[tuple[int | None, bool]], int]:
     """Bytes per token by (window, whether generated tokens take slots), and the bytes of all recurrent states."""
     tracks = Counter[tuple[int | None, bool]]()
     state = 0
-    for stage, count in zip(spec.stages, stage_loops(spec, loops), strict=True):
+    for stage, count in zip(spec.stages, stage_loops(spec, loops, reads), strict=True):
         for store in stores(stage):
             size = bytes_in(store, store.size, number_bytes)
             for track in store.tracks(count):

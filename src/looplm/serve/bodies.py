@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from looplm.llm.options import MAX_SALT_LENGTH, MAX_STOP_LENGTH, MAX_STOP_TOKEN_IDS, MAX_STOPS
+from looplm.llm.options import MAX_CONTRAST, MAX_SALT_LENGTH, MAX_STOP_LENGTH, MAX_STOP_TOKEN_IDS, MAX_STOPS
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
@@ -62,6 +62,8 @@ class Sampling(Fields):
     ignore_eos: bool = False
     loops: Annotated[int, Field(ge=1, description="The depth. By default the checkpoint's.")] | None = None
     exit_threshold: Annotated[float, Field(ge=0, description="Lets tokens leave the loop early.")] | None = None
+    contrast: Annotated[float, Field(ge=0, le=MAX_CONTRAST, description="Against the first loop.")] | None = None
+    adaptive_contrast: bool | None = None
     cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] | None = None
 
 

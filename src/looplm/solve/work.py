@@ -22,6 +22,7 @@ type Plan[T] = Generator[list[Group], None, T]
 type Job = tuple[Any, Step | None]  # a prompt, and the attempt that it is about
 
 TEMPERATURE = 0.7  # where the checkpoint's own is 0, at which all samples would be the same
+_SCORING_OPTIONS = ("loops", "exit_threshold", "contrast", "adaptive_contrast", "seed")
 
 
 @dataclass
@@ -121,7 +122,7 @@ class Work:
         opening = len(tokenizer.encode(""))
         if tokenizer.think_tag_at_end(ids) == "<think>":  # it always thinks
             ids += tokenizer.encode("</think>\n\n")[opening:]
-        options = {name: self.options.get(name) for name in ("loops", "exit_threshold", "seed")}
+        options = {name: self.options.get(name) for name in _SCORING_OPTIONS}
         options |= {"max_tokens": 0, "prompt_logprobs": 0, "score_from": len(ids)}
         words = ("Yes", "No") if self.chat else (" Yes", " No")
         return [Group(self.llm, ids + tokenizer.encode(word)[opening:], [0], **options) for word in words]

@@ -168,7 +168,8 @@ class Prefixes:
     def _settings(self, request: Request) -> Hashable:
         """All that changes the cache, besides the tokens. New weights clear it."""
         noise = (request.seed, request.sample) if self._spec.state_std else None
-        return request.cache_salt, request.loops, request.cutoff, noise
+        coda_reads = request.reads if self._spec.shape.coda else 0
+        return request.cache_salt, request.loops, request.cutoff, noise, coda_reads
 
     def _key(self, request: Request, tokens: list[int]) -> Hashable:
         return self._settings(request), *tokens[:SHORTEST]

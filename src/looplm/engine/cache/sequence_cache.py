@@ -15,12 +15,12 @@ type View = tuple[int, int, int, int, int]  # a row of `ops.paging.Views`
 
 
 class SequenceCache:
-    def __init__(self, cache: Cache, positions: int, loops: int) -> None:
+    def __init__(self, cache: Cache, positions: int, loops: int, reads: int = 1) -> None:
         self.kv: dict[Pages, dict[int, KvTrack]] = {}  # by store, then by `Store.track`
         self.states: dict[Pages, dict[int, StateTrack]] = {}
         self.visits: dict[Pages, list[tuple[KvTrack, bool]]] = {}  # by loop: the track that it reads, and if it writes
         self._borrowed: dict[Pages, list[int]] = {}  # a prefix's pages, which are only read
-        for stage, count in zip(cache.stages, stage_loops(cache.spec, loops), strict=True):
+        for stage, count in zip(cache.stages, stage_loops(cache.spec, loops, reads), strict=True):
             for pages in stage:
                 layout = _layout(pages.store, count)
                 if pages.store.kv:

@@ -47,7 +47,10 @@ class DraftHead:
         self._coverage += 0.03 * ((token in self._listed) - self._coverage)
 
     def logits(self, nodes: list[Node], x: Array) -> Array:
-        """From each node's input to the head, which it may change. The sampler reads the result in place."""
+        """From each node's input to the head, which it may change, and any rows after those.
+
+        The sampler reads the result in place.
+        """
         for loop, program in self._maps.items():
             if drafts := [row for row, node in enumerate(nodes) if node.loop == loop and node.only_drafts]:
                 for row, mapped in zip(drafts, program([x[row] for row in drafts]), strict=True):
@@ -55,7 +58,7 @@ class DraftHead:
         # Where one row needs the whole head, the others share that read.
         if not self._short_head or self._coverage < _LEAST_COVERAGE or not all(node.only_drafts for node in nodes):
             return self._whole_head(x)
-        logits = self._whole_head.output[: len(nodes)]
+        logits = self._whole_head.output[: len(x)]
         logits[:] = FORBIDDEN
         logits[:, self._words] = self._short_head(x)
         return logits
