@@ -173,7 +173,8 @@ def the_engine_equals_the_forward_pass(model: Model, open_llm: Open = _on_cpu) -
     llm = open_llm(model, speculate=False, kv="per-loop" if model.spec.kv.overwrites else None)
     (result,) = llm.generate([prompt], max_tokens=32, logprobs=vocab, **_SAMPLED)
     with torch.no_grad():
-        output = model(torch.tensor([prompt + result.token_ids[:-1]]), seed=_SAMPLED["seed"])
+        ids = torch.tensor([prompt + result.token_ids[:-1]])
+        output = model(ids, seed=_SAMPLED["seed"], prompt_mask=torch.arange(ids.shape[1])[None] < len(prompt))
     generated = slice(len(prompt) - 1, None)
     _same(result.loops, output.loops[0, generated].tolist(), "the loops that each token ran")
     logprobs = torch.tensor([[row[token] for token in range(vocab)] for row in result.logprobs or ()])
@@ -207,7 +208,8 @@ def reusing_a_prefix_changes_no_bit(model: Model, open_llm: Open = _on_cpu) -> N
     for prompt in (second, [*second, 3, 3], [*second[:24], 4], first):
         (result,) = warm.generate([prompt], **options)
         _require([result] == cold.generate([prompt], **options), "a cached prefix changes the result")
-        _require(result.stats.cached_tokens > 0 or prompt is first, "a cached prefix was not used")
+        is_served = prompt is first if model.spec.prefix_lm else prompt is not first
+        _require(result.stats.cached_tokens > 0 or not is_served, "a cached prefix was not used")
     list(running)
     _require([running.result] == cold.generate([first], **longer), "lending a prefix changes the lender's result")
 

@@ -59,6 +59,16 @@ def test_triton_runs_the_engine_with_speculation(name):
     assert_alike(got, looplm.LLM(model, device="cpu").generate([PROMPT], **SAMPLED)[0])
 
 
+@pytest.mark.parametrize("kind", ["reference", pytest.param("triton", marks=pytest.mark.triton)])
+def test_a_prompt_that_attends_both_ways_runs_whole_and_in_parts(kind, monkeypatch):
+    model = lively("nanbeige", **SMALL, prefix_lm=True)
+    (want,) = looplm.LLM(model, device="cpu").generate([PROMPT], **SAMPLED)
+    llm = looplm.LLM(model, device=backend(kind), prefix_cache=False)
+    assert_alike(llm.generate([PROMPT], **SAMPLED)[0], want)
+    monkeypatch.setattr("looplm.engine.runner.PASS_ROWS", 4)
+    assert_alike(llm.generate([PROMPT], **SAMPLED)[0], want)
+
+
 @pytest.mark.triton
 def test_speculation_batch_mates_and_the_prefix_cache_change_no_bit():
     model, prompt, precision = lively("nanbeige", **SMALL), PROMPT * 3, {"quantize": "int4"}

@@ -21,6 +21,7 @@ CASES = [(name, {}, None) for name in PRESETS] + [
     ("lt2-sparse", {"mixers": WINDOWED}, None),
     ("huginn", {"halting": "latent"}, 0.5),
     ("huginn", {"halting": "kl"}, 0.02),
+    ("huginn", {"prefix_lm": True}, None),
 ]
 
 
@@ -37,7 +38,7 @@ def sample(llm, lengths=(1, 5, 19), **options):
 
 
 def ratios(model, rollouts, threshold=None, **how):
-    batch = Batch(rollouts, bool(model.spec.state_std), CPU)
+    batch = Batch(rollouts, bool(model.spec.state_std), CPU, model.spec.prefix_lm)
     hidden = Replay(model.train(), batch, Unrolling(model.spec.loops, **how), threshold).hidden()
     return (log_probabilities(model, batch, hidden) - batch.sampled).exp()
 

@@ -118,6 +118,10 @@ class Engine:
         if (prompt + request.max_tokens if request.max_tokens else request.last_position + 1) > self.spec.context:
             message = f"{asked} are more than the model's context of {self.spec.context}"
             raise ContextFullError(message, self.spec.context, prompt)
+        if self.spec.prefix_lm and request.max_tokens > 1 and len(request.given) < prompt:
+            raise LooplmError(
+                "this model's prompt attends both ways, but scored tokens cannot; score and generate in two requests"
+            )
         needed = self.bytes_needed(request)
         if needed > self.budget:
             message = f"{asked} need {in_words(needed)} of cache memory, and there is {in_words(self.budget)}"
@@ -129,6 +133,8 @@ class Engine:
         is_crowded = len(self.admission.running) + self.admission.queued > 16  # and so has little use for drafts
         if speculator and not sequence.tap and sequence.request.max_tokens > 1 and not is_crowded:
             sequence.tap = speculator.fitted_map.fitter
+        if self.spec.prefix_lm:
+            sequence.both_ways_end = len(sequence.request.given)
         self.admission.add(sequence)
 
     def pause(self, sequence: Sequence) -> None:

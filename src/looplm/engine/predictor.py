@@ -90,7 +90,8 @@ class Predictor:
     def _predictions(self, nodes: list[Node]) -> Iterator[Prediction]:
         """What each node would predict if it left the loop now, in order. Parents must come before their children."""
         reads = max((node.sequence.request.reads for node in nodes), default=1)  # rows that a node may take
-        for batch in batched(nodes, PASS_ROWS // reads, strict=False):
+        whole = len(nodes) if self._runner.spec.prefix_lm else 0  # a coda must take such a prompt at once
+        for batch in batched(nodes, max(PASS_ROWS // reads, whole), strict=False):
             group = [node for node in batch if node.progress is not Progress.DROPPED]
             wanted = [row for row, node in enumerate(group) if self._needs_logits(node)]
             if not wanted and not (group and self._runner.coda):  # a coda runs anyway, for its cache
@@ -167,6 +168,8 @@ def _leaving(sequences: list[Sequence]) -> list[Node]:
             if node.progress <= Progress.LOOPING:
                 break
             line.append(node)
+        if line and line[-1].position + 1 < sequence.both_ways_end:  # it needs those of later tokens too
+            continue
         for node in line:  # which grows by the guesses below the newest
             if node.children:
                 line += [child for child in node.children.values() if child.progress > Progress.LOOPING]

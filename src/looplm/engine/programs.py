@@ -6,7 +6,7 @@ on as many rows as there are. So the engine knows no design, and a user's part r
 
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -27,6 +27,15 @@ PASS_ROWS = 160
 HEAD_ROWS = 32  # logits are wide, and only a prompt's last row needs them
 NO_WINDOW = 1 << 40
 _LIBRARIES = {"looplm", "torch", "numpy", "numba", "triton", *sys.stdlib_module_names}
+
+
+def parts(count: int, size: int) -> list[slice]:
+    return [slice(start, min(count, start + size)) for start in range(0, count, size)]
+
+
+def joined(backend: Backend, outputs: Iterable[Array]) -> Array:
+    """The rows of several runs of a program. Each output is copied before the next is asked for."""
+    return backend.stack([row for output in outputs for row in backend.copy(output)])
 
 
 class PagedMemory:
@@ -103,6 +112,8 @@ class Program:
         x = self.backend.stack(x) if isinstance(x, list) else x
         if self.is_identity:
             return x
+        if len(x) > self.ops.max_rows:
+            return joined(self.backend, (self(x[part]) for part in parts(len(x), self.ops.max_rows)))
         self.input[: len(x), : x.shape[1]] = x
         return self.run(len(x))
 
@@ -117,6 +128,7 @@ class StagePrograms:
         self.looped = stage.spec.looped
         self.stores = stores
         self.columns: dict[str, slice] = {}
+        self.tapped: Array | None = None
         takes_noise = stage.spec.carry.starts_from_noise
 
         def begin(x: Any, rows: Rows) -> Any:

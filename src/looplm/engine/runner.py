@@ -5,15 +5,16 @@ none, and entering runs every looped stage. What comes after the loop is the pre
 """
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from looplm.engine.batch import Batch
 from looplm.engine.cache import Pages
-from looplm.engine.cache.sequence_cache import kv_views, state_links
+from looplm.engine.cache.sequence_cache import View, kv_views, state_links
 from looplm.engine.node import Node, Progress
-from looplm.engine.programs import Program, StagePrograms
+from looplm.engine.programs import PASS_ROWS, Program, StagePrograms, joined, parts
 from looplm.model.network import Network
 from looplm.model.noise import state_noise
 from looplm.model.stage import Stage
@@ -40,6 +41,7 @@ class Runner:
         self.defers_exits = backend.device.type != "cpu"
         self.undecided: tuple[list[Node], Array] | None = None  # the last pass's nodes, and their exit flags
         self._exposed_loops: list[int] = []  # the loop of each exposed visit
+        self._tapped: list[Array] = []  # their outputs in the last pass, by row
         self._state_std = spec.state_std
         self._loops_at_once = spec.carry.from_previous_position
 
@@ -79,23 +81,62 @@ class Runner:
         """The head's input, after every stage at the model's own depth. It leaves the nodes as they are."""
         x = self._embedded(nodes)
         for stage in filter(None, (*self.prelude, self.core, self.coda)):
-            stage.step.cutoff[:] = math.inf
             x = self._whole_stage(stage, nodes, x, [self.spec.loops] * len(nodes))
         return x
 
     def visit(self, stage: StagePrograms, nodes: list[Node], loops: list[int], states: Array | list[Array]) -> Array:
         """One pass of rows through a stage's blocks. The result is valid until the next."""
+        self._tapped = []
+        if stage.looped:
+            self.row_passes += len(nodes)
+        if len(nodes) > PASS_ROWS:
+            return joined(self.backend, self._visit_in_parts(stage, nodes, loops, states))
+        self._feed(stage, nodes, loops, self._views(stage, nodes, loops))
+        for pages, links in stage.memory.links.items():
+            links[: len(nodes)] = state_links(pages, nodes, loops)
+        output = stage.step(states)
+        self._keep_tapped(stage, len(nodes))
+        return output
+
+    def _visit_in_parts(
+        self, stage: StagePrograms, nodes: list[Node], loops: list[int], states: Array | list[Array]
+    ) -> Iterator[Array]:
+        """For prompts that attend both ways: the parts take turns, so that all have written before any attends."""
+        program = stage.step
+        x = self.backend.stack(states) if isinstance(states, list) else self.backend.copy(states)
+        turns = deque(
+            (part, self._views(stage, nodes[part], loops[part]), program.ops.run_with_pauses(len(nodes[part])))
+            for part in parts(len(nodes), PASS_ROWS)
+        )
+        while turns:
+            part, views, run = turn = turns.popleft()
+            count = part.stop - part.start
+            self._feed(stage, nodes[part], loops[part], views)
+            program.input[:count] = x[part]
+            if next(run, False):
+                turns.append(turn)
+            else:
+                self._keep_tapped(stage, count)
+                yield program.output[:count]
+
+    def _views(self, stage: StagePrograms, nodes: list[Node], loops: list[int]) -> list[tuple[list[View], list[int]]]:
+        return [kv_views(pages, nodes, loops, self.spec.prefix_lm) for pages in stage.memory.views]
+
+    def _feed(
+        self, stage: StagePrograms, nodes: list[Node], loops: list[int], views: list[tuple[list[View], list[int]]]
+    ) -> None:
         program = stage.step
         count = len(nodes)
         program.position[:count] = [node.position for node in nodes]
         program.loop[:count] = loops
-        for pages, views in stage.memory.views.items():
-            views.set(*kv_views(pages, nodes, loops))
-        for pages, links in stage.memory.links.items():
-            links[:count] = state_links(pages, nodes, loops)
-        if stage.looped:
-            self.row_passes += count
-        return program(states)
+        if stage is self.core:
+            program.cutoff[:count] = [node.sequence.request.cutoff for node in nodes]
+        for store, (rows, tails) in zip(stage.memory.views.values(), views, strict=True):
+            store.set(rows, tails)
+
+    def _keep_tapped(self, stage: StagePrograms, count: int) -> None:
+        if stage.tapped is not None:
+            self._tapped += list(self.backend.copy(stage.tapped[:count]))
 
     def decide_exits(self, flags: list[float] | None = None) -> None:
         """Learn which rows of the last pass have left the loop, if that is still open. Without `flags` it waits."""
@@ -118,6 +159,8 @@ class Runner:
 
     def _embedded(self, nodes: list[Node]) -> Array:
         count = len(nodes)
+        if count > PASS_ROWS:
+            return joined(self.backend, (self._embedded(nodes[part]) for part in parts(count, PASS_ROWS)))
         self.embed.token[:count] = [node.token for node in nodes]
         self.embed.position[:count] = [node.position for node in nodes]
         return self.embed.run(count)
@@ -126,14 +169,18 @@ class Runner:
         x = self._embedded(nodes)
         for stage in self.prelude:
             x = self._whole_stage(stage, nodes, x, [node.sequence.request.loops for node in nodes])
-        if self.core:
-            if self._state_std is not None:
-                noise = np.array([self._noise(node) for node in nodes])
-                self.core.begin.input[: len(nodes), self.spec.width :] = self.backend.upload(noise)
-            x = self.core.begin(x)
-        for node, state in zip(nodes, self.backend.copy(x), strict=True):
-            node.state = state
-            node.progress = Progress.LOOPING
+        for part in parts(len(nodes), PASS_ROWS):
+            for node, state in zip(nodes[part], self.backend.copy(self._begun(nodes[part], x[part])), strict=True):
+                node.state = state
+                node.progress = Progress.LOOPING
+
+    def _begun(self, nodes: list[Node], x: Array) -> Array:
+        if not self.core:
+            return x
+        if self._state_std is not None:
+            noise = np.array([self._noise(node) for node in nodes])
+            self.core.begin.input[: len(nodes), self.spec.width :] = self.backend.upload(noise)
+        return self.core.begin(x)
 
     def _noise(self, node: Node) -> np.ndarray:
         if not self._state_std:
@@ -157,8 +204,6 @@ class Runner:
     def _loop(self, core: StagePrograms, batch: Batch) -> None:
         nodes = batch.nodes
         loops = batch.loops
-        cutoffs = [node.sequence.request.cutoff for node in nodes]
-        core.step.cutoff[: len(nodes)] = cutoffs
         if self._loops_at_once:
             states = [self._from_previous_position(core, node, loop) for node, loop in zip(nodes, loops, strict=True)]
         else:
@@ -172,7 +217,7 @@ class Runner:
             states = self.backend.copy(self.visit(core, nodes, loops, states))
             loops = [loop + 1 for loop in loops]
             if self._exposed_loops:
-                for node, outputs in zip(nodes, self.backend.copy(core.tapped[: len(nodes)]), strict=True):
+                for node, outputs in zip(nodes, self._tapped, strict=True):
                     node.visits.append(outputs)
             for row in watched:
                 self._keep_state(nodes[row], loops[row], states[row])
@@ -182,7 +227,7 @@ class Runner:
             node.loop = loop
             if loop == node.sequence.request.loops:
                 node.progress = Progress.EXITED
-        if "stop" in core.columns and min(cutoffs) < math.inf:
+        if "stop" in core.columns and any(node.sequence.request.cutoff < math.inf for node in nodes):
             self._note_exit_flags(nodes, states[:, core.columns["stop"].start])  # type: ignore[call-overload]
 
     def _keep_state(self, node: Node, loop: int, state: Array) -> None:
@@ -202,7 +247,7 @@ class Runner:
     def _note_exit_flags(self, nodes: list[Node], flags: Array) -> None:
         self.undecided = nodes, flags
         # A prompt token's visit to a coda cannot be taken back.
-        if not self.defers_exits or (self.coda and any(node.in_prompt for node in nodes)):
+        if not self.defers_exits or len(nodes) > PASS_ROWS or (self.coda and any(node.in_prompt for node in nodes)):
             self.decide_exits()
             return
         for node in nodes:

@@ -2,6 +2,7 @@
 
 A pass holds the next loop of every sequence's newest token, then guesses if they would pay, then a chunk of prompts.
 Prompts share their chunk, the shortest first. Where nothing has to be decided between loops, a batch runs several.
+A prompt that attends both ways is never cut, so it may make a batch larger than a pass.
 """
 
 import math
@@ -27,6 +28,7 @@ class Scheduler:
         self.on_visits: Callable[[Node], None] | None = None  # for each committed node that has exposed visits
         self._chunk = chunk
         self._most_rows = most_rows
+        self._both_ways = spec.prefix_lm
         self._loops_at_once = spec.carry.from_previous_position
         self._decides_each_loop = self._loops_at_once or spec.halting.reads_logits or spec.shape.order != "cycle"
 
@@ -63,17 +65,19 @@ class Scheduler:
         room -= self._start_tokens(reading[0], min(room, max(1, self._chunk // 4) - len(reading[0].certain)))
         for sequence in sorted(reading, key=_tokens_to_start) if room > 0 else ():
             room -= self._start_tokens(sequence, room)
-            if not room:
+            if room <= 0:
                 break
         nodes: list[Node] = []
         for sequence in reading:
             looping = [node for node in sequence.certain if node.progress < Progress.EXITED]
+            if not self._both_ways:
+                looping = looping[: rows - len(nodes)]
             # Neighbours at one loop share their reading of the cache.
-            nodes += sorted(looping[: rows - len(nodes)], key=attrgetter("loop"))
+            nodes += sorted(looping, key=attrgetter("loop"))
         return nodes
 
     def _start_tokens(self, sequence: Sequence, most: int) -> int:
-        """Put up to `most` of its known tokens in flight. Returns how many."""
+        """Put up to `most` of its known tokens in flight, or more if they attend both ways. Returns how many."""
         certain = sequence.certain
         newest = certain[-1] if certain else sequence.last_committed
         first = newest.position + 1 if newest else 0
@@ -86,6 +90,8 @@ class Scheduler:
         if len(sequence.depths) < sequence.kept_at:
             end = min(end, sequence.kept_at)
         end = min(end, first + most)
+        if first < end < sequence.both_ways_end:
+            end = sequence.both_ways_end
         for position in range(first, end):
             newest = Node(sequence, sequence.tokens[position], position, newest)
             certain.append(newest)
@@ -105,7 +111,7 @@ class Scheduler:
 
     def _passes(self, nodes: list[Node]) -> int:
         """How many loops all of them can run before any may leave, or has to be read."""
-        if self._decides_each_loop:
+        if self._decides_each_loop or len(nodes) > self._most_rows:
             return 1
         passes = _MOST_PASSES
         for node in nodes:

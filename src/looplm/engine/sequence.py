@@ -70,6 +70,11 @@ class Request:
         return (len(self.prompt) if self.prompt_logprobs is None else min(self.score_from, len(self.prompt))) - 1
 
     @property
+    def given(self) -> list[int]:
+        """The prompt up to its first scored token. Only these may attend both ways, or a score would see its token."""
+        return self.prompt[: self.first_read + 1]
+
+    @property
     def positions(self) -> int:
         """How many tokens it may come to hold in the cache. The last new token is never run."""
         return len(self.prompt) + max(0, self.max_tokens - 1)
@@ -103,6 +108,7 @@ class Sequence:
         self.request = request
         self.last_position = request.last_position
         self.stats = Stats()
+        self.both_ways_end = 0  # the tokens before it see one another, and so run together. The engine sets it.
 
         # Whoever adds it to the engine may set these first.
         self.client = 0  # the engine is fair between clients, and keeps their prompts from one another

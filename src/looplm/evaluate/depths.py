@@ -12,6 +12,7 @@ from torch import Tensor
 from looplm.data import NO_LOSS
 from looplm.model.forward import Readout
 from looplm.model.network import Network
+from looplm.model.packed_memory import prompt_mask
 from looplm.ops import reference
 
 _LOGITS_AT_ONCE = 1 << 20  # small enough to stay in cache for the softmax
@@ -28,7 +29,7 @@ class Scored(NamedTuple):
 def score_depths(network: Network, ids: Tensor, targets: Tensor, depths: Sequence[int], seed: int) -> list[Scored]:
     """Padding goes on the right, with NO_LOSS as its target."""
     wanted = targets != NO_LOSS
-    readouts = network.readouts(ids, depths, seed=seed, ops=_fastest_ops(network))
+    readouts = network.readouts(ids, depths, seed=seed, ops=_fastest_ops(network), prompt_mask=prompt_mask(wanted))
     scored = {}
     looping = 0.0
     for depth in sorted(set(depths)):

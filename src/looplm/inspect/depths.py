@@ -29,7 +29,8 @@ def run_depths(model: Network, ids: Tensor, loops: int, threshold: float | None,
         hooks.enter_context(first.register_forward_pre_hook(lambda _, given: starts.append(given[0]["hidden"][0])))
         if isinstance(mlp, Experts):
             hooks.enter_context(mlp.router.register_forward_hook(lambda _, __, out: scores.append(out[0])))
-        for readout in model.readouts(ids, range(1, loops + 1), exit_threshold=threshold, seed=seed):
+        whole = ids.new_ones(ids.shape)
+        for readout in model.readouts(ids, range(1, loops + 1), exit_threshold=threshold, seed=seed, prompt_mask=whole):
             readouts.append(readout)
             if isinstance(mlp, Experts):
                 experts.append(scores[-1].topk(mlp.spec.top_k).indices)

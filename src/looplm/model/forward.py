@@ -79,6 +79,7 @@ class Run:
         threshold: float | None,
         positions: Tensor | None = None,
         ops: Ops = reference,
+        prompt: Tensor | None = None,
     ) -> None:
         spec = network.spec
         self.network = network
@@ -87,7 +88,9 @@ class Run:
         self.stages = [stage for stage in network.stages if isinstance(stage, Stage)]
         self.coda = len(self.stages) - bool(spec.shape.coda)  # the index after the last looped stage
         self.real = None if mask is None else mask.bool()
-        self.layout = _layout(ids, self.real, positions)
+        self.layout = _layout(
+            ids, self.real, positions, prompt.bool() if spec.prefix_lm and prompt is not None else None
+        )
         self.rule = network.logit_rule
         self.cutoff = spec.cutoff(threshold)
         if threshold is None and network.training and spec.halting.predicts_at_every_loop:
@@ -190,12 +193,12 @@ class Run:
         return masses.masked_fill(last, 1).diff(dim=-1, prepend=torch.zeros_like(masses[..., :1]))
 
 
-def _layout(ids: Tensor, real: Tensor | None, positions: Tensor | None) -> Layout:
+def _layout(ids: Tensor, real: Tensor | None, positions: Tensor | None, both_ways: Tensor | None) -> Layout:
     if positions is not None:
-        return Layout(positions, real, document=(positions == 0).cumsum(1))
+        return Layout(positions, real, (positions == 0).cumsum(1), both_ways)
     if real is not None:
-        return Layout((real.cumsum(1) - 1).clamp(min=0), real)
-    return Layout(torch.arange(ids.shape[1], device=ids.device))
+        return Layout((real.cumsum(1) - 1).clamp(min=0), real, both_ways=both_ways)
+    return Layout(torch.arange(ids.shape[1], device=ids.device), both_ways=both_ways)
 
 
 def _last(readouts: Iterator[Readout]) -> Readout:

@@ -55,6 +55,7 @@ class Network(Assembly):
         exit_threshold: float | None = None,
         attention_mask: Tensor | None = None,
         positions: Tensor | None = None,
+        prompt_mask: Tensor | None = None,
         initial_state: Tensor | None = None,
         seed: int | None = None,
         keep_states: bool = False,
@@ -62,11 +63,15 @@ class Network(Assembly):
         """Run whole sequences. `attention_mask` is 0 at padding, on either side.
 
         `positions` packs documents in a row: it restarts at 0 with each, and none sees another.
+        `prompt_mask` is 1 on the prompt, which in a `prefix_lm` attends both ways. Without it no token looks ahead.
         A random initial state is keyed by `seed` and position as in the engine. Without a seed it is that of seed 0,
         or in training a fresh draw.
         """
-        self._check(input_ids, initial_state, attention_mask=attention_mask, positions=positions)
-        run = Run(self, input_ids, attention_mask, self.spec.checked_loops(loops), exit_threshold, positions=positions)
+        self._check(
+            input_ids, initial_state, attention_mask=attention_mask, positions=positions, prompt_mask=prompt_mask
+        )
+        depth = self.spec.checked_loops(loops)
+        run = Run(self, input_ids, attention_mask, depth, exit_threshold, positions=positions, prompt=prompt_mask)
         x = run.embed()
         noise = self._noise(x, run.layout.position, seed) if initial_state is None else initial_state.to(x)
         states = []
@@ -85,18 +90,21 @@ class Network(Assembly):
         exit_threshold: float | None = None,
         seed: int | None = None,
         ops: Ops = reference,
+        prompt_mask: Tensor | None = None,
     ) -> Iterator[Readout]:
         """What `forward` gives at each of `depths`, in rising order, on the model's device.
 
         They come from one pass, which goes on only as each is asked for. In sequence order each takes its own.
         """
-        self._check(input_ids, None)
+        self._check(input_ids, None, prompt_mask=prompt_mask)
+        device = self.embedding.device
+        prompt = None if prompt_mask is None else prompt_mask.to(device)
         wanted = sorted(set(depths))
         if not wanted or not all(isinstance(depth, int) and 1 <= depth <= MAX_LOOPS for depth in wanted):
             raise LooplmError(f"depths must be whole numbers from 1 to {MAX_LOOPS}, not {wanted!r:.60}")
         passes = [wanted] if self.spec.shape.order == "cycle" else [[depth] for depth in wanted]
         for waiting in passes:
-            run = Run(self, input_ids.to(self.embedding.device), None, waiting[-1], exit_threshold, ops=ops)
+            run = Run(self, input_ids.to(device), None, waiting[-1], exit_threshold, ops=ops, prompt=prompt)
             x = run.embed()
             for readout in run.readouts(x, self._noise(x, run.layout.position, seed)):
                 if readout.depth == waiting[0]:

@@ -23,12 +23,22 @@ _FORGET = -20.0  # a log decay that leaves less of a state than float32 resolves
 
 
 class Layout:
-    """Where the tokens stand. `real` is False at padding, and `document` numbers the texts that share a row."""
+    """Where the tokens stand. `real` is False at padding, and `document` numbers the texts that share a row.
 
-    def __init__(self, position: Tensor, real: Tensor | None = None, document: Tensor | None = None) -> None:
+    The tokens of a text that `both_ways` marks all see one another.
+    """
+
+    def __init__(
+        self,
+        position: Tensor,
+        real: Tensor | None = None,
+        document: Tensor | None = None,
+        both_ways: Tensor | None = None,
+    ) -> None:
         self.position = position
         self.real = real
         self.document = document
+        self.both_ways = both_ways
         self._visible: dict[int | None, Tensor | None] = {}
 
     def visible(self, window: int | None, present: Tensor | None) -> Tensor | None:
@@ -41,15 +51,25 @@ class Layout:
 
     def _mask(self, window: int | None, present: Tensor | None) -> Tensor | None:
         length = self.position.shape[-1]
-        if present is None and self.document is None and (window is None or window >= length):
+        is_causal = self.document is None and self.both_ways is None
+        if present is None and is_causal and (window is None or window >= length):
             return None
         itself = torch.eye(length, dtype=torch.bool, device=self.position.device)
         visible = torch.ones_like(itself).tril()
+        if self.both_ways is not None:
+            visible = visible | (self.both_ways.unsqueeze(-2) & self.both_ways.unsqueeze(-1))
         if window is not None:
             visible = visible & (self.position.unsqueeze(-2) > self.position.unsqueeze(-1) - window)
         if self.document is not None:
             visible = visible & (self.document.unsqueeze(-2) == self.document.unsqueeze(-1))
         return visible if present is None else visible & present.unsqueeze(-2) | itself  # no softmax over nothing
+
+
+def prompt_mask(has_target: Tensor, positions: Tensor | None = None) -> Tensor:
+    """A text's prompt ends with the first token that has a target. `positions` restarts at 0 with each text."""
+    earlier = has_target.cumsum(1) - has_target.long()
+    at_start = 0 if positions is None else (earlier * (positions == 0)).cummax(1).values
+    return earlier == at_start
 
 
 class VisitMemory:

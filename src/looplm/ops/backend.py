@@ -1,6 +1,6 @@
 """What the engine needs of a device. Its `Array` is NumPy's on the CPU, and a tensor elsewhere."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -48,6 +48,12 @@ class Recorder(Protocol):
     def seal(self) -> None: ...
 
     def run(self, rows: int) -> None: ...
+
+    def run_with_pauses(self, rows: int) -> Iterator[bool]:
+        """As `run`, but it yields True between each write to the cache and the attention that follows.
+
+        Other runs may come meanwhile, so the host feeds it again before it goes on.
+        """
 
 
 class Backend(Protocol):

@@ -54,24 +54,30 @@ class Rollout:
     def response_tokens(self) -> int:
         return len(self.tokens) - self.prompt_tokens
 
-    def state_keys(self) -> list[int]:
-        """Of the initial states. A group shares those of all its prompt but the last token."""
-        samples = [0] * (self.prompt_tokens - 1) + [self.sample] * self.response_tokens
+    def state_keys(self, both_ways: bool) -> list[int]:
+        """Of the initial states. A group shares its prompt's, but for the last token's if no other sees that."""
+        shared = self.prompt_tokens if both_ways else self.prompt_tokens - 1
+        samples = [0] * shared + [self.sample] * (len(self.tokens) - 1 - shared)
         return [position_key(self.seed, sample, position) for position, sample in enumerate(samples)]
 
 
 class Batch:
     """The distinct tokens of some rollouts, as [1, token], and where each stands in the rollouts' rows."""
 
-    def __init__(self, rollouts: Sequence[Rollout], random_states: bool, device: torch.device) -> None:
+    def __init__(
+        self, rollouts: Sequence[Rollout], random_states: bool, device: torch.device, both_ways: bool = False
+    ) -> None:
+        """Where a prompt attends `both_ways`, only rollouts of the same whole prompt share tokens."""
+        prompts: dict[bytes, int] = {}
         width = max(len(each.depths) for each in rollouts)
         places = np.zeros((len(rollouts), width), np.int64)  # padding is on the right, where no real token looks
         known: dict[tuple[int, int, int], int] = {}  # (the token before, id, initial state) -> token
         tokens: list[tuple[int, int, int, int]] = []  # (id, depth, position, first cell in the rows)
         read: list[int] = []  # the token before each target
         for row, each in enumerate(rollouts):
-            keys = each.state_keys() if random_states else [0] * len(each.depths)
-            path = [-1]
+            keys = each.state_keys(both_ways) if random_states else [0] * len(each.depths)
+            prompt = each.tokens[: each.prompt_tokens if both_ways else 0].tobytes()
+            path = [prompts.setdefault(prompt, -1 - len(prompts))]
             for position, (token, depth, key) in enumerate(
                 zip(each.tokens.tolist(), each.depths.tolist(), keys, strict=False)
             ):
@@ -87,6 +93,7 @@ class Batch:
 
         self.keys = [key for *_, key in known]
         self.places = tensor(places)
+        self.both_ways = tensor([np.arange(width) < each.prompt_tokens for each in rollouts]) if both_ways else None
         self.read = tensor(read)
         self.ids, self.depths, self.positions, self._cells = tensor(tokens).T.contiguous().unsqueeze(1)
         self.targets = tensor(np.concatenate([each.tokens[each.prompt_tokens :] for each in rollouts])).long()
@@ -132,7 +139,7 @@ class Replay(Unrolled):
         width = batch.places.shape[1]
         self.batch = batch
         self.exit_as_in_inference(exit_threshold)
-        self.layout = Layout(torch.arange(width, device=batch.ids.device))
+        self.layout = Layout(torch.arange(width, device=batch.ids.device), both_ways=batch.both_ways)
         if batch.ids.is_cpu and width <= WIDENED_CONTEXT:
             self.attend = widened_attention
 

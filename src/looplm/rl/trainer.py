@@ -200,12 +200,13 @@ class Trainer(Session):
     def _batches(self, stage: Stage, rollouts: list[Rollout]) -> list[Batch]:
         """This rank's share. Neighbours have a prompt in common. A rank with none has one that counts for nothing."""
         ranks = self.ranks
+        spec = self.model.spec
         room = stage.schedule.micro_batch * stage.schedule.context  # the tokens that fit
         rows = stage.settings.micro_batch or max(1, room // max(len(each.tokens) for each in rollouts))
         count = ranks.count * math.ceil(len(rollouts) / rows / ranks.count)
         parts = [rollouts[n * len(rollouts) // count : (n + 1) * len(rollouts) // count] for n in range(count)]
         return [
-            Batch(part or [replace(rollouts[0], count=0)], bool(self.model.spec.state_std), ranks.device)
+            Batch(part or [replace(rollouts[0], count=0)], bool(spec.state_std), ranks.device, spec.prefix_lm)
             for part in parts[ranks.index :: ranks.count]
         ]
 

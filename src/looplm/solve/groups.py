@@ -21,13 +21,17 @@ _SAMPLES_AT_ONCE = 64
 
 
 class Group:
-    """The samples share a seed, and with it the initial states of all the prompt but its last token."""
+    """The samples share a seed, and with it the initial states of all the prompt but its last token.
+
+    A prompt that attends both ways is shared whole.
+    """
 
     def __init__(self, llm: LLM, prompt: Prompt | Messages, samples: Iterable[int], **options: Any) -> None:
         self.samples = [llm.prepare(prompt, sample=index, **options) for index in samples]
         self.leader: Transcript | None = None
         request = self.samples[0].sequence.request
-        if len(self.samples) > 1 and (shared := request.prompt[:-1]):
+        shared = request.prompt if llm.engine.spec.prefix_lm else request.prompt[:-1]
+        if len(self.samples) > 1 and len(request.prompt) > 1:
             reading = replace(request, prompt=shared, max_tokens=0, sample=0, steering=None, logprobs=None)
             leader = Sequence(reading)
             leader.leads = True

@@ -54,6 +54,7 @@ class ModelSpec(Frozen):
     kv: Annotated[Kv, one_of(Kv), WITH_OWN_FIELDS] = StageSpec.kv
     overrides: tuple[Override, ...] = Field(default=(), exclude_if=unused)  # a later one wins
     unit_head: bool = Field(default=False, exclude_if=unused)  # it reads a state of unit length, with a gain per logit
+    prefix_lm: bool = Field(default=False, exclude_if=unused)  # the prompt attends both ways, and the answer causally
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -87,6 +88,20 @@ class ModelSpec(Frozen):
             yield f"carry '{self.carry.kind}' ends in the final norm, and a unit_head has its own"
         for choice in (self.conditioning, self.halting, self.carry, self.kv):
             yield from choice.objections(self)
+        if self.prefix_lm:
+            yield from (f"attention both ways cannot go with {what}" for what in self._one_way_parts())
+
+    def _one_way_parts(self) -> Iterator[str]:
+        for block in self.block_specs:
+            kept = block.mixer.cache()
+            if not isinstance(kept, KeysAndValues):
+                yield f"mixer '{block.mixer.kind}', which reads tokens in order"
+            elif kept.window:
+                yield "a window, which looks back only"
+        if self.kv.local_window or self.kv.one_token_at_a_time:
+            yield f"kv '{self.kv.kind}', which looks back only"
+        if self.carry.from_previous_position:
+            yield f"carry '{self.carry.kind}', which reads tokens in order"
 
     @property
     def blocks(self) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from looplm.data import NO_LOSS, Batch
 from looplm.model.network import Network
+from looplm.model.packed_memory import prompt_mask
 from looplm.model.rows import State
 from looplm.train.head_loss import head_loss
 from looplm.train.learner import Score
@@ -28,7 +29,7 @@ class NextToken:
         method = self.method
         counted = batch.targets != NO_LOSS
         places = counted.nonzero(as_tuple=True)  # the one wait for a GPU; indexing by the mask would wait each time
-        run = Unrolled(model, batch.ids, batch.positions, batch.real, self.how)
+        run = _unrolled(model, batch, self.how)
         with torch.set_grad_enabled(method.trains_network):
             norms = []
             tracked = []
@@ -66,7 +67,7 @@ class Validation:
         first_row, batch = numbered
         counted = batch.targets != NO_LOSS
         targets = batch.targets[counted]
-        run = Unrolled(model, batch.ids, batch.positions, batch.real, Unrolling(self.loops))
+        run = _unrolled(model, batch, Unrolling(self.loops))
         norms = []
         losses = []
         for readout in run.start(0, first_row):
@@ -75,6 +76,11 @@ class Validation:
                 losses.append(head_loss(readout.hidden[counted], model.head.matrix(), targets, targets >= 0)[0])
         metrics = {"loss": losses[-1], "loop_losses": torch.stack(losses), "state_norms": torch.stack(norms)}
         return Score(losses[-1], counted.sum(), metrics | _exits(run, counted))
+
+
+def _unrolled(model: Network, batch: Batch, how: Unrolling) -> Unrolled:
+    prompt = prompt_mask(batch.targets != NO_LOSS, batch.positions) if model.spec.prefix_lm else None
+    return Unrolled(model, batch.ids, batch.positions, batch.real, how, prompt)
 
 
 def _norm(state: State, counted: Tensor) -> Tensor:

@@ -50,11 +50,19 @@ class Unrolled(Run):
     """What an objective sees: `states` has those of the loops that take gradients, which follow `untracked` others."""
 
     def __init__(
-        self, network: Network, ids: Tensor, positions: Tensor | None, real: Tensor | None, how: Unrolling
+        self,
+        network: Network,
+        ids: Tensor,
+        positions: Tensor | None,
+        real: Tensor | None,
+        how: Unrolling,
+        prompt: Tensor | None = None,
     ) -> None:
         halting = network.spec.halting
         threshold = halting.never_threshold if halting.training_free else None
-        super().__init__(network, ids, None, how.loops, threshold, positions=positions, ops=training_ops())
+        super().__init__(
+            network, ids, None, how.loops, threshold, positions=positions, ops=training_ops(), prompt=prompt
+        )
         self.how = how
         self.rule = None
         self.lockstep = True
@@ -63,8 +71,9 @@ class Unrolled(Run):
         self.untracked = max(0, how.loops - (how.backprop_loops or how.loops))
         self.layer_loops = network.spec.shape.order == "sequence"
         self.states: list[State] = []
-        if ids.is_cpu and ids.shape[1] <= (SHORT_CONTEXT if how.compiled else WIDENED_CONTEXT):
-            self.attend = short_attention if how.compiled else widened_attention
+        tiled = how.compiled and self.layout.both_ways is None  # a tile skips the keys after it
+        if ids.is_cpu and ids.shape[1] <= (SHORT_CONTEXT if tiled else WIDENED_CONTEXT):
+            self.attend = short_attention if tiled else widened_attention
 
     def exit_as_in_inference(self, threshold: float | None) -> None:
         self.cutoff = self.network.spec.cutoff(threshold)

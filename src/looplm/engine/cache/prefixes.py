@@ -7,6 +7,9 @@ A client can tell how much of its prompt was reused, by a count or by the time. 
 it could spell out another's prompt one token at a time. It could also leave guesses here, and watch which of them the
 other's prompt uses or replaces. So with a `block` above 1, two clients' tokens are compared in whole blocks alone. A
 prefix that serves one length only is then taken at the prompt's last whole block.
+
+The entries of a prompt that attends both ways depend on all of it, so they serve that very prompt alone. With a
+`block` above 1 they serve no other client, since the prompt's end is no whole block.
 """
 
 from collections import Counter
@@ -57,7 +60,8 @@ class Prefixes:
     def find(self, sequence: Sequence) -> tuple[Prefix | None, int]:
         """The prefix that spares a sequence the most tokens, and how many."""
         if leader := sequence.leader:
-            return (leader.prefix, len(leader.tokens)) if leader.prefix in self._kept else (None, 0)
+            length = min(len(leader.tokens), len(sequence.request.prompt) - 1)
+            return (leader.prefix, length) if leader.prefix in self._kept else (None, 0)
         candidates = self._by_key.get(self._key(sequence.request, sequence.tokens), [])
         if not candidates:
             return None, 0
@@ -169,7 +173,8 @@ class Prefixes:
         """All that changes the cache, besides the tokens. New weights clear it."""
         noise = (request.seed, request.sample) if self._spec.state_std else None
         coda_reads = request.reads if self._spec.shape.coda else 0
-        return request.cache_salt, request.loops, request.cutoff, noise, coda_reads
+        both_ways = tuple(request.given) if self._spec.prefix_lm else None
+        return request.cache_salt, request.loops, request.cutoff, noise, coda_reads, both_ways
 
     def _key(self, request: Request, tokens: list[int]) -> Hashable:
         return self._settings(request), *tokens[:SHORTEST]
@@ -182,7 +187,9 @@ class Prefixes:
         return length if self._serves_any_length or length == len(prefix.tokens) else 0
 
     def _shareable(self, prefix: Prefix, length: int, client: int) -> int:
-        return length if client == prefix.client else length - length % self.block
+        if client == prefix.client or self.block == 1:
+            return length
+        return 0 if self._spec.prefix_lm else length - length % self.block
 
     def _can_keep(self, sequence: Sequence, length: int) -> bool:
         if sequence.leader or length > max(len(sequence.request.prompt), self.alike_until):

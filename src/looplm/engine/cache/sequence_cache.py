@@ -97,10 +97,13 @@ class SequenceCache:
             pages.give_back(self.held(pages))
 
 
-def kv_views(pages: Pages, nodes: list[Node], loops: list[int]) -> tuple[list[View], list[int]]:
+def kv_views(
+    pages: Pages, nodes: list[Node], loops: list[int], both_ways: bool = False
+) -> tuple[list[View], list[int]]:
     """What each row of a pass reads and writes, and the tails that those views index. Parents come first.
 
-    A tail lists the slots that a row reads after its table: those of the guesses before it, and its own.
+    A tail lists the slots that a row reads after its table: those of the guesses before it, and its own. A row
+    that attends `both_ways` has the view of the token after its prompt, with a hole for that token's own entry.
     """
     views: list[View] = []
     tails: list[int] = []
@@ -123,6 +126,10 @@ def kv_views(pages: Pages, nodes: list[Node], loops: list[int]) -> tuple[list[Vi
             if merges_generated and not node.in_prompt:
                 for other in node.sequence.cache.kv[pages].values():
                     other.entries[position] = slot
+        if both_ways and position < (end := node.sequence.both_ways_end):
+            views.append((track.address, end, len(tails), end, slot if writes else 0))
+            tails.append(0)
+            continue
         if node.in_prompt:
             views.append((track.address, position + 1, 0, position, slot if writes else 0))
             continue

@@ -4,6 +4,7 @@ Each method computes nothing: it adds calls, and returns a `Value` that stands f
 tasks, one for each row unless it says otherwise, and an `Each` argument moves on with the task.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,9 @@ class Recorder:
 
     def run(self, rows: int) -> None:
         self.tape.run(rows)
+
+    def run_with_pauses(self, rows: int) -> Iterator[bool]:
+        return self.tape.run_with_pauses(rows)
 
     def fed(self, array: np.ndarray) -> Value:
         return Value(self, Storage(array.strides[0], pinned=True, memory=array), array.shape[1])
@@ -211,6 +215,7 @@ class Recorder:
         heads = k.width // head_dim
         write = compiled(attention.write, head_dim, size)
         self.tape.add(write, _each_row(views.rows), k.each_row, v.each_row, offset, heads)
+        self.tape.allow_pause()
         kernel = compiled(attention.attend, head_dim, size, q.width // k.width)
         teams = views.rows, views.team_starts, views.teams
         self.tape.add(kernel, TASK, *teams, *q.all_rows, *out.all_rows, offset, window, per=views.teams, tasks=heads)

@@ -6,14 +6,17 @@ instructions. An instruction reads its number of rows from memory, so `run` only
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from looplm.ops.cpu.memory import allocate, round_up
 from looplm.ops.cpu.pool import HEADER, INSTRUCTION_WORDS, Pool
+
+_WORDS = ctypes.POINTER(ctypes.c_int64)
 
 
 @dataclass(eq=False)
@@ -57,6 +60,7 @@ class Tape:
         self.once = np.ones(1, np.int64)
         self._pool = pool
         self._calls: list[_Call] = []
+        self._pauses: list[int] = []  # each before the call of that index
 
     def add(self, kernel: Any, *arguments: Argument, per: np.ndarray | None = None, tasks: int = 1) -> None:
         """Call `kernel` for `tasks` times the count in `per`, which is the number of rows unless given."""
@@ -64,6 +68,10 @@ class Tape:
         values = [np.array([x], np.float32) if isinstance(x, float) else x for x in arguments]
         moving = [x if isinstance(x, Each) else Each(x, 0) for x in values]
         self._calls.append(_Call(kernel, self.rows if per is None else per, tasks, moving))
+
+    def allow_pause(self) -> None:
+        """Between the last call and the next."""
+        self._pauses.append(len(self._calls))
 
     def pin(self, storage: Storage) -> np.ndarray:
         """The bytes of a value that the host reads or writes: [max_rows, stride]."""
@@ -89,13 +97,34 @@ class Tape:
             for storage in used:
                 if last_use[storage] == index and not storage.pinned:
                     free[storage.stride].append(storage.memory)
-        self._instructions = words.ctypes.data_as(ctypes.POINTER(ctypes.c_int64))
+        self._words = words
+        self._last_use = last_use
+        self._instructions = words.ctypes.data_as(_WORDS)
 
     def run(self, rows: int) -> None:
         assert 0 < rows <= self.max_rows
         if self._calls:
             self.all_rows[2] = rows
             self._pool.run(self._instructions, len(self._calls))
+
+    def run_with_pauses(self, rows: int) -> Iterator[bool]:
+        """At each pause it sets aside the values that it still needs, since other runs use the same memory."""
+        live: set[Storage] = set()
+        for start, end in pairwise([0, *self._pauses, len(self._calls)]):
+            if start:
+                live = {x for x in live if x.pinned or self._last_use[x] >= start}
+                kept = {x: _first_rows(x, rows).copy() for x in live}
+                yield True
+                for storage, values in kept.items():
+                    _first_rows(storage, rows)[:] = values
+            self.all_rows[2] = rows
+            self._pool.run(self._words[start:].ctypes.data_as(_WORDS), end - start)
+            live.update(x for call in self._calls[start:end] for x in _storages(call.arguments))
+
+
+def _first_rows(storage: Storage, rows: int) -> np.ndarray:
+    assert storage.memory is not None
+    return storage.memory.reshape(-1).view(np.uint8)[: rows * storage.stride]
 
 
 def _storages(arguments: Sequence[Each]) -> list[Storage]:

@@ -73,13 +73,23 @@ class TritonRecorder(TensorRecorder):
             self.capture_all()
         tiles = {views: views.refresh(rows, self.backend) for views in self._views.values()}
         graph = self._graph(rows, any(tiles.values()))
+        self._send(rows)
+        self._tiles = tiles
+        graph()
+
+    def feed(self, rows: int) -> int:
+        """For a run with pauses, which takes no graph."""
+        self._tiles = {views: views.refresh(rows, self.backend) for views in self._views.values()}
+        self._has_gaps = True
+        self._send(rows)
+        return bucket(rows, self.max_rows)
+
+    def _send(self, rows: int) -> None:
         if self.feeds:
             staged = np.zeros(len(self._fed), np.uint8)
             for start, (array, _) in zip(self._starts, self.feeds.values(), strict=True):
                 staged[start : start + array[:rows].nbytes] = array[:rows].view(np.uint8).ravel()
             self._fed.copy_(self.backend.upload(staged))
-        self._tiles = tiles
-        graph()
 
     def _graph(self, rows: int, has_gaps: bool) -> Callable[[], None]:
         def replay() -> None:
@@ -124,7 +134,9 @@ class TritonRecorder(TensorRecorder):
         rows = self.fed(self._views[views].rows)
         q, k, waves, heads = _unfused(q, k, Heads(head_dim, size == 4, offset))
         q = self.call(cache_write.write, q.width, q, k, v, rows, waves, heads)
-        return self.call(self._attend, q.width, self._views[views], q, rows, k.width // head_dim, window, heads)
+        return self.call_after_pause(
+            self._attend, q.width, self._views[views], q, rows, k.width // head_dim, window, heads
+        )
 
     def _attend(self, views: DeviceViews, q: Tensor, rows: Tensor, kv_heads: int, window: int, heads: Heads) -> Tensor:
         def far_rows() -> None:

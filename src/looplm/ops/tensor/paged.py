@@ -1,5 +1,6 @@
 """The operations on the paged cache, in plain PyTorch."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,30 +16,48 @@ if TYPE_CHECKING:
     from looplm.ops.tensor.backend import TensorBackend
 
 
-def attend(
-    backend: TensorBackend, q: Tensor, k: Tensor, v: Tensor, dim: int, window: int, views: Views, offset: int, size: int
-) -> Tensor:
-    numbers = backend.arena.view(torch.float32 if size == 4 else torch.bfloat16)
-    rows = views.rows[: len(q)]
-    heads = np.arange(k.shape[1] // dim) * PAGE_SLOTS * 2 * dim
+@dataclass(frozen=True)
+class Place:
+    """One visit's part of the cache, and the rows' views of it."""
 
-    def starts(slots: np.ndarray) -> Tensor:
+    backend: TensorBackend
+    views: Views
+    heads: int
+    dim: int
+    offset: int
+    size: int  # of a number, in bytes
+
+    @property
+    def numbers(self) -> Tensor:
+        return self.backend.arena.view(torch.float32 if self.size == 4 else torch.bfloat16)
+
+    def starts(self, slots: np.ndarray) -> Tensor:
         """Of each slot's records, [slot, head], in numbers."""
-        return backend.upload((slots[:, None] + offset) // size + heads)
+        heads = np.arange(self.heads) * PAGE_SLOTS * 2 * self.dim
+        return self.backend.upload((slots[:, None] + self.offset) // self.size + heads)
 
-    writers = np.flatnonzero(rows[:, SLOT])
-    fresh = torch.cat([x.unflatten(1, (-1, dim)) for x in (k, v)], 2)[backend.upload(writers)]
-    numbers[starts(rows[writers, SLOT]).unsqueeze(2) + torch.arange(2 * dim, device=q.device)] = fresh.to(numbers.dtype)
 
+def write(place: Place, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Returns `q`, so that the attention depends on this call."""
+    slots = place.views.rows[: len(q), SLOT]
+    writers = np.flatnonzero(slots)
+    fresh = torch.cat([x.unflatten(1, (-1, place.dim)) for x in (k, v)], 2)[place.backend.upload(writers)]
+    channels = torch.arange(2 * place.dim, device=q.device)
+    place.numbers[place.starts(slots[writers]).unsqueeze(2) + channels] = fresh.to(place.numbers.dtype)
+    return q
+
+
+def attend(place: Place, q: Tensor, window: int) -> Tensor:
+    views = place.views
     out = torch.zeros_like(q)
     for first, end in zip(views.team_starts[: views.teams[0]], views.team_starts[1:], strict=False):
-        seen = [_visible_slots(view, window) for view in rows[first:end].tolist()]
+        seen = [_visible_slots(view, window) for view in views.rows[first:end].tolist()]
         slots = np.setdiff1d(np.concatenate(seen), 0)
         if len(slots):
-            keys, values = numbers.unfold(0, 2 * dim, 1)[starts(slots)].float().chunk(2, 2)
-            visible = backend.upload(np.array([np.isin(slots, own) for own in seen]))
+            keys, values = place.numbers.unfold(0, 2 * place.dim, 1)[place.starts(slots)].float().chunk(2, 2)
+            visible = place.backend.upload(np.array([np.isin(slots, own) for own in seen]))
             keys, values = (x.flatten(1)[None] for x in (keys, values))
-            out[first:end] = reference.attend(q[None, first:end], keys, values, dim, visible)[0]
+            out[first:end] = reference.attend(q[None, first:end], keys, values, place.dim, visible)[0]
     return out
 
 

@@ -1,6 +1,6 @@
 """Records a model as a list of calls on tensors. Whatever depends on parameters alone is worked out once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -30,6 +30,7 @@ class Step:
     function: Callable[..., Tensor] | None = None
     operands: tuple[Any, ...] = ()
     buffer: Tensor | None = None  # [max_rows, width]; a call has one if its result must outlive the run
+    follows_pause: bool = False
 
     @property
     def sources(self) -> list[Step]:
@@ -49,6 +50,11 @@ class TensorRecorder:
     def call(self, function: Callable[..., Tensor], width: int, *operands: Any) -> Symbol:
         self.steps.append(Step(width, function, operands))
         return Symbol(self, self.steps[-1], width)
+
+    def call_after_pause(self, function: Callable[..., Tensor], width: int, *operands: Any) -> Symbol:
+        result = self.call(function, width, *operands)
+        result.storage.follows_pause = True
+        return result
 
     def constant(self, value: Any) -> Any:
         if isinstance(value, Symbol):
@@ -76,11 +82,26 @@ class TensorRecorder:
         self.feeds = {at: feed for at, feed in self.feeds.items() if feed[1].storage in self._last_use}
 
     def run(self, rows: int) -> None:
-        for array, symbol in self.feeds.values():
-            symbol.storage.buffer = self.backend.upload(array[:rows])
+        self.feed(rows)
         self.replay(rows)
 
+    def run_with_pauses(self, rows: int) -> Iterator[bool]:
+        size = self.feed(rows)
+        for _ in self._replay_with_pauses(size):
+            yield True
+            self.feed(rows)
+
+    def feed(self, rows: int) -> int:
+        """Send what the host has filled in. Returns how many rows to replay."""
+        for array, symbol in self.feeds.values():
+            symbol.storage.buffer = self.backend.upload(array[:rows])
+        return rows
+
     def replay(self, rows: int) -> None:
+        for _ in self._replay_with_pauses(rows):
+            pass
+
+    def _replay_with_pauses(self, rows: int) -> Iterator[None]:
         values: dict[Step, Tensor] = {}
 
         def resolved(x: Any) -> Any:
@@ -91,12 +112,15 @@ class TensorRecorder:
 
         for step in self.steps:
             assert step.function
+            if step.follows_pause:
+                yield
             values[step] = step.function(*map(resolved, step.operands))
-            if step.buffer is not None:
-                step.buffer[:rows] = values[step]
             for source in step.sources:
-                if self._last_use[source] is step:
+                if self._last_use[source] is step and source.buffer is None:
                     values.pop(source, None)
+        for step, value in values.items():
+            if step.buffer is not None:
+                step.buffer[:rows] = value
 
     def lookup(self, table: Tensor, index: np.ndarray) -> Symbol:
         dtype = torch.bfloat16 if table.dtype == torch.bfloat16 else torch.float32
@@ -152,7 +176,9 @@ class TensorRecorder:
     def attend(
         self, q: Symbol, k: Symbol, v: Symbol, head_dim: int, window: int, views: Views, offset: int, size: int
     ) -> Symbol:
-        return self.call(paged.attend, q.width, self.backend, q, k, v, head_dim, window, views, offset, size)
+        place = paged.Place(self.backend, views, k.width // head_dim, head_dim, offset, size)
+        q = self.call(paged.write, q.width, place, q, k, v)
+        return self.call_after_pause(paged.attend, q.width, place, q, window)
 
     def delta_rule(
         self, qkv: Symbol, taps: Tensor, strength: Symbol, log_decay: Symbol, links: np.ndarray, offset: int
