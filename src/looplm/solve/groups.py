@@ -31,7 +31,7 @@ class Group:
         self.leader: Transcript | None = None
         request = self.samples[0].sequence.request
         shared = request.prompt if llm.engine.spec.prefix_lm else request.prompt[:-1]
-        if len(self.samples) > 1 and len(request.prompt) > 1:
+        if len(self.samples) > 1 and shared:
             reading = replace(request, prompt=shared, max_tokens=0, sample=0, steering=None, logprobs=None)
             leader = Sequence(reading)
             leader.leads = True
