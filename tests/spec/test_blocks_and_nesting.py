@@ -1,17 +1,17 @@
 """Choices that differ from block to block, and loops within the loop."""
 
-from typing import Literal
-
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from stepwise import stepwise
 from support import logprob_table, random_ids, with_costs
 
 import looplm
-from looplm import inspect, parts, plan, testing
+from looplm import plan, testing
 from looplm.plan.text import design_file
+from looplm.plan.training import activation_bytes
 from looplm.spec import design
 from looplm.spec.untied import unlooped, untied, visits_in_order
 
@@ -85,52 +85,50 @@ def test_the_identities_hold(changes):
     torch.testing.assert_close(logprob_table(result.logprobs), logits[9:].log_softmax(-1), atol=1e-4, rtol=1e-4)
 
 
-class High(parts.Carry):
-    kind: Literal["high"] = "high"
+@pytest.mark.parametrize("inject_input", [False, True])
+@pytest.mark.parametrize("once_more", [False, True])
+def test_a_slow_and_a_fast_state(inject_input, once_more):
+    """Twice: {twice: fast = N L(fast + slow + input)}; slow = N H(slow + fast). With `once_more`, H is L."""
+    shape = {"core": 2 - once_more, "inner": [{"blocks": 1, "loops": 2, "carry": "fast", "once_more": once_more}]}
+    carry = {"kind": "slow", "inject_input": inject_input}
+    model = testing.lively("vanilla", size=1, loops=2, shape=shape, carry=carry, plain_norms=True)
+    stage = model.stages[0]
+    visits = []
+    for block in stage.blocks:
+        block.register_forward_hook(lambda block, given, output: visits.append((block, given[0], output)))
+    logits = model(IDS).logits
 
-    def build(self, spec):
-        return HighModule()
+    def through(block, x):
+        visited, given, output = visits.pop(0)
+        assert visited is block
+        torch.testing.assert_close(given, x)
+        return F.rms_norm(output, [64], eps=1e-6)
+
+    embedded = model.embedding[IDS]
+    slow = stage.carry.slow_start.expand_as(embedded) if inject_input else embedded
+    fast = stage.carry.fast_start
+    for _ in range(2):
+        for _ in range(2):
+            fast = through(stage.blocks[0], fast + slow + inject_input * embedded)
+        slow = through(stage.blocks[-1], slow + fast)
+    torch.testing.assert_close(logits, slow @ model.head.weight.T)
+    assert not visits and not [name for name, _ in model.named_parameters() if "norm" in name]
+    fresh = testing.lively(model.spec)
+    testing.the_plan_counts_the_parameters_and_the_flops(fresh)
+    testing.the_engine_equals_the_forward_pass(fresh)
 
 
-class HighModule(parts.CarryModule):
-    def begin(self, x, noise, rows):
-        return {"hidden": x, "low": x * 0.0}
+def test_gradients_pass_through_only_the_last_inner_loops_if_asked():
+    def built(**truncation):
+        shape = {"core": 2, "inner": [{"blocks": 1, "loops": 3, "carry": "fast"} | truncation]}
+        return looplm.build("vanilla", size=1, loops=2, shape=shape, carry="slow")
 
-
-class Low(parts.Carry):
-    kind: Literal["low"] = "low"
-
-    def build(self, spec):
-        return LowModule()
-
-
-class LowModule(parts.CarryModule):
-    def begin(self, x, noise, rows):
-        return {"hidden": x, "high": x}
-
-    def enter(self, state, rows):
-        return state["low"] + state["high"]
-
-    def update(self, state, hidden, rows):
-        return {"low": hidden, "hidden": hidden + state["high"]}
-
-
-def test_an_inner_loop_can_keep_a_state_from_one_outer_loop_to_the_next():
-    """Twice: {twice: low = L(low + high)}; high = H(high + low)."""
-    shape = {"core": 2, "inner": [{"blocks": 1, "loops": 2, "carry": "low"}]}
-    model = testing.lively("vanilla", size=1, loops=2, shape=shape, carry="high")
-    inputs = []
-    for block in model.stages[0].blocks:
-        block.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
-    with inspect.record(model, *inspect.visits(model)) as outputs:
-        model(IDS)
-    high = model.embedding[IDS]
-    low = 0
-    for loop in range(2):
-        for visit in range(3):
-            assert inputs.pop(0).equal(low + high)
-            low, high = (outputs[0, visit, loop], high) if visit < 2 else (low, outputs[0, visit, loop])
-    testing.the_engine_equals_the_forward_pass(testing.lively(model.spec))
+    model = built(backprop_loops=1)
+    tracked = []
+    model.stages[0].blocks[0].register_forward_hook(lambda _, __, output: tracked.append(output.requires_grad))
+    assert model(IDS).logits.equal(built()(IDS).logits)
+    assert tracked == [False, False, True] * 2
+    assert activation_bytes(model.spec, 1, 64) == activation_bytes(built(loops=1).spec, 1, 64)
 
 
 @given(
@@ -165,6 +163,9 @@ def test_settings_that_a_design_does_not_use_stay_out_of_its_file():
         ({"shape": {"core": 2, "inner": [{"start": 1, "blocks": 2, "loops": 2}]}}, "out of place"),
         ({"shape": {"core": 2, "inner": [{"blocks": 2, "loops": 2}] * 2}}, "out of place"),
         ({"shape": {"core": 2, "inner": [{"blocks": 1, "loops": 2, "carry": "adapter"}]}}, "outer loop alone"),
+        ({"shape": {"core": 2, "inner": [{"blocks": 1, "loops": 2, "carry": "fast"}]}}, "under carry 'slow'"),
+        ({"carry": "fast"}, "for an inner loop"),
+        ({"carry": "slow"}, "needs an inner loop"),
         ({"shape": {"core": 2, "order": "sequence", "inner": [{"blocks": 1, "loops": 2}]}}, "sequence order"),
         ({"shape": {"core": 9, "inner": [{"blocks": 9, "loops": 256}]}}, "more than 1024 visits"),
     ],

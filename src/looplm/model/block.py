@@ -62,7 +62,7 @@ class Block(nn.Module):
         """The parameters that set the size of what the block adds to the state."""
         if self.steps:
             return list(self.steps.parameters())
-        if self.norms_branch:
+        if self.norms_branch:  # which leaves none if the norms have no gain
             return list(self.norms_after.parameters())
         return _last_weights(self.mixer) + _last_weights(self.mlp)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from looplm.model.layers import Linear, Norm, Part, UnitNorm, constant
+from looplm.model.layers import Linear, Norm, Part, PlainNorm, UnitNorm, constant, normal
 from looplm.model.rows import Rows, State
 from looplm.spec import ModelSpec
 
@@ -89,6 +89,47 @@ class GatedCarry(CarryModule):
 
     def leave(self, state: State, hidden: Tensor, rows: Rows) -> Tensor:
         return hidden + rows.ops.lookup(self.gates, rows.loop) * state["hidden"]
+
+
+class SlowCarry(CarryModule):
+    """HRM and TRM: "hidden" is the slow state, which each loop renews from both. An inner loop renews "fast"."""
+
+    def __init__(self, spec: ModelSpec, inject_input: bool) -> None:
+        super().__init__()
+        self.inject_input = inject_input
+        self.norm = PlainNorm(spec.width, spec.norm_eps)
+        self.fast_start = self.declare("fast_start", (spec.width,), normal(1.0))
+        if inject_input:
+            self.slow_start = self.declare("slow_start", (spec.width,), normal(1.0))
+        self.slowed = dict.fromkeys(self.initializers, 0.0)  # the starts are drawn once, and never trained
+
+    def begin(self, x: Tensor, noise: Tensor, rows: Rows) -> State:
+        zero = x * 0.0
+        if self.inject_input:
+            return {"hidden": zero + self.slow_start, "fast": zero + self.fast_start, "source": x}
+        return {"hidden": x, "fast": zero + self.fast_start}
+
+    def leave(self, state: State, hidden: Tensor, rows: Rows) -> Tensor:
+        return self.norm(hidden, rows)
+
+
+class FastCarry(CarryModule):
+    """The inner loop under a `SlowCarry`. It hands on the sum of both states."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.norm = PlainNorm(spec.width, spec.norm_eps)
+
+    def begin(self, x: Tensor, noise: Tensor, rows: Rows) -> State:
+        return {"hidden": x, "slow": x}
+
+    def enter(self, state: State, rows: Rows) -> Tensor:
+        both = state["fast"] + state["slow"]
+        return both + state["source"] if "source" in state else both
+
+    def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
+        fast = self.norm(hidden, rows)
+        return {"fast": fast, "hidden": fast + state["slow"]}
 
 
 class AdapterCarry(CarryModule):

@@ -136,6 +136,18 @@ class Norm(Part):
         return rows.ops.rms_norm(x, gain, self.eps)
 
 
+class PlainNorm(Part):
+    """RMSNorm with no gain, of each run of `width` channels."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.width = width
+        self.eps = eps
+
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        return rows.ops.rms_norm(x, torch.ones(self.width, dtype=x.dtype, device=device_of(rows)), self.eps)
+
+
 class UnitNorm(Part):
     """Scales each run of `width` channels to length 1. It is an RMSNorm with a constant gain."""
 

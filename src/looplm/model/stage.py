@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from looplm.model.block import Block
@@ -79,9 +81,11 @@ class Stage(nn.Module):
         """The entries that an inner carry begins are its own. It may change the others, which outlast its loop."""
         own = loop.carry.begin(x, x, rows)
         state = outer | own
-        for _ in range(loop.spec.loops):
-            hidden, state = self._run(loop, loop.carry.enter(state, rows), state, rows, visits)
-            state = _updated(state, loop.carry.update(state, hidden, rows))
+        untracked = loop.spec.loops - loop.spec.tracked_loops
+        for index in range(loop.spec.loops):
+            with torch.no_grad() if index < untracked else nullcontext():
+                hidden, state = self._run(loop, loop.carry.enter(state, rows), state, rows, visits)
+                state = _updated(state, loop.carry.update(state, hidden, rows))
         lasting = {name: value if name in own else state[name] for name, value in outer.items()}
         return loop.carry.finish(state["hidden"], rows), lasting
 

@@ -6,7 +6,7 @@ from typing import Any
 from looplm.plan.flops import training_reads
 from looplm.plan.parameters import body, parameters
 from looplm.spec import ModelSpec, StageSpec
-from looplm.spec.axes.shape import inner_loops
+from looplm.spec.axes.shape import inner_loops, visit_order
 from looplm.spec.costs import FLOAT_BYTES, NORM_BYTES, Step
 
 
@@ -87,9 +87,10 @@ def _reads(spec: ModelSpec, loops: int, step: Step) -> int:
 def _pass_bytes(spec: ModelSpec, stage: StageSpec, step: Step) -> int:
     """For one token and one pass through the stage."""
     copies = stage.carry.state_copies + stage.halting.state_copies
-    copies += sum(entries * loop.loops * loop.carry.state_copies for loop, entries in inner_loops(stage.inner))
+    copies += sum(entries * loop.tracked_loops * loop.carry.state_copies for loop, entries in inner_loops(stage.inner))
     total = copies * FLOAT_BYTES * spec.width
-    for block, visits in Counter(stage.visits).items():
+    tracked = visit_order(range(len(stage.blocks)), stage.inner, tracked_only=True)
+    for block, visits in Counter(stage.blocks[index] for index in tracked).items():
         site = spec.site(stage, block)
         stream = spec.width * (NORM_BYTES * block.norm_count + 2 * step.number_bytes)
         mixer = block.mixer.activation_bytes(site, step) + block.mixer.cache().activation_bytes(site, step)

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationError, mode
 
 from looplm.spec.axes import Carry, Conditioning, Halting, Kv, Mixer, Mlp, Positions, RandomStateCarry, Rope, Shape
 from looplm.spec.axes.mixers import KeysAndValues
+from looplm.spec.axes.shape import inner_loops
 from looplm.spec.choice import MAX_LOOPS, WITH_OWN_FIELDS, Frozen, Loops, Size, one_of, unused
 from looplm.spec.site import Site
 from looplm.spec.stage import BlockSpec, Norms, StageSpec
@@ -55,6 +56,7 @@ class ModelSpec(Frozen):
     overrides: tuple[Override, ...] = Field(default=(), exclude_if=unused)  # a later one wins
     unit_head: bool = Field(default=False, exclude_if=unused)  # it reads a state of unit length, with a gain per logit
     prefix_lm: bool = Field(default=False, exclude_if=unused)  # the prompt attends both ways, and the answer causally
+    plain_norms: bool = Field(default=False, exclude_if=unused)  # the blocks' RMSNorms have no gain
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -88,6 +90,8 @@ class ModelSpec(Frozen):
             yield f"carry '{self.carry.kind}' ends in the final norm, and a unit_head has its own"
         for choice in (self.conditioning, self.halting, self.carry, self.kv):
             yield from choice.objections(self)
+        for loop, _ in inner_loops(self.shape.inner):
+            yield from loop.carry.objections_as_inner(self)
         if self.prefix_lm:
             yield from (f"attention both ways cannot go with {what}" for what in self._one_way_parts())
 
@@ -129,7 +133,8 @@ class ModelSpec(Frozen):
     def site(self, stage: StageSpec, block: BlockSpec) -> Site:
         input_scale = self.width**0.5 if block.on_sphere else 1
         lora_rank = stage.conditioning.lora_rank
-        return Site(self.width, self.norm_eps, block.positions, stage.kv, self.loops, lora_rank, input_scale)
+        sizes = self.width, self.norm_eps
+        return Site(*sizes, block.positions, stage.kv, self.loops, lora_rank, input_scale, self.plain_norms)
 
     @property
     def ends_in_norm(self) -> bool:

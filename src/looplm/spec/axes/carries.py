@@ -45,6 +45,11 @@ class Carry(Buildable):
             if spec.kv.overwrites:
                 yield f"{why}, so they cannot overwrite one slot as kv '{spec.kv.kind}' does"
 
+    def objections_as_inner(self, spec: ModelSpec) -> Iterator[str]:
+        """Why it has no meaning in an inner loop of that design, if so."""
+        if self.starts_from_noise or self.from_previous_position:
+            yield f"carry '{self.kind}' is for the outer loop alone"
+
 
 class NoCarry(Carry):
     kind: Literal["none"] = "none"
@@ -118,6 +123,54 @@ class GatedCarry(Carry):
 
     def parameters(self, spec: ModelSpec) -> Count:
         return Count(others=spec.loops * spec.width)
+
+
+class SlowCarry(Carry):
+    """Two states: slow = N blocks(slow + fast), after an inner loop with carry 'fast'. N has no gain."""
+
+    kind: Literal["slow"] = "slow"
+    inject_input: bool = False  # add the input at each fast step. Without that, the slow state starts from it.
+
+    ends_in_norm = True
+
+    @property
+    def sees_input_each_loop(self) -> bool:  # type: ignore[override]
+        return self.inject_input
+
+    def objections(self, spec: ModelSpec) -> Iterator[str]:
+        if not any(isinstance(loop.carry, FastCarry) for loop in spec.shape.inner):
+            yield "carry 'slow' needs an inner loop with carry 'fast'"
+
+    def objections_as_inner(self, spec: ModelSpec) -> Iterator[str]:
+        yield "carry 'slow' is for the outer loop alone"
+
+    def build(self, spec: ModelSpec) -> modules.CarryModule:
+        return modules.SlowCarry(spec, self.inject_input)
+
+    def parameters(self, spec: ModelSpec) -> Count:
+        return self.parameters_before_loop(spec)
+
+    def parameters_before_loop(self, spec: ModelSpec) -> Count:
+        return Count(others=(1 + self.inject_input) * spec.width)
+
+
+class FastCarry(Carry):
+    """fast = N blocks(fast + slow). The fast state lasts from one outer loop to the next."""
+
+    kind: Literal["fast"] = "fast"
+
+    def objections(self, spec: ModelSpec) -> Iterator[str]:
+        yield "carry 'fast' is for an inner loop, under carry 'slow'"
+
+    def objections_as_inner(self, spec: ModelSpec) -> Iterator[str]:
+        if not isinstance(spec.carry, SlowCarry):
+            yield from self.objections(spec)
+
+    def build(self, spec: ModelSpec) -> modules.CarryModule:
+        return modules.FastCarry(spec)
+
+    def parameters(self, spec: ModelSpec) -> Count:
+        return Count()
 
 
 class RandomStateCarry(Carry):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt
 
 from looplm.spec.axes.carries import Carry, NoCarry
-from looplm.spec.choice import MAX_BLOCKS, MAX_LOOPS, WITH_OWN_FIELDS, Frozen, Size, one_of, unused
+from looplm.spec.choice import MAX_BLOCKS, WITH_OWN_FIELDS, Frozen, Loops, Size, one_of, unused
 
 
 class InnerLoop(Frozen):
@@ -14,13 +14,19 @@ class InnerLoop(Frozen):
 
     start: NonNegativeInt = 0  # counts the core's blocks, also in a loop within this one
     blocks: Size
-    loops: Annotated[int, Field(ge=2, le=MAX_LOOPS)]
+    loops: Loops
     carry: Annotated[Carry, one_of(Carry), WITH_OWN_FIELDS] = NoCarry()
     inner: tuple[InnerLoop, ...] = Field(default=(), exclude_if=unused)
+    once_more: bool = Field(default=False, exclude_if=unused)  # its blocks then run again, outside it, as in TRM
+    backprop_loops: Loops | None = Field(default=None, exclude_if=unused)  # gradients pass through only the last ones
 
     @property
     def span(self) -> range:
         return range(self.start, self.start + self.blocks)
+
+    @property
+    def tracked_loops(self) -> int:
+        return min(self.loops, self.backprop_loops or self.loops)
 
 
 class Shape(Frozen):
@@ -38,7 +44,9 @@ class Shape(Frozen):
         if self.inner and self.order == "sequence":
             yield "an inner loop needs one loop around the core, but in sequence order each block has its own"
         yield from _misplaced(range(self.core), self.inner)
-        repeats = sum(entries * (loop.loops - 1) * loop.blocks for loop, entries in inner_loops(self.inner))
+        repeats = sum(
+            entries * (loop.loops - 1 + loop.once_more) * loop.blocks for loop, entries in inner_loops(self.inner)
+        )
         if self.core + repeats > MAX_BLOCKS:
             yield f"with its inner loops, one loop of the core makes more than {MAX_BLOCKS} visits"
 
@@ -56,14 +64,19 @@ def steps(blocks: range, inner: tuple[InnerLoop, ...]) -> Iterator[int | InnerLo
     for loop in inner:
         yield from range(start, loop.start)
         yield loop
-        start = loop.span.stop
+        start = loop.start if loop.once_more else loop.span.stop
     yield from range(start, blocks.stop)
 
 
-def visit_order(blocks: range, inner: tuple[InnerLoop, ...]) -> list[int]:
+def visit_order(blocks: range, inner: tuple[InnerLoop, ...], tracked_only: bool = False) -> list[int]:
+    """The block of each visit, or only of those that gradients pass through."""
     order: list[int] = []
     for step in steps(blocks, inner):
-        order += visit_order(step.span, step.inner) * step.loops if isinstance(step, InnerLoop) else [step]
+        if isinstance(step, InnerLoop):
+            loops = step.tracked_loops if tracked_only else step.loops
+            order += visit_order(step.span, step.inner, tracked_only) * loops
+        else:
+            order.append(step)
     return order
 
 
@@ -73,7 +86,5 @@ def _misplaced(blocks: range, inner: tuple[InnerLoop, ...]) -> Iterator[str]:
         if loop.start < start or loop.span.stop > blocks.stop:
             rule = f"in order, without overlap, within blocks {blocks.start} to {blocks.stop - 1} of the core"
             yield f"the inner loop over blocks {loop.start} to {loop.span.stop - 1} is out of place: they stand {rule}"
-        if loop.carry.starts_from_noise or loop.carry.from_previous_position:
-            yield f"carry '{loop.carry.kind}' is for the outer loop alone"
         yield from _misplaced(loop.span, loop.inner)
         start = loop.span.stop
