@@ -2,6 +2,7 @@
 
 from looplm.data.corpus import Corpus, Overlong, longest_example, open_data
 from looplm.data.encoder import NO_LOSS
+from looplm.data.grids import open_grids, read_grids
 from looplm.data.sources import Sources
 from looplm.data.split import Batch, Split
 from looplm.data.vocabulary import MIN_VOCAB, train_tokenizer, vocabulary_size
@@ -16,6 +17,8 @@ __all__ = [
     "Split",
     "longest_example",
     "open_data",
+    "open_grids",
+    "read_grids",
     "train_tokenizer",
     "vocabulary_size",
 ]

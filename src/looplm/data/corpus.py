@@ -14,7 +14,7 @@ from looplm.data.encoder import Encoder
 from looplm.data.holdout import Division, Selection, hold_out_parts, hold_out_sources, whole, without_trained
 from looplm.data.rows import ExampleRows, Rows, TaskRows, TextRows, task_lengths
 from looplm.data.sources import Sources, open_sources
-from looplm.data.split import Split
+from looplm.data.split import Split, TokenSplit
 from looplm.data.store import Store
 from looplm.tasks import Task
 from looplm.util.errors import LooplmError, LooplmWarning
@@ -81,8 +81,8 @@ def open_data(
     plain = all(source.plain if isinstance(source, Store) else encoder.plain for source in trained + others)
     parts = [part for parts in train for part in parts]
     return Corpus(
-        train=Split(parts, _quotas(train, weights), encoder, context, seed),
-        validation=Split(held, [part.size or 1 for part in held], encoder, context, 0) if held else None,
+        train=TokenSplit(parts, _quotas(train, weights), encoder, context, seed),
+        validation=TokenSplit(held, [part.size or 1 for part in held], encoder, context, 0) if held else None,
         fingerprint=digest([names, [_fingerprint(source) for source in others]], named_weights, overlong),
         sources=tuple(names),
         revised=not plain or (bool(mixed) and len(given) > 1),

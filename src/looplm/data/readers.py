@@ -166,7 +166,7 @@ def _json(path: Path, schema: Schema) -> Iterator[Record]:
                     raise LooplmError(f"{reader.place}: expected a comma, or the ] that ends the array")
 
 
-def _lines(path: Path) -> Iterator[str]:
+def lines_of(path: Path) -> Iterator[str]:
     with _open(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS), ""), 1):
             if len(line) == MAX_RECORD_CHARACTERS:
@@ -177,7 +177,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 def _table(path: Path, schema: Schema) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    lines = _lines(path)
+    lines = lines_of(path)
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(',;" \t\n'))
     top, header = next(filled, (0, ""))
     if not header:

@@ -25,6 +25,8 @@ _HUB_SETTINGS = ("name", "split", "revision", "data_dir", "data_files")
 class Files:
     """Records that are stored in files."""
 
+    is_on_hub = False
+
     def __init__(self, name: str, paths: list[Path]) -> None:
         self.name = name
         self.paths = paths
@@ -36,6 +38,8 @@ class Files:
 
 
 class HubData(Files):
+    is_on_hub = True
+
     def __init__(self, source: str) -> None:
         repository, _, rest = source.removeprefix("hf:").partition(":")
         settings = {"split": "train"}

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,12 +17,20 @@ class Batch(NamedTuple):
     """Each tensor is [row, position]."""
 
     ids: Tensor
-    targets: Tensor  # the token after each of `ids`, or NO_LOSS
+    targets: Tensor  # the token after each of `ids`, or in a grid its cell's answer, or NO_LOSS
     positions: Tensor | None  # from 0 in each document, padding being one; None where each row is one run of text
     real: Tensor | None  # False at padding
 
 
-class Split:
+class Split(Protocol):
+    context: int
+    size: int | None  # rows in an epoch; None if they never repeat
+
+    def rows(self, first: int, count: int) -> Batch: ...
+    def count_bytes(self, first: int, count: int) -> int: ...
+
+
+class TokenSplit:
     def __init__(self, parts: list[Rows], quotas: list[int], encoder: Encoder, context: int, seed: int) -> None:
         """Of every sum(quotas) rows, each part gives its quota, in a shuffled order."""
         self._parts = parts
@@ -33,7 +41,7 @@ class Split:
         self._starts = list(accumulate(quotas, initial=0))
         self.packed = any(part.packed for part in parts)
         sizes = [part.size for part in parts if part.size is not None]
-        self.size = sum(sizes) if len(sizes) == len(parts) else None  # rows in an epoch; None with an endless task
+        self.size = sum(sizes) if len(sizes) == len(parts) else None
 
     def _row(self, index: int) -> list[Run]:
         if len(self._parts) == 1:

@@ -96,7 +96,7 @@ class Run:
         if threshold is None and network.training and spec.halting.predicts_at_every_loop:
             self.cutoff = math.inf
         self.lockstep = network.training  # whether to run empty loops, as ranks must to make the same calls
-        self.attend: Attend = reference.attend
+        self.attend: Attend = functools.partial(reference.attend, causal=False) if spec.in_place else reference.attend
         outside = cast(Memory, None)  # nothing crosses positions except in a visit
         first_loop = ids.new_zeros((), dtype=torch.long)
         self.rows = Rows(ops, outside, self.layout.position, first_loop, loops, self.cutoff, real=self.real)
@@ -122,8 +122,11 @@ class Run:
         """In sequence order, a looped stage before the last."""
         return _last(self.each_loop(index, x, noise)).stream
 
+    def begin(self, index: int, x: Tensor, noise: Tensor) -> State:
+        return self.stages[index].begin(x, noise, self.rows)
+
     def each_loop(self, index: int, x: Tensor, noise: Tensor) -> Iterator[Readout]:
-        state = self.stages[index].begin(x, noise, self.rows)
+        state = self.begin(index, x, noise)
         active = self.real
         hidden = None
         self.depths = torch.zeros_like(self.depths)
@@ -139,7 +142,7 @@ class Run:
                 hidden = latest if hidden is None else _keep(latest, hidden, active)
                 readout.hidden = hidden
             yield readout
-            may_leave = self.rule or ("stop" in state and self.cutoff != math.inf)
+            may_leave = self.rule or self.cutoff != math.inf
             if may_leave and readout.depth < self.loops:
                 staying = ~self.leaving(readout)
                 active = staying if active is None else active & staying
@@ -148,10 +151,11 @@ class Run:
 
     def leaving(self, readout: Readout) -> Tensor:
         """[batch, position]: whether the halting rule ends each token's loop here."""
-        if not self.rule:
-            return readout.state["stop"].squeeze(-1).bool()
-        stop, self._memo = self.rule(readout.logits().detach(), self._memo, self.cutoff)
-        return stop
+        if self.rule:
+            stop, self._memo = self.rule(readout.logits().detach(), self._memo, self.cutoff)
+        else:
+            stop = self.stages[readout.stage].halting.leaving(readout.state, self.cutoff)
+        return stop.all(1, keepdim=True).expand_as(self.ids) if self.network.spec.in_place else stop  # all together
 
     def to_head(self, first: int, x: Tensor, loop: int = 0, active: Tensor | None = None) -> Tensor:
         """What the head sees, from the input of the stages that follow the loop."""

@@ -34,6 +34,10 @@ class HaltingModule(Part):
         """What a row leaves with."""
         return state["hidden"]
 
+    def leaving(self, state: State, cutoff: float) -> Tensor:
+        """Which rows leave now. It sees whole sequences, [batch, position, ...], and is never recorded."""
+        return state["stop"].squeeze(-1).bool()
+
 
 class Gate(HaltingModule):
     """Ouro and PonderNet: each loop takes a share of the probability left. A row leaves at a quantile of that."""
@@ -76,6 +80,29 @@ class Act(Gate):
 
     def readout(self, state: State) -> Tensor:
         return state["output"]
+
+
+class Solved(HaltingModule):
+    """Each position gives odds that the grid is wrong, and they add up. It leaves when the sum is small enough."""
+
+    def __init__(self, spec: ModelSpec, first_only: bool) -> None:
+        super().__init__()
+        self.first_only = first_only
+        self.weight = self.declare("weight", (spec.width,), constant(0))
+        self.bias = self.declare("bias", (1,), constant(-5 if first_only else 0))  # either way, far from halting
+
+    def begin(self, x: Tensor, rows: Rows) -> State:
+        return {"score": zeros(x, rows)}
+
+    def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
+        return {"hidden": hidden, "score": rows.ops.total(hidden * self.weight) + self.bias}
+
+    def sureness(self, scores: Tensor) -> Tensor:
+        """From [batch, position, 1] to [batch]: the logit that the whole answer is right."""
+        return scores[:, 0, 0] if self.first_only else -(-scores).logsumexp((1, 2))
+
+    def leaving(self, state: State, cutoff: float) -> Tensor:
+        return self.sureness(state["score"]).sigmoid().unsqueeze(1) >= cutoff
 
 
 class ExpertChoice(HaltingModule):

@@ -131,6 +131,8 @@ class Network(Assembly):
             raise LooplmError(f"{ids.shape[1]} tokens are more than the model's context of {spec.context}")
         spec.check_tokens(int(ids.min()), int(ids.max()))
         for name, given in per_token.items():
+            if given is not None and spec.in_place:
+                raise LooplmError(f"this model answers in place, so each row is one whole grid, and takes no {name}")
             if given is not None and given.shape != ids.shape:
                 raise LooplmError(f"{name} has shape {list(given.shape)}, but input_ids has {list(ids.shape)}")
         if state is not None and spec.state_std is None:

@@ -46,8 +46,9 @@ class Stage(nn.Module):
         both = carried.keys() & halting.keys()
         if both:
             raise LooplmError(f"the carry and the halting rule both call an entry of the state '{min(both)}'")
-        if self.spec.halting.can_exit and not self.spec.halting.reads_logits and "stop" not in halting:
-            raise LooplmError(f"halting '{self.spec.halting.kind}' must begin the state with an entry 'stop'")
+        rule = self.spec.halting
+        if rule.can_exit and not rule.reads_logits and not rule.judges_grid and "stop" not in halting:
+            raise LooplmError(f"halting '{rule.kind}' must begin the state with an entry 'stop'")
         return carried | halting
 
     def forward(self, state: State, rows: Rows) -> State:

@@ -81,13 +81,17 @@ def rotate(x: Tensor, waves: Tensor, adjacent: bool) -> Tensor:
     return torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(-3).to(x.dtype)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None = None) -> Tensor:
-    """Attention over [batch, position, heads * head_dim]. `visible` is [..., query, key], or None for causal."""
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None = None, causal: bool = True
+) -> Tensor:
+    """Attention over [batch, position, heads * head_dim]. `visible` is [..., query, key], or None: see `causal`."""
     q, k, v = (x.unflatten(-1, (-1, head_dim)).transpose(1, 2) for x in (q, k, v))
     if not q.is_cpu and (visible is not None or q.dtype == torch.float32):  # a card has no fused kernel for GQA then
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) if x.shape != q.shape else x for x in (k, v))
     mask = None if visible is None else visible.view(-1, 1, *visible.shape[-2:])  # only 4-D masks are fused
-    mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.shape != k.shape)
+    mixed = F.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=causal and mask is None, enable_gqa=q.shape != k.shape
+    )
     return mixed.transpose(1, 2).flatten(-2)
 
 

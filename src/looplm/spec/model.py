@@ -57,6 +57,7 @@ class ModelSpec(Frozen):
     unit_head: bool = Field(default=False, exclude_if=unused)  # it reads a state of unit length, with a gain per logit
     prefix_lm: bool = Field(default=False, exclude_if=unused)  # the prompt attends both ways, and the answer causally
     plain_norms: bool = Field(default=False, exclude_if=unused)  # the blocks' RMSNorms have no gain
+    in_place: bool = Field(default=False, exclude_if=unused)  # each position sees all, and predicts its own answer
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -92,7 +93,9 @@ class ModelSpec(Frozen):
             yield from choice.objections(self)
         for loop, _ in inner_loops(self.shape.inner):
             yield from loop.carry.objections_as_inner(self)
-        if self.prefix_lm:
+        if self.in_place:
+            yield from (f"in_place needs {need}" for need in self._needs_of_in_place())
+        if self.prefix_lm or self.in_place:
             yield from (f"attention both ways cannot go with {what}" for what in self._one_way_parts())
 
     def _one_way_parts(self) -> Iterator[str]:
@@ -106,6 +109,14 @@ class ModelSpec(Frozen):
             yield f"kv '{self.kv.kind}', which looks back only"
         if self.carry.from_previous_position:
             yield f"carry '{self.carry.kind}', which reads tokens in order"
+
+    def _needs_of_in_place(self) -> Iterator[str]:
+        if self.shape.order == "sequence":
+            yield "one loop around the core, but in sequence order each block has its own"
+        if self.kv != StageSpec.kv:
+            yield f"kv 'per-loop', not '{self.kv.kind}': nothing is generated, so there is no cache"
+        if self.halting.learned and not self.halting.judges_grid:
+            yield f"a halting rule for the whole grid, such as 'solved', not '{self.halting.kind}'"
 
     @property
     def blocks(self) -> int:

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from looplm.tasks.task import Problem, Task
 
+SIZES = (4, 6, 9)
 _USUAL_BLANKS = {4: 8, 6: 18, 9: 40}  # by size
 _MOST_BLANKS = {4: 11, 6: 24, 9: 55}  # that are quick to reach
 
@@ -21,7 +22,7 @@ class Sudoku(Task):
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
-        if self.size not in _USUAL_BLANKS:
+        if self.size not in SIZES:
             raise ValueError("size must be 4, 6 or 9")
         most = _MOST_BLANKS[self.size]
         if (self.blanks or 0) > most:
@@ -46,6 +47,10 @@ class Sudoku(Task):
                     blank.append(cell)
                 if len(blank) == wanted:
                     return Problem(f"sudoku {grid}=", solution)
+
+    def grids(self, problem: Problem) -> tuple[str, str]:
+        """The puzzle and its solution, for a model that answers in place."""
+        return problem.prompt.removeprefix("sudoku ").removesuffix("="), problem.answer
 
     def identity(self, problem: Problem) -> str | None:
         return None if self.size == 9 else problem.prompt  # there are 7e21 full grids

@@ -29,9 +29,10 @@ def should_compile(run: RunSettings, spec: ModelSpec, schedules: list[Schedule],
     """As the user says, or else if the run is long enough to repay it."""
     if run.compile is not None:
         return run.compile
-    flops = sum(
-        each.steps * each.batch * each.context * training_flops(spec, each.context, each.loops) for each in schedules
-    )
+    flops = 0.0
+    for each in schedules:
+        loops = each.objective.loops_in_a_step(each.loops)
+        flops += each.steps * each.batch * each.context * training_flops(spec, each.context, loops)
     return flops / ranks.count > _FLOPS_WORTH_COMPILING.get(ranks.device.type, math.inf)
 
 
@@ -51,7 +52,8 @@ def fitted(
     stage: StageSettings, spec: ModelSpec, run: RunSettings, ranks: Ranks, trainable: int | None
 ) -> dict[str, Any]:
     """The fastest `micro_batch`, `recompute` and `regather` that a filled stage allows and the memory holds."""
-    assert stage.batch and stage.context and stage.objective
+    deepest = stage.loops if stage.depth == "fixed" else stage.max_loops
+    assert stage.batch and stage.context and stage.objective and deepest
     free = ranks.free_memory()
     shards = ranks.count if run.shard else 1
     batch_bytes = 64 * stage.batch * stage.context // ranks.count  # a step's ids, targets and positions
@@ -60,7 +62,7 @@ def fitted(
             spec,
             rows,
             stage.context,
-            stage.loops if stage.depth == "fixed" else stage.max_loops,
+            stage.objective.loops_in_a_step(deepest),
             number_bytes=compute_dtype(run, ranks).itemsize,
             recompute=recompute,
             backprop_loops=stage.backprop_loops,

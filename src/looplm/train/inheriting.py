@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from looplm.data import open_data
+from looplm.data import open_data, open_grids
 from looplm.spec.axes import Frozen
 from looplm.spec.recipe_file import Table
 from looplm.train.recipe import Recipe
@@ -102,14 +102,23 @@ def _new_optimiser(recipe: Recipe, inherited: Table) -> tuple[int | None, str]:
 def _data_settings(stage: StageSettings, earlier: RunRecord, number: int) -> Table:
     """How stage `number` of the earlier run read its data. 0.2.1 stored neither `mix` nor `validation`."""
     extra = earlier["extra_data"][number - 1] if "extra_data" in earlier else stage.extra_data
-    return _picked(stage_settings(earlier, number), "context", "overlong") | extra
+    own = ("symmetries", "blanks") if _is_in_place(earlier) else ("context", "overlong")
+    return _picked(stage_settings(earlier, number), *own) | extra
+
+
+def _is_in_place(run: RunRecord) -> bool:
+    return bool(run["identity"].get("model.in_place"))
 
 
 def _has_same_data(stage: StageSettings, earlier: RunRecord, number: int, companions: Mapping[str, bytes]) -> bool:
     """Data counts by its content: read as the earlier stage read its own, it must give the same corpus."""
     try:
         with warnings.catch_warnings(action="ignore"):  # they come again when the data is opened for training
-            corpus = open_data(stage.data, companions, **_data_settings(stage, earlier, number))
+            settings = _data_settings(stage, earlier, number)
+            if _is_in_place(earlier):
+                corpus = open_grids(stage.data, validation=settings["validation"])
+            else:
+                corpus = open_data(stage.data, companions, **settings)
     except LooplmError:  # the earlier stage's data did open in that way
         return False
     return bool(corpus.fingerprint == stage_settings(earlier, number)["data"])

@@ -15,7 +15,7 @@ from looplm.model.halting import Gate
 from looplm.model.mlp import balance_loss
 from looplm.spec import ModelSpec
 from looplm.spec.axes import halting as rules
-from looplm.spec.choice import WITH_OWN_FIELDS, Choice, one_of
+from looplm.spec.choice import WITH_OWN_FIELDS, Choice, Loops, one_of
 from looplm.train.unroll import Unrolled
 from looplm.util.errors import LooplmError
 
@@ -27,6 +27,10 @@ class Objective(Choice):
     halting: ClassVar[type[rules.Halting] | None] = None  # the rule that it trains, if it needs one
     reads_every_loop: ClassVar[bool] = False  # or the last alone
     trains_network: ClassVar[bool] = True
+
+    def loops_in_a_step(self, loops: int) -> int:
+        """At a depth of `loops`."""
+        return loops
 
     def weights(self, run: Unrolled) -> Tensor | float:
         """[batch, position, readout], summing to 1."""
@@ -143,6 +147,22 @@ class TokenChoice(Objective):
         scores = run.states[-1]["scores"]
         uneven = balance_loss(scores, 1, run.rows.real).unsqueeze(-1)
         return self.depth_balance * uneven + self.z_loss * scores.logsumexp(-1).square()
+
+
+class Segments(Objective):
+    """HRM's and TRM's deep supervision, in `segments.py`. A step runs only `loops` of a puzzle's loops."""
+
+    kind: Literal["segments"] = "segments"
+    loops: Loops = 4
+    every_loop: bool = True  # whether each of them has a loss, or the last alone
+    halting_weight: NonNegativeFloat = 0.5
+    exploration: Annotated[float, Field(ge=0, le=1)] = 0.1  # how often a puzzle may be kept from halting
+    stablemax: bool = False
+
+    halting = rules.Solved
+
+    def loops_in_a_step(self, loops: int) -> int:
+        return min(self.loops, loops)
 
 
 MethodChoice = Annotated[Objective, one_of(Objective), WITH_OWN_FIELDS]

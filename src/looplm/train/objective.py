@@ -75,6 +75,8 @@ class Validation:
             if not run.layer_loops or readout.depth == self.loops:  # layer loops have no early readout
                 losses.append(head_loss(readout.hidden[counted], model.head.matrix(), targets, targets >= 0)[0])
         metrics = {"loss": losses[-1], "loop_losses": torch.stack(losses), "state_norms": torch.stack(norms)}
+        if model.spec.in_place:  # the share of whole grids
+            metrics["solved"] = ((readout.logits().argmax(-1) == batch.targets).all(1, keepdim=True) * counted).sum()
         return Score(losses[-1], counted.sum(), metrics | _exits(run, counted))
 
 

@@ -14,7 +14,7 @@ import torch
 from looplm.checkpoint.model import Model, build, load
 from looplm.checkpoint.opening import open_source
 from looplm.checkpoint.source import ModelSource
-from looplm.data import Corpus, longest_example, open_data, vocabulary_size
+from looplm.data import Corpus, longest_example, open_data, open_grids, read_grids, vocabulary_size
 from looplm.model.network import Network
 from looplm.spec import ModelSpec
 from looplm.spec.recipe_file import Table
@@ -83,6 +83,7 @@ class _Preparation:
         self.earlier = earlier_run(source) if source and not self.saved else None
         inherited = ranks.on_first(lambda: self._inherited(recipe))
         self.recipe = inheriting.with_inherited(recipe, inherited)
+        self.in_place = (source.spec if source else recipe.spec()).in_place
         self.spec = self._spec()
         self.stages: list[Stage] = []
         self.record = RunRecord(
@@ -109,7 +110,7 @@ class _Preparation:
 
         model.spec = trained_spec(self.spec, schedules, fresh=not self.source)
         model.companions = self.companions
-        if not self.source or trained_context(self.companions):
+        if not self.in_place and (not self.source or trained_context(self.companions)):
             model.companions = with_trained_context(self.companions, max(each.context for each in schedules))
         if run.lora:
             lora.add_factors(model, run.lora, run.seed)
@@ -134,20 +135,24 @@ class _Preparation:
         return CARRY_BOOST if self.source else 1.0
 
     def _spec(self) -> ModelSpec:
-        words = vocabulary_size(self.companions)
+        owner = "data" if self.in_place else "tokenizer"
+        words = self._ids_in_grids() if self.in_place else vocabulary_size(self.companions)
         if self.source:
             if words > self.source.spec.vocab_size:
-                raise LooplmError(f"the tokenizer has {words} tokens, and the model only {self.source.spec.vocab_size}")
+                raise LooplmError(f"the {owner} has {words} tokens, and the model only {self.source.spec.vocab_size}")
             return self.source.spec
         asked = self.recipe.spec().vocab_size if "vocab_size" in self.recipe.design else words
         if asked < words:
-            warnings.warn(f"vocab_size is raised from {asked} to the tokenizer's {words}", LooplmWarning, 2)
+            warnings.warn(f"vocab_size is raised from {asked} to the {owner}'s {words}", LooplmWarning, 2)
         spec = self.recipe.spec(vocab_size=max(asked, words))
         if self.saved and self.from_old_release:
             # It built the model for the depth at the top of the file. The stages' depths are compared in any case.
             identity = self.saved["identity"]
             return spec.replace(loops=identity.get("model.loops"), trained_loops=identity.get("model.trained_loops"))
         return spec
+
+    def _ids_in_grids(self) -> int:
+        return 1 + max(read_grids(sources).largest_id for stage in self.recipe.stages for sources in stage.all_data)
 
     def _run_identity(self) -> Table:
         run = self.recipe.run
@@ -180,6 +185,7 @@ class _Preparation:
     # Each stage
 
     def _add_stage(self, index: int, given: StageSettings) -> None:
+        _refuse_idle_settings(given, self.in_place)
         needed = self.ranks.on_first(lambda: self._context_needed(given))  # which also fills the cache
         stage = self._filled(index, given, needed)
         assert stage.context
@@ -203,6 +209,8 @@ class _Preparation:
 
     def _context_needed(self, stage: StageSettings) -> int:
         """For the longest example, unless it may be cut or dropped."""
+        if self.in_place:
+            return read_grids(stage.data).cells
         longest = max(longest_example(sources, self.companions) for sources in stage.all_data)
         return longest if stage.overlong == "refuse" else 0
 
@@ -214,7 +222,8 @@ class _Preparation:
     def _filled(self, index: int, given: StageSettings, needed: int) -> StageSettings:
         rounded = math.ceil(needed / _CONTEXT_MULTIPLE) * _CONTEXT_MULTIPLE
         usual = trained_context(self.companions) or (2 * CONTEXT if self.source else CONTEXT)
-        defaults = {"context": min(self.spec.context, max(usual, rounded))} | self._default_rates(index, given)
+        context = needed if self.in_place else min(self.spec.context, max(usual, rounded))
+        defaults = {"context": context} | self._default_rates(index, given)
         if self.saved:
             # Defaults may change between releases, and the free memory between days. A run keeps those it began with,
             # unless these examples do not fit them: that is another run, and its refusal should name the data.
@@ -237,6 +246,10 @@ class _Preparation:
 
     def _open_rows(self, index: int, stage: StageSettings, schedule: Schedule) -> tuple[Corpus, RowSpan]:
         def opened(order: int) -> Corpus:
+            if self.in_place:
+                return open_grids(
+                    stage.data, order, validation=stage.validation, symmetries=stage.symmetries, blanks=stage.blanks
+                )
             return open_data(
                 stage.data,
                 self.companions,
@@ -265,6 +278,13 @@ class _Preparation:
             message = "an older looplm began this run, and read such data less exactly, so it cannot be compared"
             warnings.warn(f"{message}; the run goes on with the rows as they are read now", LooplmWarning, 2)
         return stored
+
+
+def _refuse_idle_settings(stage: StageSettings, in_place: bool) -> None:
+    for key in ("context", "mix") if in_place else ("symmetries", "blanks"):
+        if getattr(stage, key):
+            kind = "text, and this model answers in place" if in_place else "grids, which need a design with in_place"
+            raise LooplmError(f"'{key}' is for {kind}")
 
 
 def load_for_training(source: ModelSource, run: RunSettings, ranks: Ranks) -> Model:

@@ -34,7 +34,9 @@ class Display:
         text = f"{self._headline} {entry[self._headline]:.3f}, {entry['tokens_per_second']:,.0f} tokens/s"
         self.show_count("step", step, steps, text, self._seconds)
         if "validation" in entry:
-            self.note(f"step {step}: validation loss {entry['validation']['loss']:.3f}")
+            validation = entry["validation"]
+            solved = f", {validation['solved']:.1%} of grids solved" if "solved" in validation else ""
+            self.note(f"step {step}: validation loss {validation['loss']:.3f}{solved}")
 
     def show_count(self, unit: str, done: int, total: int, text: str, seconds_each: float) -> None:
         text = f"{text}, {timedelta(seconds=round(seconds_each * (total - done)))} left"

@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from looplm.data import Overlong, Sources
 from looplm.spec.axes import Frozen, Loops, Size
+from looplm.spec.choice import unused
 from looplm.train.methods import MethodChoice
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -17,6 +18,12 @@ Steps = Annotated[int, Field(gt=0, le=10**9)]
 Rank = Annotated[int, Field(ge=0, le=4096)]
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16"}
 Precision = Annotated[Literal["float32", "bfloat16"], BeforeValidator(lambda name: _SHORT_NAMES.get(str(name), name))]
+
+
+def _rising(ends: tuple[int, int] | None) -> tuple[int, int] | None:
+    if ends and ends[0] > ends[1]:
+        raise ValueError("give the fewest first, and then the most")
+    return ends
 
 
 class Optimising(Frozen):
@@ -47,6 +54,8 @@ class StageSettings(Optimising):
     batch: Annotated[int, Field(gt=0, le=1 << 20)] | None = None  # rows in a step, over all ranks
     context: Annotated[int, Field(ge=2, le=1 << 24)] | None = None
     objective: MethodChoice | None = None
+    symmetries: bool = Field(default=False, exclude_if=unused)  # each grid is a random variant of its Sudoku
+    blanks: Annotated[tuple[Size, Size] | None, AfterValidator(_rising)] = Field(default=None, exclude_if=unused)
 
     ramp: Share = 0  # of the stage, over which `loops` grows from 1
     ramp_curve: Literal["linear", "sqrt"] = "linear"

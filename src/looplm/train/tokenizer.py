@@ -18,6 +18,10 @@ _TOKENIZER = "tokenizer.json"
 
 def run_companions(recipe: Recipe, source: ModelSource | None, resumed: Path | None) -> dict[str, bytes]:
     """Those asked for, the checkpoint's, those that this run made before it was stopped, or new ones."""
+    if (source.spec if source else recipe.spec()).in_place:
+        if recipe.run.tokenizer:
+            raise LooplmError("a model that answers in place reads cells, and not text, so it takes no --tokenizer")
+        return {}
     if source and _TOKENIZER in source.companions:
         if recipe.run.tokenizer:
             raise LooplmError(f"{recipe.model} has a tokenizer of its own, so --tokenizer cannot be given")

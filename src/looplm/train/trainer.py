@@ -24,8 +24,9 @@ from looplm.train.batches import micro_batches
 from looplm.train.compiling import CompileError, compile_blocks, explaining_failure, missing_tools, uncompile_blocks
 from looplm.train.fitting import compute_dtype, memory_advice, micro_rows, should_compile, validation_micro_rows
 from looplm.train.folder import RunFolder
-from looplm.train.learner import Learner, Metrics
+from looplm.train.learner import Learner, Metrics, Objective
 from looplm.train.logs import Entry, Logs
+from looplm.train.methods import Segments
 from looplm.train.objective import NextToken, Numbered, Validation
 from looplm.train.prepare import prepare
 from looplm.train.progress import Display
@@ -33,6 +34,7 @@ from looplm.train.ranks import Ranks, joined
 from looplm.train.recipe import Recipe, read_recipe
 from looplm.train.sample import sample_text
 from looplm.train.schedule import Schedule
+from looplm.train.segments import SegmentLoss, Unfinished
 from looplm.train.session import Session
 from looplm.train.start import ease_start
 from looplm.train.unroll import Unrolling
@@ -74,7 +76,7 @@ def train(
         with explaining_memory("try --lora 16, or --shard on several cards"):
             trainer = Trainer(recipe, folder, ranks, Display(quiet or ranks.index > 0))
         summary = trainer.finish()
-    if summary and sample:
+    if summary and sample and not trainer.model.spec.in_place:
         corpus = trainer.stages[-1].corpus
         seed = trainer.run.seed
         del trainer
@@ -94,6 +96,7 @@ class Trainer(Session):
         self.model = prepared.model
         self.record = prepared.record
         self.stages = prepared.stages
+        self.unfinished: dict[int, Unfinished] = {}  # of objective 'segments'
         self.schedules = [stage.schedule for stage in self.stages]
         self.parameters = sum(parameter.numel() for parameter in Model(self.model.spec).parameters())
         self.compiled = should_compile(self.run, self.model.spec, self.schedules, ranks) and self._can_compile()
@@ -135,6 +138,8 @@ class Trainer(Session):
         first_row = stage.rows["first"] + stage_step * schedule.batch
         rows_at_once = micro_rows(schedule, self.ranks)
         batches = list(micro_batches(stage.corpus.train, first_row, schedule.batch, rows_at_once, self.ranks))
+        if not stage_step:
+            self.unfinished.clear()
         metrics = self._update(schedule, batches, loops, lr)
         seconds = time.perf_counter() - began
 
@@ -151,7 +156,9 @@ class Trainer(Session):
 
     def _update(self, schedule: Schedule, batches: list[Numbered], loops: int, lr: float) -> Metrics:
         unrolling = Unrolling(loops, schedule.backprop_loops, schedule.recompute, self.compiled)
-        objective = NextToken(schedule.objective, unrolling, self.run.seed)
+        objective: Objective = NextToken(schedule.objective, unrolling, self.run.seed)
+        if isinstance(schedule.objective, Segments):
+            objective = SegmentLoss(schedule.objective, unrolling, self.run.seed, batches[0][0], self.unfinished)
         if self.learner.shards:
             self.learner.shards.regather = schedule.regather
         try:

@@ -31,6 +31,7 @@ class Halting(Buildable):
     can_exit: ClassVar[bool] = True
     training_free: ClassVar[bool] = False  # whether it is for inference alone
     reads_logits: ClassVar[bool] = False
+    judges_grid: ClassVar[bool] = False  # whether it is for all positions of an in-place model together
     predicts_at_every_loop: ClassVar[bool] = False  # whether training runs every loop, and weighs their losses
     objective: ClassVar[str] = "final"  # that trains it, unless another is asked for
     state_copies: ClassVar[int] = 1  # that each loop keeps for the backward pass
@@ -113,6 +114,27 @@ class Act(Halting):
 
     def build(self, spec: ModelSpec) -> modules.HaltingModule:
         return modules.Act(spec)
+
+    def parameters(self, spec: ModelSpec) -> Count:
+        return Count(others=spec.width + 1)
+
+
+class Solved(Halting):
+    """HRM's and TRM's: the model says how likely it is that its whole answer is right."""
+
+    kind: Literal["solved"] = "solved"
+    reads: Literal["all", "first"] = "all"  # positions
+
+    judges_grid = True
+    objective = "segments"
+
+    def objections(self, spec: ModelSpec) -> Iterator[str]:
+        yield from super().objections(spec)
+        if not spec.in_place:
+            yield "halting 'solved' judges a whole grid, so it needs in_place"
+
+    def build(self, spec: ModelSpec) -> modules.HaltingModule:
+        return modules.Solved(spec, first_only=self.reads == "first")
 
     def parameters(self, spec: ModelSpec) -> Count:
         return Count(others=spec.width + 1)
