@@ -11,6 +11,8 @@ from looplm.util.jsons import parse_json
 
 GENERATION_CONFIG = "generation_config.json"
 CHAT_SAMPLING = "chat_sampling"  # our own key: the family's published settings, kept so that they survive a save
+TRAINED_CONTEXT = "trained_context"  # our own too: the longest rows in training, or the cells of a grid
+GRID_RULES = "grid_rules"  # "sudoku", for a model that was trained in place on those
 
 _FILTERS = ("top_k", "top_p", "min_p")
 _SAMPLING_KEYS = {"do_sample", "temperature", *_FILTERS}

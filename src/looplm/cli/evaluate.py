@@ -9,13 +9,15 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 lazy from rich.console import Console
 
+from looplm.cli.grids import answers_in_place
 from looplm.cli.output import note
 from looplm.cli.settings import AdaptiveContrastOption, DeviceOption, JsonOption
-lazy from looplm.evaluate import Accuracy, Harness, Loss, grid, report, sweep
+lazy from looplm.evaluate import Accuracy, GridAccuracy, Harness, Loss, grid, report, sweep
 lazy from looplm.tasks import is_task
 
 _Swept = list[str] | None
 _TAKES = {
+    "grids": ("limit",),
     "--data": ("limit", "context"),
     "a generated task": ("limit", "max_tokens", "temperature", "verifier", "budget"),
     "the harness": ("limit", "context", "max_tokens", "temperature", "fewshot", "chat", "include_path"),
@@ -61,7 +63,9 @@ def evaluate(
     if (data is None) == (task is None):
         raise BadParameter("give either --data FILE or --task NAME")
     task = task and task.removeprefix("task:")
-    if task is None:
+    if answers_in_place(models[0]):
+        kind = "grids"
+    elif task is None:
         kind = "--data"
     elif is_task(task):
         kind = "a generated task"
@@ -100,7 +104,13 @@ def evaluate(
     if plot:
         report.check_plot(plot)
     settings = grid(models, initial_state=initial_state, device=device, **axes)
-    benchmark = {"--data": Loss, "a generated task": Accuracy, "the harness": Harness}[kind](data or task, **options)
+    kinds: dict[str, Any] = {
+        "--data": Loss,
+        "a generated task": Accuracy,
+        "the harness": Harness,
+        "grids": GridAccuracy,
+    }
+    benchmark = kinds[kind](data or (f"task:{task}" if kind == "grids" else task), **options)
     reports = []
     for each in sweep(benchmark, settings, seed, generated_tokens):
         reports.append(each)

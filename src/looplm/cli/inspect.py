@@ -3,15 +3,19 @@
 import itertools
 import json
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from looplm.cli.grids import answer_grid, answers_in_place, changed, show_grid
 from looplm.cli.output import introduce, note
 from looplm.cli.settings import DeviceOption, ModelArgument, read_prompt
 lazy from looplm.checkpoint.model import load
 lazy from looplm.inspect import page, terminal, trace
+lazy from looplm.inspect.grid_page import grid_page
 lazy from looplm.ops.devices import describe, explaining_memory
 lazy from looplm.util.atomic import creating, require_unused
 lazy from looplm.util.tables import print_all
@@ -19,7 +23,7 @@ lazy from looplm.util.tables import print_all
 
 def inspect(
     model: ModelArgument,
-    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to run, or - to read it from stdin.")],
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text or grid to run, or - to read stdin.")],
     out: Annotated[Path | None, Option(help="A new HTML file. By default inspect.html, numbered if taken.")] = None,
     loops: Annotated[int | None, Option(help="The depth. By default the checkpoint's.")] = None,
     exit_threshold: Annotated[float | None, Option(help="Let tokens leave the loop early.")] = None,
@@ -40,20 +44,29 @@ def inspect(
         out = out.expanduser()
         require_unused(out, folder=False)
     given = read_prompt(prompt, ids)
+    loading: dict[str, Any] = {"dtype": dtype, "device": device, "initial_state": initial_state, "halting": halting}
+    running: dict[str, Any] = {"loops": loops, "exit_threshold": exit_threshold, "seed": seed, "chat": chat}
 
-    loaded = load(model, dtype, device=device, initial_state=initial_state, halting=halting)
-    with explaining_memory("shorten the prompt, or use --device cpu"):
-        found = trace(loaded, given, loops, exit_threshold=exit_threshold, seed=seed, chat=chat)
-    note(f"Running on {describe(loaded.embedding.device)}, with PyTorch's operations.")
-    introduce(model)
-    if as_json:
-        print(json.dumps(found.as_json()))
+    draw: Callable[[str], str]
+    if answers_in_place(model):
+        answer = answer_grid(model, given, changed(loading | running, {"seed": 0, "chat": False}))
+        show_grid(answer, as_json)
+        draw = partial(grid_page, answer)
     else:
-        print_all(terminal.tables(found))
+        loaded = load(model, **loading)
+        with explaining_memory("shorten the prompt, or use --device cpu"):
+            found = trace(loaded, given, **running)
+        note(f"Running on {describe(loaded.embedding.device)}, with PyTorch's operations.")
+        introduce(model)
+        if as_json:
+            print(json.dumps(found.as_json()))
+        else:
+            print_all(terminal.tables(found))
+        draw = partial(page, found)
     if out or not as_json:
         out = out or _unused_name()
         with creating(out, folder=False) as path:
-            path.write_text(page(found, Path(os.path.abspath(model)).name), "utf-8", errors="replace")
+            path.write_text(draw(Path(os.path.abspath(model)).name), "utf-8", errors="replace")
         note(f"wrote {out}")
 
 

@@ -109,6 +109,8 @@ def _spec(source: str, loops: int | None, **options: int | None) -> ModelSpec:
 def _as_trained(fields: dict[str, Any], tokenizer: object, file: str | None) -> ModelSpec:
     """The model that `looplm train` builds from these keys: its vocabulary is that of its tokenizer."""
     spec = from_fields(fields, file)
+    if spec.in_place:  # its data decides, and a few ids weigh nothing
+        return spec
     if tokenizer is not None:
         companions = open_source(str(tokenizer)).companions
         if "tokenizer.json" not in companions:

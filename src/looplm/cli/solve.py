@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from looplm.cli.grids import answer_grid, answers_in_place, changed, show_grid
 from looplm.cli.output import introduce, note, write
 from looplm.cli.settings import Loading, ModelArgument, Sampling, read_prompt, with_settings
 from looplm.cli.train import Name, Switch, Whole
@@ -23,7 +24,7 @@ _STOPS = {"budget": "the budget ran out", "rounds": "the rounds ran out", "conte
 @with_settings
 def solve(
     model: ModelArgument,
-    problem: Annotated[str, Argument(metavar="PROBLEM", help="Its text, or - to read that from stdin.")],
+    problem: Annotated[str, Argument(metavar="PROBLEM", help="Its text or grid, or - to read stdin.")],
     sampling: Sampling,
     loading: Loading,
     strategy: Annotated[str, Option(help="vote, best (of n, by a verifier) or refine.")] = "vote",
@@ -38,7 +39,7 @@ def solve(
     trace: Annotated[Path | None, Option(help="Save every prompt, response and verdict in this JSON file.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result and its trace as one line of JSON.")] = False,
 ) -> None:
-    """Answer a problem with more compute: vote, keep the best of n, or verify and refine."""
+    """Answer a problem with more compute: vote, keep the best of n, or verify and refine. Or fill in a grid."""
 
     choices: dict[str, Any] = {"samples": samples, "budget": budget, "rounds": rounds, "passes": passes}
     checked_strategy(strategy=strategy, **choices)
@@ -46,6 +47,12 @@ def solve(
         require_unused(trace)
     text = str(read_prompt(problem, ids=False))
     text = text.rstrip("\n") if problem == "-" else text
+    if answers_in_place(model):
+        for_text = {"strategy": strategy, "verifier": verifier, "task": task, "reference": reference, "chat": chat}
+        options = asdict(sampling) | asdict(loading) | choices | for_text | {"trace": trace}
+        defaults = asdict(Sampling()) | asdict(Loading()) | {"strategy": "vote"}
+        show_grid(answer_grid(model, text, changed(options, defaults)), as_json)
+        return
     given = text if reference is None else Problem(text, reference)
     llm = loading.open(model)
     introduce(model, llm)

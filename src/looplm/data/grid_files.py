@@ -38,6 +38,8 @@ def cell_ids(grid: Any) -> bytes:
         if unknown:
             raise ValueError(f"a cell is one ASCII character, not {min(unknown)!r}")
         return bytes(map(_IDS.__getitem__, text))
+    if isinstance(grid, bytes):
+        return grid
     if isinstance(grid, list | tuple | np.ndarray):
         return b"".join(bytes([each]) if _is_id(each) else cell_ids(each) for each in grid)
     raise ValueError(f"a grid is text, or a list of rows or of ids below {_MOST_IDS}; {grid!r:.40} is neither")

@@ -16,12 +16,14 @@ from looplm.data.sources import Sources, open_sources
 from looplm.data.split import Batch
 from looplm.data.symmetries import shuffled, with_fewer_blanks
 from looplm.tasks import Part, Task
-from looplm.tasks.sudoku import SIZES, Sudoku
+from looplm.tasks.sudoku import Sudoku
+from looplm.tasks.sudoku_rules import SIZES, is_solution
 from looplm.util.errors import LooplmError
 
 _GENERATED = {"train": 1024, "validation": 128}  # puzzles of a task. Its symmetries make all the others
 _HELD_OUT = 20  # one in this many
 _MOST_HELD = 1000
+_JUDGED = 64
 _DRAWN_TOGETHER = 256  # rows
 
 
@@ -43,6 +45,12 @@ class Grids:
     @property
     def largest_id(self) -> int:
         return int(max(self.inputs.max(), self.outputs.max()))
+
+    @property
+    def are_sudokus(self) -> bool:
+        """Judged by the first few."""
+        pairs = zip(self.inputs[:_JUDGED].tolist(), self.outputs[:_JUDGED].tolist(), strict=True)
+        return self.cells in [size**2 for size in SIZES] and all(is_solution(*pair) for pair in pairs)
 
     @property
     def fingerprint(self) -> str:
@@ -128,9 +136,8 @@ def open_grids(
         held = given[np.random.default_rng(0).permutation(len(given))[: min(_MOST_HELD, len(given) // _HELD_OUT)]]
     if held.cells != given.cells:
         raise LooplmError(f"the grids have {given.cells} cells, and those for validation {held.cells}")
-    if symmetries and given.cells not in [size**2 for size in SIZES if given.largest_id == size]:
-        found = f"these have {given.cells} cells, and ids up to {given.largest_id}"
-        raise LooplmError(f"symmetries are for Sudokus of size 4, 6 or 9; {found}")
+    if symmetries and not given.are_sudokus:
+        raise LooplmError("symmetries are for Sudokus of size 4, 6 or 9 with their solutions, and these are not")
     reserved = set(map(bytes, held.inputs))
     train = given[np.array([bytes(each) not in reserved for each in given.inputs])]
     if not train:

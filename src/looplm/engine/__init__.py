@@ -5,6 +5,7 @@ Other packages use the names here, and nothing behind them.
 
 lazy from looplm.engine.contrast import check_contrast
 lazy from looplm.engine.engine import MAX_CHUNK, Engine, Statistics
+lazy from looplm.engine.grids import GridRunner
 lazy from looplm.engine.logprobs import log_total
 lazy from looplm.engine.sequence import Constraint, Contrast, Request, Sequence, Stats, Steering, Token
 lazy from looplm.engine.speculation.choice import SecondModel, check_drafter
@@ -17,6 +18,7 @@ __all__ = [
     "Contrast",
     "Engine",
     "Fitter",
+    "GridRunner",
     "Request",
     "SecondModel",
     "Sequence",

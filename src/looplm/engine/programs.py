@@ -122,7 +122,13 @@ class StagePrograms:
     """A stage's three methods. Between them a row's state is its entries side by side."""
 
     def __init__(
-        self, stage: Stage, stores: list[Pages], width: int, backend: Backend, tapped: Sequence[int] = ()
+        self,
+        stage: Stage,
+        stores: list[Pages],
+        width: int,
+        backend: Backend,
+        tapped: Sequence[int] = (),
+        max_rows: int = PASS_ROWS,
     ) -> None:
         """After each step, `self.tapped` holds the outputs of those visits side by side."""
         self.looped = stage.spec.looped
@@ -147,12 +153,12 @@ class StagePrograms:
                 self.tapped = self.step.ops.pin(rows.ops.concat(*(rows.outputs[visit] for visit in tapped)))
             return self._joined(state, rows)
 
-        self.begin = Program(backend, 2 * width if takes_noise else width).record(begin)
-        self.step = Program(backend, self.begin.result.width)
+        self.begin = Program(backend, 2 * width if takes_noise else width, max_rows).record(begin)
+        self.step = Program(backend, self.begin.result.width, max_rows)
         self.memory = PagedMemory(self.step.ops, stage, stores)
         self.step.rows.memory = cast(Memory, self.memory)
         self.step.record(step)
-        self.finish = Program(backend, self.begin.result.width).record(
+        self.finish = Program(backend, self.begin.result.width, max_rows).record(
             lambda x, rows: stage.finish(self._split(x), rows)
         )
 

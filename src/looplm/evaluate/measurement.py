@@ -11,7 +11,6 @@ from rich.progress import track
 
 from looplm.util.errors import LooplmError
 lazy from looplm.evaluate.setting import Setting
-lazy from looplm.llm import LLM
 
 type Interval = tuple[float, float]
 
@@ -40,8 +39,8 @@ class Benchmark(Protocol):
     def prepare(self, settings: Sequence[Setting]) -> None:
         """Settle what all these are measured on, before any of them is."""
 
-    def measure(self, llm: LLM, settings: Sequence[Setting], seed: int) -> list[Measurement]:
-        """For settings that differ only in depth."""
+    def measure(self, model: Any, settings: Sequence[Setting], seed: int, /) -> list[Measurement]:
+        """For settings that differ only in depth. `model` is an `LLM`, or for grids a `GridSolver`."""
 
 
 def mean_interval(values: np.ndarray) -> Interval | None:

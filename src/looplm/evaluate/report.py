@@ -124,8 +124,9 @@ def caption(reports: Sequence[Report]) -> str:
         parts.append(", ".join(f"{axis} {first[axis]}" for axis in common))
     parts += [f"{name} {reports[-1][name]}" for name in ("verifier", "budget") if reports[-1].get(name)]
     parts += [f"on {' and '.join(dict.fromkeys(report['device'] for report in reports))}"]
-    policies = dict.fromkeys(report["prefill"].partition(",")[0] for report in reports)
-    parts += [f"prefill: {' or '.join(policies)}", "intervals are 95%"]
+    policies = dict.fromkeys(report["prefill"].partition(",")[0] for report in reports if report["prefill"])
+    parts += [f"prefill: {' or '.join(policies)}"] if policies else []
+    parts += ["intervals are 95%"]
     if "generated" in first:
         parts += [f"time, KL and top token are from {first['generated']['tokens']} generated tokens"]
     return "; ".join(parts)

@@ -18,6 +18,7 @@ lazy from looplm.engine import check_contrast
 lazy from looplm.engine.weights import QUANTIZED_BITS
 lazy from looplm.llm import LLM
 lazy from looplm.llm.options import Options
+lazy from looplm.solve import GridSolver
 
 MAX_SETTINGS = 1024
 
@@ -112,6 +113,10 @@ class Setting:
         llm.generate([[0, 0]], max_tokens=3, ignore_eos=True)  # so that no timing includes compiling a kernel
         return llm
 
+    def open_solver(self) -> GridSolver:
+        choices: dict[str, Any] = {"initial_state": self.initial_state, "halting": self.halting}
+        return GridSolver(self.model, self.dtype, self.quantize, device=self.device or "auto", **choices)
+
     def describe(self) -> dict[str, Any]:
         """What runs, with every default filled in. Options that cannot run are refused here."""
         if self.quantize and self.quantize not in QUANTIZED_BITS:
@@ -125,6 +130,7 @@ class Setting:
         dtype = precision_name(self.dtype, self.source)
         threshold = spec.halting.default_threshold if self.exit_threshold is None else self.exit_threshold
         prefill = "exits as in decoding" if self.exits else "full depth"
+        keeps = ", keeping every loop's KV" if spec.kv.merges_generated else ""
         return {
             "model": self.model,
             "dtype": dtype,
@@ -137,7 +143,7 @@ class Setting:
             "loops": self.depth,
             "strategy": self.strategy,
             "samples": self.samples,
-            "prefill": prefill + (", keeping every loop's KV" if spec.kv.merges_generated else ""),
+            "prefill": None if spec.in_place else prefill + keeps,
             "lossy": self.lossy,
         }
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from looplm.evaluate.accuracy import Accuracy
 from looplm.evaluate.generated import FEWEST_TOKENS, Generated
+from looplm.evaluate.grids import GridAccuracy
 from looplm.evaluate.loss import Loss
 from looplm.evaluate.measurement import Benchmark, Measurement, check_count, mean_interval
 from looplm.evaluate.setting import Setting
@@ -31,8 +32,10 @@ def sweep(
     if not isinstance(benchmark, Accuracy) and any(setting.strategy for setting in settings):
         raise LooplmError("a strategy is scored on a generated task")
     described = {setting: setting.describe() for setting in settings}
-    tokens = generated_tokens if _needs_generated_text(list(described)) else 0
+    in_place = isinstance(benchmark, GridAccuracy)
+    tokens = generated_tokens if not in_place and _needs_generated_text(list(described)) else 0
     for setting in described:
+        setting.spec.require_kind(in_place)
         context = setting.spec.context
         if tokens >= context:
             raise LooplmError(f"generated_tokens is {tokens}, and {setting.model} has a context of {context}")
@@ -100,7 +103,7 @@ def _measure(
             measured |= zip(exact, benchmark.measure_exact(exact, seed), strict=True)
         if tokens or any(setting not in measured for setting in group):
             gc.collect()  # the weights before these
-            llm = group[0].open()
+            llm: Any = group[0].open_solver() if group[0].spec.in_place else group[0].open()
             left = [setting for setting in group if setting not in measured]
             for depths in _grouped(left, lambda setting: tuple(setting.options_at_any_depth.values())):
                 measured |= zip(depths, benchmark.measure(llm, depths, seed), strict=True)

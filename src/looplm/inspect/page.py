@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -16,12 +17,17 @@ _SCRIPTS = ("elements", "data", "charts", "exits", "shading", "selection", "map"
 def page(trace: Trace, title: str = "looplm") -> str:
     """Text from the prompt and the model reaches the page only as JSON, and the script shows it only as text."""
     script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
-    style = _read("page.css")
+    return rendered("page", script, title=title, trace=trace.as_json())
+
+
+def rendered(name: str, script: str, **values: Any) -> str:
+    """The template of that name, with its style sheet."""
+    style = _read(f"{name}.css")
     policy = f"default-src 'none'; base-uri 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
     environment = jinja2.Environment(autoescape=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    template = environment.from_string(_read("page.html"))
-    return template.render(title=title, trace=trace.as_json(), script=script, style=style, policy=policy)
+    template = environment.from_string(_read(f"{name}.html"))
+    return template.render(script=script, style=style, policy=policy, **values)
 
 
 def _read(name: str) -> str:

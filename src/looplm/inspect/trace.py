@@ -77,6 +77,7 @@ def trace(
 ) -> Trace:
     """Run `prompt`, a text or token ids. With `chat` the text is a user's message in the chat template."""
     spec = model.spec
+    spec.require_kind(in_place=False)
     tokenizer = Tokenizer.from_files(model.companions)
     loops = spec.checked_loops(loops)
     ids = _encode(model, tokenizer, prompt, chat, min(MAX_TOKENS, MAX_CELLS // loops))

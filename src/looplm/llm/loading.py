@@ -39,14 +39,16 @@ class LoadedModel:
         threads: int,
         store_quantized: bool,
         drafter: DrafterLike,
+        in_place: bool = False,
     ) -> None:
-        """`choices` are those of `ModelSpec.with_options`."""
+        """`choices` are those of `ModelSpec.with_options`. `in_place` is the kind of model that the caller runs."""
         if quantize not in (None, *QUANTIZED_BITS):
             raise LooplmError(f"quantize must be one of {', '.join(QUANTIZED_BITS)}, not {quantize!r:.40}")
         if cache_dtype not in (None, "int8"):
             raise LooplmError(f"cache_dtype must be int8, not {cache_dtype!r:.40}")
 
         def load_from(as_stored: ModelSource) -> None:
+            as_stored.spec.require_kind(in_place)
             source = as_stored.with_options(**choices)
             self.spec = source.spec
             self.tokenizer = source.tokenizer

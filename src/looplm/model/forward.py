@@ -96,7 +96,7 @@ class Run:
         if threshold is None and network.training and spec.halting.predicts_at_every_loop:
             self.cutoff = math.inf
         self.lockstep = network.training  # whether to run empty loops, as ranks must to make the same calls
-        self.attend: Attend = functools.partial(reference.attend, causal=False) if spec.in_place else reference.attend
+        self.attend: Attend = reference.attend_to_all if spec.in_place else reference.attend
         outside = cast(Memory, None)  # nothing crosses positions except in a visit
         first_loop = ids.new_zeros((), dtype=torch.long)
         self.rows = Rows(ops, outside, self.layout.position, first_loop, loops, self.cutoff, real=self.real)

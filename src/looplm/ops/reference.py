@@ -95,6 +95,11 @@ def attend(
     return mixed.transpose(1, 2).flatten(-2)
 
 
+def attend_to_all(q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None = None) -> Tensor:
+    """With no mask, which a card's fastest kernel does not take."""
+    return attend(q, k, v, head_dim, visible, causal=False)
+
+
 def route(scores: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     """(weights, experts), best first."""
     if renormalize:

@@ -53,7 +53,7 @@ def _tracks(
     for stage, count in zip(spec.stages, stage_loops(spec, loops, reads), strict=True):
         for store in stores(stage):
             size = bytes_in(store, store.size, number_bytes)
-            for track in store.tracks(count):
+            for track in store.tracks(1 if spec.in_place else count):  # in place, each loop uses the same slots
                 if store.kv:
                     tracks[store.window, not (store.merges_generated and track)] += size
                 else:

@@ -27,6 +27,8 @@ def training_flops(spec: ModelSpec, context: int, loops: int | None = None) -> i
     """The mean over a sequence, forward and backward through every loop, with nothing recomputed."""
 
     def mean_keys(window: int | None) -> float:
+        if spec.in_place:
+            return context
         span = min(context, window or context)
         return span - span * (span - 1) / (2 * context)
 

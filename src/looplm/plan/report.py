@@ -56,7 +56,7 @@ def report(spec: ModelSpec, job: Job, loops: int | None = None) -> dict[str, Any
     loops = spec.checked_loops(loops)
     others = {"unlooped": unlooped(spec), "untied": untied(spec, loops)}
     settings = {"loops": loops, "kv": spec.kv.kind, "vocab_size": spec.vocab_size, "full_context": spec.context}
-    settings |= job.model_dump()
+    settings |= job.model_dump() | {"in_place": spec.in_place}
     return (
         _figures(spec, loops, job)
         | settings

@@ -43,7 +43,7 @@ def report_tables(name: str, plan: dict[str, Any]) -> list[Group | str]:
         models |= {"unlooped": plan["unlooped"], "untied": plan["untied"]}
     rows = [[label, *(show(each[key]) for each in models.values())] for key, (label, show) in lines.items()]
     main = table(f"{name}, in {plan['dtype']}, at a context of {context}", ["", *models], rows)
-    if plan["loops"] == 1:
+    if plan["loops"] == 1 or plan["in_place"]:
         return [main]
     rules = [
         [rule, *(_bytes(figures[key]) for key in caches), "as it is" if rule == plan["kv"] else _cost(rule, plan["kv"])]

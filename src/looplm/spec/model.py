@@ -166,6 +166,13 @@ class ModelSpec(Frozen):
             return spec.replace(carry=spec.carry.replace(initial_state=initial_state))
         return spec
 
+    def require_kind(self, in_place: bool) -> None:
+        if self.in_place and not in_place:
+            why = "this model answers a whole grid in place, and has no next token to predict"
+            raise LooplmError(f"{why}; use `looplm solve MODEL GRID`, or GridSolver")
+        if in_place and not self.in_place:
+            raise LooplmError("this model writes text, and grids need one that answers in place, such as demo-sudoku")
+
     def check_tokens(self, *tokens: int) -> None:
         for token in tokens:
             if not 0 <= token < self.vocab_size:

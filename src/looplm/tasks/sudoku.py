@@ -2,15 +2,18 @@
 
 import math
 import re
+from collections.abc import Sequence
 from functools import cache
 from random import Random
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from looplm.tasks.sudoku_rules import SIZES, units
 from looplm.tasks.task import Problem, Task
+from looplm.util.errors import LooplmError
 
-SIZES = (4, 6, 9)
+_MOST_GUESSES = 100_000  # a second or two
 _USUAL_BLANKS = {4: 8, 6: 18, 9: 40}  # by size
 _MOST_BLANKS = {4: 11, 6: 24, 9: 55}  # that are quick to reach
 
@@ -63,12 +66,15 @@ class Sudoku(Task):
         return self.size**2
 
 
-@cache
-def _units(size: int) -> list[tuple[int, int, int]]:
-    """Each cell's row, column and box, numbered in one series."""
-    height = math.isqrt(size)
-    places = [divmod(cell, size) for cell in range(size**2)]
-    return [(y, size + x, 2 * size + y // height * height + x // (size // height)) for y, x in places]
+def refuse_unsolvable(puzzle: Sequence[int]) -> None:
+    """For a puzzle without repeats. One that a short search cannot settle passes, and no solution leaves here."""
+    grid = _Grid(math.isqrt(len(puzzle)))
+    grid.guesses_left = _MOST_GUESSES
+    for cell, digit in enumerate(puzzle):
+        if digit:
+            grid.toggle(cell, digit)
+    if not grid.solve([cell for cell, digit in enumerate(puzzle) if not digit]):
+        raise LooplmError("this Sudoku is impossible: no way of filling it in keeps to the rules")
 
 
 @cache
@@ -81,8 +87,9 @@ class _Grid:
     def __init__(self, size: int) -> None:
         self.digits = [0] * size**2
         self._used = [0] * 3 * size  # the digits in each row, column and box, as bits
-        self._units = _units(size)
+        self._units = units(size)
         self._missing = _missing(size)
+        self.guesses_left = math.inf  # after which `solve` gives the benefit of the doubt
 
     def __str__(self) -> str:
         return "".join(map(str, self.digits))
@@ -100,7 +107,8 @@ class _Grid:
 
     def solve(self, blank: list[int], random: Random | None = None) -> bool:
         """Whether the blanks can be filled. With `random` they are, at random, and stay so."""
-        if not blank:
+        self.guesses_left -= 1
+        if not blank or self.guesses_left < 0:
             return True
         if random:
             cell = blank[0]  # an empty grid fills quickly in plain order

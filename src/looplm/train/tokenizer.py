@@ -4,15 +4,14 @@ import json
 import warnings
 from pathlib import Path
 
-from looplm.checkpoint.generation import GENERATION_CONFIG, generation_settings
+from looplm.checkpoint.generation import GENERATION_CONFIG, GRID_RULES, TRAINED_CONTEXT, generation_settings
 from looplm.checkpoint.opening import open_source
 from looplm.checkpoint.source import ModelSource
-from looplm.data import MIN_VOCAB, train_tokenizer
+from looplm.data import MIN_VOCAB, read_grids, train_tokenizer
 from looplm.spec.recipe_file import TRAINING_VOCAB, Table
 from looplm.train.recipe import Recipe
 from looplm.util.errors import LooplmError, LooplmWarning
 
-_TRAINED_CONTEXT = "trained_context"  # in the generation config
 _TOKENIZER = "tokenizer.json"
 
 
@@ -21,7 +20,7 @@ def run_companions(recipe: Recipe, source: ModelSource | None, resumed: Path | N
     if (source.spec if source else recipe.spec()).in_place:
         if recipe.run.tokenizer:
             raise LooplmError("a model that answers in place reads cells, and not text, so it takes no --tokenizer")
-        return {}
+        return _grid_companions(recipe)
     if source and _TOKENIZER in source.companions:
         if recipe.run.tokenizer:
             raise LooplmError(f"{recipe.model} has a tokenizer of its own, so --tokenizer cannot be given")
@@ -53,19 +52,25 @@ def _new_vocabulary_size(recipe: Recipe, source: ModelSource | None) -> int:
 
 def trained_context(companions: dict[str, bytes]) -> int | None:
     """The longest rows that the model has seen. Only a model that looplm trained from its start says so."""
-    context: int | None = generation_settings(companions).get(_TRAINED_CONTEXT)
+    context: int | None = generation_settings(companions).get(TRAINED_CONTEXT)
     return context
 
 
 def with_trained_context(companions: dict[str, bytes], context: int) -> dict[str, bytes]:
     """After training on rows of `context` tokens."""
     longest = max(trained_context(companions) or 0, context)
-    return _with_generation(companions, generation_settings(companions) | {_TRAINED_CONTEXT: longest})
+    return _with_generation(companions, generation_settings(companions) | {TRAINED_CONTEXT: longest})
+
+
+def _grid_companions(recipe: Recipe) -> dict[str, bytes]:
+    """A model that answers in place has no tokenizer. It only notes what kind of grid it is for."""
+    grids = read_grids(recipe.stages[-1].data)
+    return _with_generation({}, {TRAINED_CONTEXT: grids.cells, GRID_RULES: "sudoku" if grids.are_sudokus else None})
 
 
 def _without_context(companions: dict[str, bytes]) -> dict[str, bytes]:
     settings = generation_settings(companions)
-    settings.pop(_TRAINED_CONTEXT, None)
+    settings.pop(TRAINED_CONTEXT, None)
     return _with_generation(companions, settings)
 
 
