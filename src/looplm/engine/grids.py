@@ -26,7 +26,7 @@ _PASS_ROWS = {"cpu": 512, "cuda": 16384}  # on a CPU, more would not stay in its
 
 
 class GridReadout(NamedTuple):
-    index: int  # of the grid
+    grid: int  # its index
     loops: int  # that it has had
     logits: np.ndarray  # [cell, id]
     is_last: bool
