@@ -50,7 +50,7 @@ def test_the_first_cell_sees_the_last():
     ],
 )
 def test_choices_that_have_no_meaning_in_place_are_refused(choice):
-    with pytest.raises(LooplmError, match="in_place|both ways"):
+    with pytest.raises(LooplmError, match=r"in_place|both ways"):
         looplm.build("vanilla", **DESIGN | choice)
 
 

@@ -14,7 +14,7 @@ def shuffled(puzzles: np.ndarray, solutions: np.ndarray, random: np.random.Gener
     columns = _lines(random, count, height, size // height)
     order = size * rows[:, :, None] + columns[:, None, :]
     if height**2 == size:
-        order = np.where(random.random((count, 1, 1)) < 0.5, order, order.mT)
+        order = np.where(random.random((count, 1, 1)) < 0.5, order, order.swapaxes(1, 2))
     digits = np.pad(1 + _permutations(random, count, size), [(0, 0), (1, 0)])  # a blank stays blank
     each = np.arange(count)[:, None]
     return [digits[each, grids[each, order.reshape(count, cells)]] for grids in (puzzles, solutions)]
