@@ -22,8 +22,8 @@ def random_oracle(family, seed=0, **changes):
     return model
 
 
-def greedy(model, prompt, count):
+def greedy(model, prompt, count, **inputs):
     """(tokens, the log-probabilities that each was picked from), through transformers' own cache."""
     options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
-    output = model.generate(torch.tensor([prompt]), max_new_tokens=count, **options)
+    output = model.generate(torch.tensor([prompt]), max_new_tokens=count, **options, **inputs)
     return output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits).log_softmax(-1)

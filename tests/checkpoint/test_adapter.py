@@ -59,7 +59,7 @@ def rewrite(adapter, **changes):
 
 @settings(max_examples=15)
 @given(
-    family=st.sampled_from(["llama", "qwen2", "mistral", "qwen3", "dory"]),
+    family=st.sampled_from(["llama", "qwen2", "mistral", "qwen3", "dory", "hrm_text"]),
     tied=st.booleans(),
     options=st.fixed_dictionaries(
         {

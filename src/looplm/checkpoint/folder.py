@@ -8,6 +8,7 @@ An adapter's folder stands for its base model's, with the adapter's tensors and 
 import glob
 import json
 import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ from looplm.checkpoint.families.common import Piece, Sources, Translation
 from looplm.checkpoint.generation import GENERATION_CONFIG, gather_settings
 from looplm.checkpoint.locate import locate
 from looplm.checkpoint.source import ModelSource, Origin, first_few, parameter_shapes
-from looplm.checkpoint.tensors import INDEX, WEIGHTS, Stored, list_tensors, read_index, read_joined
+from looplm.checkpoint.tensors import INDEX, WEIGHTS, Stored, list_tensors, read_index, read_joined, unfused
 from looplm.checkpoint.translation import (
     CONFIG,
     MODEL_TYPE,
@@ -35,6 +36,7 @@ from looplm.checkpoint.translation import (
     read_config,
     translate,
 )
+from looplm.text import Tokenizer
 from looplm.text.files import read_tokenizer_files
 from looplm.text.vocab_and_merges import VOCAB_AND_MERGES
 from looplm.util.atomic import FileState, Snapshot
@@ -63,6 +65,7 @@ def _source(files: Snapshot, adapter: Adapter | None = None) -> ModelSource:
         config = read_json(files.path(CONFIG))
         tensors = list_tensors(files, weights_file(config))
         translation = translate(config, tensors, files.folder)
+        tensors = unfused(tensors, translation.fused)
         origin = origin_of(files, config, tensors)
         if adapter:
             translation, tensors = adapter.applied_to(translation, tensors)
@@ -185,6 +188,8 @@ def _companions(folders: list[Snapshot], config: dict[str, Any], translation: Tr
             companions[_TOKENIZER] = built.backend.to_str().encode()
         if _TOKENIZER in companions:
             break
+    if translation.chat_template and _takes_template(companions, translation.chat_template):
+        companions["chat_template.jinja"] = translation.chat_template.encode()
     files = next((each for each in folders if each.has(GENERATION_CONFIG)), folders[-1])
     own = read_json(files.path(GENERATION_CONFIG)) if files.has(GENERATION_CONFIG) else None
     try:
@@ -194,6 +199,13 @@ def _companions(folders: list[Snapshot], config: dict[str, Any], translation: Tr
     if settings != own or GENERATION_CONFIG not in companions:
         companions[GENERATION_CONFIG] = json.dumps(settings, indent=2).encode()
     return companions
+
+
+def _takes_template(companions: dict[str, bytes], template: str) -> bool:
+    tokenizer = Tokenizer.from_files(companions)
+    if tokenizer is None or tokenizer.has_chat_template:
+        return False
+    return all(tokenizer.backend.token_to_id(tag) is not None for tag in re.findall(r"<\|\w+\|>", template))
 
 
 def origin_of(files: Snapshot, config: dict[str, Any], tensors: dict[str, Stored]) -> Origin:

@@ -5,7 +5,7 @@ the file shrank. No file stays open either, since Windows could not then replace
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -84,6 +84,22 @@ def read_joined(parts: list[Stored]) -> Tensor:
     for part, place in zip(parts, joined.split(counts), strict=True):
         part.read_into(place)
     return joined
+
+
+def unfused(tensors: dict[str, Stored], fused: dict[str, list[str]]) -> dict[str, Stored]:
+    """With its parts in place of each fused tensor. One whose parts are stored too stays, and so is left over."""
+    result = dict(tensors)
+    for name, parts in fused.items():
+        if name not in tensors or any(part in tensors for part in parts):
+            continue
+        whole = result.pop(name)
+        if not whole.shape or whole.shape[0] % len(parts):
+            raise LooplmError(f"tensor {name} has shape {list(whole.shape)}, which is not {len(parts)} equal parts")
+        shape = (whole.shape[0] // len(parts), *whole.shape[1:])
+        size = math.prod(shape) * whole.dtype.itemsize
+        for index, part in enumerate(parts):
+            result[part] = replace(whole, shape=shape, offset=whole.offset + index * size)
+    return result
 
 
 def _empty(count: int, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 
 from looplm.checkpoint.adapter_config import ADAPTER_CONFIG, read_adapter_config
 from looplm.checkpoint.config import Config
-from looplm.checkpoint.families import dory, huginn, iquest, llama, nanbeige, olmo, ouro, qwen, smollm
+from looplm.checkpoint.families import dory, hrm_text, huginn, iquest, llama, nanbeige, olmo, ouro, qwen, smollm
 from looplm.checkpoint.families.common import Translation
 from looplm.checkpoint.gguf.finding import by_format
 from looplm.checkpoint.gguf.spec import gguf_spec
@@ -26,6 +26,7 @@ MODEL_TYPE = "looplm"
 FORMAT_VERSION = 1
 FAMILIES = {
     "dory": dory.dory,
+    "hrm_text": hrm_text.hrm_text,
     "huginn_raven": huginn.huginn,
     "iquestloopcoder": iquest.loop_coder,
     "llama": llama.llama,

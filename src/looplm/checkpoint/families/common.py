@@ -28,6 +28,8 @@ class Translation:
     chat_sampling: dict[str, float] = field(default_factory=dict)  # what the family's authors recommend
     unknown_keys: Sequence[str] = ()
     stored_as: dict[str, str] = field(default_factory=dict)  # by the name in transformers' model, where that differs
+    fused: dict[str, list[str]] = field(default_factory=dict)  # a stored tensor -> the names of its equal runs of rows
+    chat_template: str | None = None  # for a tokenizer that has none, but has its tags
 
 
 def block_names(spec: ModelSpec) -> list[str]:
