@@ -206,7 +206,7 @@ def test_balance_loss_is_one_when_even_and_the_expert_count_when_collapsed():
     close(balance_loss(20 * torch.eye(4)[None, [0] * 4], 1, None).mean(), torch.tensor(4.0))
 
 
-@pytest.mark.parametrize("name", looplm.PRESETS)
+@pytest.mark.parametrize("name", looplm.TEXT_PRESETS)
 def test_depth_adds_no_shared_parameter_even_after_reloading(name, tmp_path):
     def blocks(model):
         own_to_a_loop = ("lora_", "norms_") if name == "relaxed" else ()
@@ -217,7 +217,7 @@ def test_depth_adds_no_shared_parameter_even_after_reloading(name, tmp_path):
     assert blocks(looplm.load(tmp_path)) == blocks(looplm.build(name, loops=2))
 
 
-@pytest.mark.parametrize("name", looplm.PRESETS)
+@pytest.mark.parametrize("name", looplm.TEXT_PRESETS)
 def test_twice_the_trained_depth_runs_with_halting_off(name):
     model = lively(name)
     options = {"loops": 2 * model.spec.loops, "exit_threshold": 1}

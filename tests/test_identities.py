@@ -97,7 +97,7 @@ IDENTITIES = [
 
 
 @pytest.mark.parametrize("identity", IDENTITIES)
-@pytest.mark.parametrize("name", looplm.PRESETS)
+@pytest.mark.parametrize("name", looplm.TEXT_PRESETS)
 def test_preset(name, identity):
     identity(lively(name))
 

@@ -111,7 +111,7 @@ def training(bench: Bench) -> Iterator[Row]:
     rate = 2 * len(square) ** 3 / bench.time(lambda x: x @ x, [square])[0]
     batches = (1, 10)
     job = Job(context=256, memory=1)
-    for name in looplm.PRESETS:
+    for name in looplm.TEXT_PRESETS:
         spec = preset(name, 3).replace(vocab_size=4096)
         with keeping_freed_memory():  # as the trainer does
             ours = bench.time(lambda step: step(), (random_step(spec, job, rows, min(rows, 5)) for rows in batches))
@@ -138,7 +138,7 @@ def decoding(bench: Bench) -> Iterator[Row]:
         limit = [count * bytes_per_token(llm.spec, 16, count / 2, depth) / rate for count, depth in depths.items()]
         return Row(f"Decode, {name}", "16 / 160 tokens", "plain decoding at memory's rate", limit, ours, *others)
 
-    for name in looplm.PRESETS:
+    for name in looplm.TEXT_PRESETS:
         yield timed(LLM(random_model(preset(name, 8)), prefix_cache=False), f"`{name}`")
     model = bench.models[1]
     cli = bench.command(lambda count: ["generate", model, PROMPT, "--max-tokens", count, "--ignore-eos"], counts)

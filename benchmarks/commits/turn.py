@@ -61,7 +61,7 @@ def batches(seed: int, size: Size) -> tuple[dict, object]:
 def presets(seed: int, size: Size) -> tuple[dict, object]:
     """Only for the bits: every design, with its log probabilities."""
     written = []
-    for name in looplm.PRESETS:
+    for name in looplm.TEXT_PRESETS:
         model = looplm.build(name, seed)
         for quantize in (None, "int8"):
             llm = looplm.LLM(model, quantize=quantize, device="cpu")

@@ -12,7 +12,7 @@ import torch
 from benchmarks.decode.traffic import bandwidth, bytes_per_token
 from benchmarks.standins.random_models import decoding_after, near_a_billion, parameters, random_model
 from benchmarks.turns import in_own_process, processor, table, with_spread
-from looplm import LLM, PRESETS, Model, ModelSpec
+from looplm import LLM, TEXT_PRESETS, Model, ModelSpec
 from looplm.llm.results import Stream
 from looplm.util.files import cache_root
 from looplm.util.machine import usable_cores
@@ -133,4 +133,4 @@ def main() -> None:
     print(table(["Work", "Ratio (range)"], rows), flush=True)
     if "presets" in args.parts:
         header = ["Preset", "Parameters, billions", "Mean loops", "ms per token", "Against its bytes over bandwidth"]
-        print(table(header, [in_own_process(_preset, name) for name in PRESETS]))
+        print(table(header, [in_own_process(_preset, name) for name in TEXT_PRESETS]))

@@ -42,6 +42,7 @@ def check(
 ) -> None:
     """`design` and `changes` are as for `looplm.build`; keep the model small. `objective` replaces its own."""
     model = lively(design, **changes)
+    model.spec.require_kind(in_place=False)
     if model.spec.context < _LEAST_CONTEXT or model.spec.vocab_size < _LEAST_VOCAB:
         raise LooplmError(f"the identities need a context of {_LEAST_CONTEXT} and {_LEAST_VOCAB} tokens, at least")
     for identity in IDENTITIES:

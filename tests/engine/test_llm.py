@@ -37,7 +37,7 @@ def test_the_cache_has_a_slot_for_each_visit():
 
 
 @pytest.mark.filterwarnings("ignore::looplm.LooplmWarning")
-@pytest.mark.parametrize("name", looplm.PRESETS)
+@pytest.mark.parametrize("name", looplm.TEXT_PRESETS)
 def test_sequences_that_join_and_leave_at_any_step_and_depth_write_their_solo_tokens(name):
     llm = with_costs(looplm.LLM(lively(name), prefix_cache=False))
     threshold = {"exit_threshold": 0.6} if llm.spec.halting.kind == "gate" else {}

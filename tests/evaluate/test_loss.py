@@ -61,7 +61,7 @@ def test_documents_stand_alone_and_a_chat_is_scored_on_its_responses(threshold, 
     assert report["bytes"] == len("".join([*texts, texts[1], "Yes"]))
 
 
-@pytest.mark.parametrize("design", [*looplm.PRESETS, "logit-rule"])
+@pytest.mark.parametrize("design", [*looplm.TEXT_PRESETS, "logit-rule"])
 def test_shared_loops_give_what_each_depth_gives_alone(design):
     model = (
         lively("huginn", size=1, halting={"kind": "kl", "threshold": 0.05})

@@ -38,7 +38,7 @@ def assert_alike(got, want, tolerance=1e-4):
     torch.testing.assert_close(logprob_table(got.logprobs), logprob_table(want.logprobs), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("name", looplm.PRESETS)
+@pytest.mark.parametrize("name", looplm.TEXT_PRESETS)
 def test_the_reference_operations_run_every_preset(name):
     model, options = lively(name), SAMPLED | {"logprobs": 256, "frequency_penalty": 1.5}
     ours, cpu = looplm.LLM(model, device=backend("reference"), prefill_chunk=7), looplm.LLM(model, device="cpu")

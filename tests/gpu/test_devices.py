@@ -149,7 +149,7 @@ class AsOnACard(TorchDispatchMode):
         return function(*arguments, **options or {})
 
 
-@pytest.mark.parametrize("name", looplm.PRESETS)
+@pytest.mark.parametrize("name", looplm.TEXT_PRESETS)
 def test_a_micro_batch_stays_on_its_device_and_waits_once(name):
     model, ids = looplm.build(name, loops=2 - (name == "vanilla")).to("meta").train(), random_ids(2, 8).to("meta")
     learner = Learner(model, dtype=torch.bfloat16)

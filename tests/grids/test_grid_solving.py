@@ -33,7 +33,7 @@ def test_the_kernels_give_the_models_answer_and_each_grid_leaves_on_its_own(pres
     if choices["halting"] == "solved":
         halting = model.stages[0].halting
         halting.weight.data.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
-        halting.bias.data -= halting.sureness(model(ids, keep_states=True).states[1]["score"]).quantile(0.6) + 1e-3
+        halting.bias.data -= halting.pooled(model(ids, keep_states=True).states[1]["halt"]).quantile(0.6) + 1e-3
     expected = model(ids, exit_threshold=threshold)
     solver = GridSolver(model)
     answers = solver.solve(GRIDS, exit_threshold=threshold, guesses=True)

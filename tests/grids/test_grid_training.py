@@ -24,7 +24,7 @@ halting = "solved"
 data = "task:sudoku:size=4,blanks=3"
 batch = 16
 loops = 2
-objective = { kind = "segments", loops = 1 }
+objective = { kind = "segments", stablemax = false }
 """
 
 
@@ -56,7 +56,7 @@ def test_choices_that_have_no_meaning_in_place_are_refused(choice):
 
 def test_segments_add_up_to_the_whole_loop_and_then_take_new_puzzles():
     model = looplm.build("vanilla", loops=4, trained_loops=(1, 4), **DESIGN)
-    step = SegmentLoss(Segments(loops=2), Unrolling(4), 0, 0, {})
+    step = SegmentLoss(Segments(per_step=2, stablemax=False), Unrolling(4), 0, 0, {})
     first, unused, third = map(random_batch, range(3))
     for offered, running, loops in [(first, first, 2), (unused, first, 4), (third, third, 2)]:
         logits = model(running.ids, loops).logits
@@ -70,7 +70,7 @@ def test_a_puzzle_that_halts_is_replaced_unless_it_explores():
     model = looplm.build("vanilla", loops=8, **DESIGN)
     model.stages[0].halting.bias.data.fill_(20)
     for exploration, halted in [(0, 48), (1, 0)]:
-        step = SegmentLoss(Segments(loops=2, exploration=exploration), Unrolling(8), 0, 0, {})
+        step = SegmentLoss(Segments(per_step=2, exploration=exploration), Unrolling(8), 0, 0, {})
         assert step(model, (0, random_batch(0))).metrics["halted"] == halted
 
 

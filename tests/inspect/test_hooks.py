@@ -4,12 +4,12 @@ from support import lively, random_ids
 
 import looplm
 from looplm import LooplmError, convert, inspect, plan
-from looplm.spec import PRESETS
+from looplm.spec import TEXT_PRESETS
 
 IDS = random_ids(2, 6)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", TEXT_PRESETS)
 def test_a_hook_fires_once_and_a_patch_changes_only_later_visits(name):
     model = lively(name, size=1)
     visits, fired = inspect.visits(model), []

@@ -8,7 +8,7 @@ from support import expected, folder, lively, random_ids
 import looplm
 from looplm import LooplmError, inspect
 from looplm.cli import app
-from looplm.spec import PRESETS
+from looplm.spec import TEXT_PRESETS
 
 IDS = random_ids(1, 10)
 MARKUP = "</script><img src=x onerror='document.title=1'><!-- {{ 7*7 }} [bold]&amp;\x1b[2J"
@@ -21,7 +21,7 @@ def close(got, want):
 
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [(name, {}) for name in PRESETS] + [("parcae", {"halting": {"kind": "argmax", "threshold": 1}})],
+    [(name, {}) for name in TEXT_PRESETS] + [("parcae", {"halting": {"kind": "argmax", "threshold": 1}})],
 )
 def test_each_loop_is_the_model_at_that_depth(name, changes):
     model = lively(name, **changes)

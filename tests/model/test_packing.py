@@ -9,7 +9,7 @@ HALTING_DELTANET = {"halting": {"kind": "gate", "threshold": 0.7}}
 
 
 @pytest.mark.parametrize(
-    ("name", "changes"), [(name, {}) for name in looplm.PRESETS] + [("lt2-hybrid", HALTING_DELTANET)], ids=str
+    ("name", "changes"), [(name, {}) for name in looplm.TEXT_PRESETS] + [("lt2-hybrid", HALTING_DELTANET)], ids=str
 )
 def test_packed_documents_equal_separate_ones(name, changes):
     model, ids = lively(name, size=1, **changes), random_ids(3, 80)

@@ -21,7 +21,7 @@ from looplm.model.block import Block
 from looplm.plan.flops import forward_flops, training_reads
 from looplm.plan.parameters import body
 from looplm.plan.report import Job
-from looplm.spec import PRESETS, design
+from looplm.spec import TEXT_PRESETS, design
 from looplm.spec.untied import untied
 from looplm.train.step_timer import random_step
 
@@ -30,7 +30,7 @@ def stored(spec):
     return {name: value.numel() for name, value in looplm.Model(spec).named_parameters()}
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", TEXT_PRESETS)
 @pytest.mark.parametrize("size", [1, 5])
 def test_parameters_of_presets(name, size):
     spec = design(name, size=size)
@@ -53,7 +53,7 @@ def test_parameters_of_checkpoints(name):
 
 
 @given(
-    name=st.sampled_from(PRESETS),
+    name=st.sampled_from(TEXT_PRESETS),
     carry=st.sampled_from([None, "norm", "input", "gated", "adapter", "decay"]),
     conditioning=st.sampled_from([None, "lora", "modulation", "residual-scale"]),
     kv=st.sampled_from([None, "shared-window"]),
@@ -77,7 +77,7 @@ def counted(function):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", TEXT_PRESETS)
 def test_flops_and_block_applications(name):
     """Plain attention multiplies every pair of positions. One more row leaves out what is done once a call."""
     model, length, calls = looplm.build(name, size=1), 32, []
@@ -124,7 +124,7 @@ def most_held(model, prompt, generated, **options):
 
 @pytest.mark.parametrize(
     ("name", "kv"),
-    [(name, None) for name in PRESETS]
+    [(name, None) for name in TEXT_PRESETS]
     + [("ouro", kv) for kv in ("shared", "last-loop", {"kind": "modulo", "slots": 2})],
 )
 def test_the_engine_allocates_what_is_predicted(name, kv):
@@ -182,7 +182,7 @@ VARIED = [
 ]
 
 
-@pytest.mark.parametrize(("name", "how"), [(name, {}) for name in PRESETS] + VARIED)
+@pytest.mark.parametrize(("name", "how"), [(name, {}) for name in TEXT_PRESETS] + VARIED)
 def test_a_training_step_takes_the_predicted_memory(name, how):
     spec, job = design(name), Job(**{"context": 128, "micro_batch": 2, "memory": 1, "dtype": "fp32"} | how)
     assert 0.95 < plan.training_bytes(spec, 2, 128, **job.step) / real_peak(spec, job) < 1.25

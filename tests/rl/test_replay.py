@@ -10,13 +10,13 @@ import looplm
 from looplm.rl.gspo import Gspo, log_probabilities
 from looplm.rl.replay import Batch, Replay, Rollout
 from looplm.solve.groups import Group, complete
-from looplm.spec import PRESETS
+from looplm.spec import TEXT_PRESETS
 from looplm.train import Learner
 from looplm.train.unroll import Unrolling
 
 CPU = torch.device("cpu")
 WINDOWED = [{"kind": "attention", "heads": 2, "kv_heads": 2, "head_dim": 32, "window": 4}]
-CASES = [(name, {}, None) for name in PRESETS] + [
+CASES = [(name, {}, None) for name in TEXT_PRESETS] + [
     ("ouro", {}, 0.7),
     ("lt2-sparse", {"mixers": WINDOWED}, None),
     ("huginn", {"halting": "latent"}, 0.5),

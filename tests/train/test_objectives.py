@@ -178,7 +178,7 @@ def test_truncation_and_recomputation_bound_what_is_kept():
     assert kept_bytes(layers, recompute=True) < 0.25 * kept_bytes(layers)
 
 
-@pytest.mark.parametrize("name", looplm.PRESETS)
+@pytest.mark.parametrize("name", looplm.TEXT_PRESETS)
 def test_neither_recomputation_nor_splitting_the_batch_changes_a_gradient(name):
     model = lively(name).train()
     plain = gradients(model, scored(model, batch=PACKED).total)

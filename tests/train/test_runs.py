@@ -60,7 +60,7 @@ def test_the_command_trains_logs_plots_and_chats(book, tmp_path):
     assert looplm.LLM(tmp_path / "run").chat([{"role": "user", "content": "Hello"}], seed=0).token_ids
 
 
-@pytest.mark.parametrize("name", looplm.PRESETS)
+@pytest.mark.parametrize("name", looplm.TEXT_PRESETS)
 def test_every_preset_learns_and_is_a_model(name, run, book):
     out = run(name, steps=12, dtype=None)
     entries = log(out)

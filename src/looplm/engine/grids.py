@@ -76,16 +76,18 @@ class GridRunner:
         """`network` has its weights installed. `number_bytes` is the size of a key's or a value's numbers."""
         spec = network.spec
         self.cells = cells
+        self._scratch = spec.scratch
+        self._length = length = spec.scratch + cells  # of a seat
         self._backend = backend
-        self._seats = max(1, _PASS_ROWS.get(backend.device.type, _PASS_ROWS["cpu"]) // cells)
-        self._embed = Program(backend, 1, cells)
+        self._seats = max(1, _PASS_ROWS.get(backend.device.type, _PASS_ROWS["cpu"]) // length)
+        self._embed = Program(backend, 1, length)
         self._embed.record(lambda _, rows: network.embed(self._embed.token, rows))  # type: ignore[arg-type]
-        self._embed.position[:] = np.arange(cells)
-        self._head = Program(backend, spec.width, cells).record(network.logits)
+        self._embed.position[:] = np.arange(length)
+        self._head = Program(backend, spec.width, length).record(network.logits)
 
         def seated(stage: Stage) -> _SeatedStage:
             return _SeatedStage(
-                stage, spec.width, backend, number_bytes, self._seats if stage.spec.looped else 1, cells
+                stage, spec.width, backend, number_bytes, self._seats if stage.spec.looped else 1, length
             )
 
         stages = [stage for stage in network.stages if isinstance(stage, Stage)]
@@ -93,10 +95,11 @@ class GridRunner:
         self._coda = seated(stages.pop()) if spec.shape.coda else None
         self._core = seated(stages[0])
         self._halting = stages[0].halting
+        self._between_exits = spec.halting.loops_between_exits
         self._rule = network.logit_rule
         if spec.state_std is not None:  # that of `Network.forward` without a seed
-            noise = np.stack([state_noise(position_key(0, 0, cell), spec.width) for cell in range(cells)])
-            self._core.begin.input[:cells, spec.width :] = backend.upload(spec.state_std * noise)
+            noise = np.stack([state_noise(position_key(0, 0, cell), spec.width) for cell in range(length)])
+            self._core.begin.input[:length, spec.width :] = backend.upload(spec.state_std * noise)
 
     def run(self, grids: np.ndarray, loops: int, cutoff: float, every_loop: bool = False) -> Iterator[GridReadout]:
         """`grids` is [grid, cell]. Each gives a readout when it leaves, or after every loop."""
@@ -110,13 +113,13 @@ class GridRunner:
                 seated.append(_Seated(index))
             if not seated:
                 return
-            step.loop[: len(seated) * self.cells] = np.repeat([each.loops for each in seated], self.cells)
+            step.loop[: len(seated) * self._length] = np.repeat([each.loops for each in seated], self._length)
             states = self._core.visit(len(seated))
             staying: list[_Seated] = []
             for seat, (grid, leaves) in enumerate(zip(seated, self._halted(states, cutoff), strict=True)):
                 state = states[self._rows(seat)]
                 grid.loops += 1
-                leaves = leaves or grid.loops == loops
+                leaves = (leaves and grid.loops % self._between_exits == 0) or grid.loops == loops
                 if leaves or every_loop or self._rule:
                     logits = self._logits(state)
                     leaves = leaves or self._has_settled(grid, logits, cutoff)
@@ -128,22 +131,22 @@ class GridRunner:
             seated = staying
 
     def _rows(self, seat: int) -> slice:
-        return slice(seat * self.cells, (seat + 1) * self.cells)
+        return slice(seat * self._length, (seat + 1) * self._length)
 
     def _begin(self, grid: np.ndarray) -> Array:
-        self._embed.token[:] = grid
-        x = self._embed.run(self.cells)
+        self._embed.token[self._scratch :] = grid
+        x = self._embed.run(self._length)
         return self._core.begin(self._prelude.once(x) if self._prelude else x)
 
     def _logits(self, state: Array) -> np.ndarray:
         x = self._core.finish(state)
-        return self._backend.download(self._head(self._coda.once(x) if self._coda else x)).copy()
+        return self._backend.download(self._head(self._coda.once(x) if self._coda else x))[self._scratch :].copy()
 
     def _halted(self, states: Array, cutoff: float) -> list[bool]:
         """For each seat, by a rule that reads the state."""
         if self._rule or cutoff == math.inf:
-            return [False] * (len(states) // self.cells)
-        by_seat = torch.as_tensor(states).unflatten(0, (-1, self.cells))
+            return [False] * (len(states) // self._length)
+        by_seat = torch.as_tensor(states).unflatten(0, (-1, self._length))
         state = {name: by_seat[..., columns] for name, columns in self._core.columns.items()}
         return self._halting.leaving(state, cutoff).all(1).tolist()
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from looplm.model.packed_memory import Attend, Entries, Layout, PackedMemory
@@ -83,13 +84,13 @@ class Run:
     ) -> None:
         spec = network.spec
         self.network = network
-        self.ids = ids
+        self.ids = F.pad(ids, (spec.scratch, 0))  # results leave those positions out again
         self.loops = loops
         self.stages = [stage for stage in network.stages if isinstance(stage, Stage)]
         self.coda = len(self.stages) - bool(spec.shape.coda)  # the index after the last looped stage
         self.real = None if mask is None else mask.bool()
         self.layout = _layout(
-            ids, self.real, positions, prompt.bool() if spec.prefix_lm and prompt is not None else None
+            self.ids, self.real, positions, prompt.bool() if spec.prefix_lm and prompt is not None else None
         )
         self.rule = network.logit_rule
         self.cutoff = spec.cutoff(threshold)
@@ -143,7 +144,8 @@ class Run:
                 readout.hidden = hidden
             yield readout
             may_leave = self.rule or self.cutoff != math.inf
-            if may_leave and readout.depth < self.loops:
+            is_due = readout.depth % self.network.spec.halting.loops_between_exits == 0
+            if may_leave and is_due and readout.depth < self.loops:
                 staying = ~self.leaving(readout)
                 active = staying if active is None else active & staying
                 if not self.lockstep and not active.any():
@@ -155,13 +157,14 @@ class Run:
             stop, self._memo = self.rule(readout.logits().detach(), self._memo, self.cutoff)
         else:
             stop = self.stages[readout.stage].halting.leaving(readout.state, self.cutoff)
-        return stop.all(1, keepdim=True).expand_as(self.ids) if self.network.spec.in_place else stop  # all together
+        return stop.all(1, keepdim=True) if self.network.spec.in_place else stop  # a grid leaves as a whole
 
     def to_head(self, first: int, x: Tensor, loop: int = 0, active: Tensor | None = None) -> Tensor:
         """What the head sees, from the input of the stages that follow the loop."""
         for index in range(first, len(self.stages)):
             x = self.once(index, x, loop, active)
-        return self.network.normed(x, self.rows)
+        scratch = self.network.spec.scratch
+        return self.network.normed(x[:, scratch:] if scratch else x, self.rows)
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.network.head(hidden, self.rows)

@@ -12,6 +12,7 @@ from torch import Tensor
 from looplm.model.layers import Part, constant, device_of, normal
 from looplm.model.rows import Rows, State
 from looplm.spec import ModelSpec
+from looplm.spec.axes import halting as rules
 
 
 def zeros(x: Tensor, rows: Rows) -> Tensor:
@@ -85,24 +86,34 @@ class Act(Gate):
 class Solved(HaltingModule):
     """Each position gives odds that the grid is wrong, and they add up. It leaves when the sum is small enough."""
 
-    def __init__(self, spec: ModelSpec, first_only: bool) -> None:
+    def __init__(self, model: ModelSpec, spec: rules.Solved) -> None:
         super().__init__()
-        self.first_only = first_only
-        self.weight = self.declare("weight", (spec.width,), constant(0))
-        self.bias = self.declare("bias", (1,), constant(-5 if first_only else 0))  # either way, far from halting
+        self.spec = spec
+        first_bias = constant(-5 if spec.reads == "first" else 0)  # either way, far from halting
+        self.weight = self.declare("weight", (model.width,), constant(0))
+        self.bias = self.declare("bias", (1,), first_bias)
+        if spec.q_learning:
+            self.continue_weight = self.declare("continue_weight", (model.width,), constant(0))
+            self.continue_bias = self.declare("continue_bias", (1,), first_bias)
 
     def begin(self, x: Tensor, rows: Rows) -> State:
-        return {"score": zeros(x, rows)}
+        return dict.fromkeys(("halt", "continue") if self.spec.q_learning else ("halt",), zeros(x, rows))
 
     def update(self, state: State, hidden: Tensor, rows: Rows) -> State:
-        return {"hidden": hidden, "score": rows.ops.total(hidden * self.weight) + self.bias}
+        changes = {"hidden": hidden, "halt": rows.ops.total(hidden * self.weight) + self.bias}
+        if self.spec.q_learning:
+            changes["continue"] = rows.ops.total(hidden * self.continue_weight) + self.continue_bias
+        return changes
 
-    def sureness(self, scores: Tensor) -> Tensor:
-        """From [batch, position, 1] to [batch]: the logit that the whole answer is right."""
-        return scores[:, 0, 0] if self.first_only else -(-scores).logsumexp((1, 2))
+    def pooled(self, scores: Tensor) -> Tensor:
+        """From [batch, position, 1] to one logit for each grid. That of "halt" is for the whole answer being right."""
+        return scores[:, 0, 0] if self.spec.reads == "first" else -(-scores).logsumexp((1, 2))
 
     def leaving(self, state: State, cutoff: float) -> Tensor:
-        return self.sureness(state["score"]).sigmoid().unsqueeze(1) >= cutoff
+        logit = self.pooled(state["halt"])
+        if self.spec.q_learning:
+            logit = logit - self.pooled(state["continue"])
+        return logit.sigmoid().unsqueeze(1) > cutoff
 
 
 class ExpertChoice(HaltingModule):

@@ -192,4 +192,8 @@ def device_of(rows: Rows) -> torch.device:
 
 def loop_table(rows: Rows, values: list[float]) -> Tensor:
     """values[loop] for each row, as a column. The last value stands for all later loops."""
-    return rows.ops.lookup(torch.tensor(values, device=device_of(rows)).unsqueeze(1), rows.loop)
+    return table_column(rows, rows.loop, values)
+
+
+def table_column(rows: Rows, index: Tensor, values: list[float]) -> Tensor:
+    return rows.ops.lookup(torch.tensor(values, device=device_of(rows)).unsqueeze(1), index)

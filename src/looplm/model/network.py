@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from looplm.model.forward import Output, Readout, Run
 from looplm.model.head import Head, final_norm
-from looplm.model.layers import Assembly, fan_in
+from looplm.model.layers import Assembly, constant, fan_in, table_column
 from looplm.model.noise import position_key, state_noise
 from looplm.model.rows import Rows
 from looplm.model.stage import Stage
@@ -26,7 +26,9 @@ class Network(Assembly):
         self.spec = spec
         self.embedding = self.declare("embedding", (spec.vocab_size, spec.width), fan_in(spec.width))
         if spec.positions.has_table:
-            self.positions = self.declare("positions", (spec.context, spec.width), fan_in(spec.width))
+            self.positions = self.declare("positions", (spec.scratch + spec.context, spec.width), fan_in(spec.width))
+        if spec.scratch:
+            self.scratch = self.declare("scratch", (spec.width,), constant(0))
         self.norm = final_norm(spec)
         self.stages = nn.ModuleList(Stage(spec, stage, self.norm) for stage in spec.stages)
         self.head = Head(spec)
@@ -37,6 +39,9 @@ class Network(Assembly):
 
     def embed(self, tokens: Tensor, rows: Rows) -> Tensor:
         x = rows.ops.lookup(self.embedding, tokens)
+        if self.spec.scratch:  # the first of those positions has a learned vector, and the others are empty
+            is_cell = table_column(rows, rows.position, [0.0] * self.spec.scratch + [1.0])
+            x = x * is_cell + table_column(rows, rows.position, [1.0, 0.0]) * self.scratch
         if self.spec.embed_scale != 1:
             x = x * self.spec.embed_scale
         return x + rows.ops.lookup(self.positions, rows.position) if self.spec.positions.has_table else x

@@ -25,7 +25,9 @@ def parameters(spec: ModelSpec) -> Parameters:
     inner = body(spec)
     rows = spec.vocab_size if spec.tied_head else 2 * spec.vocab_size
     if spec.positions.has_table:
-        rows += spec.context
+        rows += spec.scratch + spec.context
+    if spec.scratch:
+        rows += 1
     head_gains = spec.vocab_size if spec.unit_head else 0
     total = inner.total + rows * spec.width + head_gains
     return Parameters(total, inner.total, total - inner.idle)

@@ -58,6 +58,7 @@ class ModelSpec(Frozen):
     prefix_lm: bool = Field(default=False, exclude_if=unused)  # the prompt attends both ways, and the answer causally
     plain_norms: bool = Field(default=False, exclude_if=unused)  # the blocks' RMSNorms have no gain
     in_place: bool = Field(default=False, exclude_if=unused)  # each position sees all, and predicts its own answer
+    scratch: NonNegativeInt = Field(default=0, le=1024, exclude_if=unused)  # positions before a grid, with no answer
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -93,6 +94,8 @@ class ModelSpec(Frozen):
             yield from choice.objections(self)
         for loop, _ in inner_loops(self.shape.inner):
             yield from loop.carry.objections_as_inner(self)
+        if self.scratch and (not self.in_place or self.carry.starts_from_noise):
+            yield "scratch positions need in_place, and a carry that does not start from noise"
         if self.in_place:
             yield from (f"in_place needs {need}" for need in self._needs_of_in_place())
         if self.prefix_lm or self.in_place:

@@ -5,7 +5,7 @@ from typing import Any
 from looplm.spec.model import ModelSpec
 from looplm.util.errors import LooplmError
 
-PRESETS = (
+TEXT_PRESETS = (
     "vanilla",
     "nanbeige",
     "ouro",
@@ -24,6 +24,7 @@ PRESETS = (
     "parcae",
     "dory",
 )
+PRESETS = (*TEXT_PRESETS, "hrm", "trm")  # those two answer in place
 DEFAULT_SIZE = 2
 
 
@@ -48,6 +49,17 @@ def preset(name: str, size: int = DEFAULT_SIZE) -> ModelSpec:
     recurrent = {"shape": {"prelude": ends, "core": size, "coda": ends}, "tied_head": True}
     routed = {"shape": {"prelude": 1, "core": size, "coda": 1}, "loops": 3, "trained_loops": (1, 3), "kv": "active"}
     universal = any_depth | {"mlp": gelu, "norms": "after-sum", "positions": "none", "conditioning": "step-code"}
+    two_states = {
+        "in_place": True,
+        "carry": {"kind": "slow", "inject_input": True},
+        "norms": "after-sum",
+        "plain_norms": True,
+        "norm_eps": 1e-5,
+        "embed_scale": width**0.5,
+        "mlp": {"kind": "swiglu", "width": 3 * width},
+    }
+    half = (size + 1) // 2
+    solved = {"kind": "solved", "reads": "first"}
     designs: dict[str, dict[str, Any]] = {
         "vanilla": {},
         "nanbeige": {"loops": 2, "carry": "norm", "mixers": [grouped]},
@@ -93,6 +105,22 @@ def preset(name: str, size: int = DEFAULT_SIZE) -> ModelSpec:
             "mixers": ([unit | {"window": min(1024, width)}] * 3 + [unit])[-(size + 2 * ends) :],
             "mlp": swiglu | {"up_gain": True, "unit_hidden": True},
             "unit_head": True,
+        },
+        "hrm": two_states
+        | {
+            "loops": 32,
+            "trained_loops": (1, 32),
+            "shape": {"core": 2 * half, "inner": [{"blocks": half, "loops": 2, "carry": "fast", "backprop_loops": 1}]},
+            "halting": solved | {"segment": 2, "q_learning": True},
+            "scratch": 1,
+        },
+        "trm": two_states
+        | {
+            "loops": 48,
+            "trained_loops": (1, 48),
+            "shape": {"core": 2, "inner": [{"blocks": 2, "loops": 6, "carry": "fast", "once_more": True}]},
+            "halting": solved | {"segment": 3},
+            "scratch": 16,
         },
     }
     plain = {

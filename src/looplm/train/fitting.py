@@ -31,7 +31,7 @@ def should_compile(run: RunSettings, spec: ModelSpec, schedules: list[Schedule],
         return run.compile
     flops = 0.0
     for each in schedules:
-        loops = each.objective.loops_in_a_step(each.loops)
+        loops = each.objective.loops_in_a_step(spec, each.loops)
         flops += each.steps * each.batch * each.context * training_flops(spec, each.context, loops)
     return flops / ranks.count > _FLOPS_WORTH_COMPILING.get(ranks.device.type, math.inf)
 
@@ -61,8 +61,8 @@ def fitted(
         needed = batch_bytes + training_bytes(
             spec,
             rows,
-            stage.context,
-            stage.objective.loops_in_a_step(deepest),
+            spec.scratch + stage.context,
+            stage.objective.loops_in_a_step(spec, deepest),
             number_bytes=compute_dtype(run, ranks).itemsize,
             recompute=recompute,
             backprop_loops=stage.backprop_loops,

@@ -28,7 +28,7 @@ class Objective(Choice):
     reads_every_loop: ClassVar[bool] = False  # or the last alone
     trains_network: ClassVar[bool] = True
 
-    def loops_in_a_step(self, loops: int) -> int:
+    def loops_in_a_step(self, spec: ModelSpec, loops: int) -> int:
         """At a depth of `loops`."""
         return loops
 
@@ -150,19 +150,18 @@ class TokenChoice(Objective):
 
 
 class Segments(Objective):
-    """HRM's and TRM's deep supervision, in `segments.py`. A step runs only `loops` of a puzzle's loops."""
+    """HRM's and TRM's deep supervision, in `segments.py`. A step runs only some of a puzzle's loops."""
 
     kind: Literal["segments"] = "segments"
-    loops: Loops = 4
-    every_loop: bool = True  # whether each of them has a loss, or the last alone
+    per_step: Loops = 1  # segments. Each ends in a loss
     halting_weight: NonNegativeFloat = 0.5
     exploration: Annotated[float, Field(ge=0, le=1)] = 0.1  # how often a puzzle may be kept from halting
-    stablemax: bool = False
+    stablemax: bool = True
 
     halting = rules.Solved
 
-    def loops_in_a_step(self, loops: int) -> int:
-        return min(self.loops, loops)
+    def loops_in_a_step(self, spec: ModelSpec, loops: int) -> int:
+        return min(self.per_step * spec.halting.loops_between_exits, loops)
 
 
 MethodChoice = Annotated[Objective, one_of(Objective), WITH_OWN_FIELDS]

@@ -87,7 +87,7 @@ def _unrolled(model: Network, batch: Batch, how: Unrolling) -> Unrolled:
 
 def _norm(state: State, counted: Tensor) -> Tensor:
     """The root mean square of each token's state, summed."""
-    hidden = state["hidden"].detach()
+    hidden = state["hidden"].detach()[:, -counted.shape[1] :]  # without any scratch positions
     return (hidden.norm(dim=-1, dtype=torch.float32) * counted).sum() / hidden.shape[-1] ** 0.5
 
 

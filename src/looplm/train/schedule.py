@@ -45,6 +45,7 @@ class Schedule:
     decay: float
     weight_decay: float
     clip: float
+    average: float = 0
     micro_batch: int = 1
     recompute: bool = False
     regather: bool = False
@@ -85,6 +86,8 @@ def filled(stage: StageSettings, spec: ModelSpec, defaults: dict[str, Any]) -> S
     depth = fields.setdefault("depth", spec.carry.training_depth)
     fields.setdefault("max_loops", min(4 * loops, MAX_LOOPS))
     truncated = depth != "fixed" and spec.state_std is not None
+    if spec.halting.loops_between_exits > 1:  # as in HRM and TRM, only a segment's last loop takes gradients
+        fields.setdefault("backprop_loops", 1)
     fields.setdefault("backprop_loops", min(8, max(4, loops // 2)) if truncated else MAX_LOOPS)
     fields.setdefault("objective", own_method(spec))
     fields.setdefault("batch", max(4, STEP_TOKENS // fields["context"]))

@@ -61,40 +61,53 @@ class SegmentLoss:
         method = self.method
         row, batch = numbered
         now = _refilled(self.unfinished.get(row - self.first_row), batch.ids, batch.targets)
-        run = _Continued(model, now, replace(self.how, loops=method.loops_in_a_step(self.how.loops)))
-        readouts = [each for each in run.start(self.seed, row) if each.depth > run.untracked]
+        how = replace(self.how, loops=method.loops_in_a_step(model.spec, self.how.loops))
+        run = _Continued(model, now, how)
+        ends = range(how.loops, run.untracked, -model.spec.halting.loops_between_exits)
+        readouts = [each for each in run.start(self.seed, row) if each.depth in ends]
         last = readouts[-1]
-        if not method.every_loop:
-            readouts = [last]
 
         counted = now.targets[:, 0] != NO_LOSS
         targets = now.targets.clamp(min=0)
         logits = torch.stack([each.logits() for each in readouts])  # [readout, batch, cell, id]
         logs = stablemax_logs(logits) if method.stablemax else logits.log_softmax(-1)
-        losses = -logs.take_along_dim(targets[None, :, :, None], -1).mean((-2, -1)).float()  # [readout, batch]
+        losses = -logs.take_along_dim(targets[None, :, :, None], -1).mean((-2, -1))  # [readout, batch]
         solved = (logits.argmax(-1) == targets).all(-1).float()
         halting = cast(Solved, run.stages[last.stage].halting)
-        sureness = halting.sureness(torch.cat([each.state["score"] for each in readouts])).view_as(solved)
-        halting_losses = F.binary_cross_entropy_with_logits(sureness, solved, reduction="none")
-        total = (losses + method.halting_weight * halting_losses).mean(0)
+        halt_logits = halting.pooled(torch.cat([each.state["halt"] for each in readouts])).view_as(solved)
+        halting_losses = F.binary_cross_entropy_with_logits(halt_logits, solved, reduction="none")
 
-        loops = now.loops + run.loops
-        is_sure = sureness[-1].detach().sigmoid() >= model.spec.cutoff(None)
-        done = (loops >= self.how.loops) | (is_sure & (loops >= self._fewest_loops(row, loops))) | ~counted
+        loops = now.loops + how.loops
+        at_limit = loops >= self.how.loops
+        is_sure = halting.leaving(last.state, model.spec.cutoff(None)).squeeze(1)
+        done = at_limit | (is_sure & (loops >= self._fewest_loops(row, how.loops, loops))) | ~counted
         changed = {name: value.detach() for name, value in last.state.items() if value is not run.fresh[name]}
-        self.unfinished[row - self.first_row] = Unfinished(now.ids, now.targets, changed, loops, done)
+        after = Unfinished(now.ids, now.targets, changed, loops, done)
+        self.unfinished[row - self.first_row] = after
+        if halting.spec.q_learning:
+            wanted = _value_of_going_on(model, halting, after, how, at_limit)
+            going_on = halting.pooled(last.state["continue"])
+            halting_losses = halting_losses + F.binary_cross_entropy_with_logits(going_on, wanted, reduction="none")
 
+        total = (losses + method.halting_weight * halting_losses).mean(0)
         cells = counted * targets.shape[1]  # each row's weight
         metrics = {"loss": losses[-1], "halting_loss": halting_losses[-1], "solved": solved[-1], "halted": done}
         return Score((total * cells).sum(), cells.sum(), {name: (each * cells).sum() for name, each in metrics.items()})
 
-    def _fewest_loops(self, first_row: int, like: Tensor) -> Tensor:
+    def _fewest_loops(self, first_row: int, in_a_step: int, like: Tensor) -> Tensor:
         """Now and then a puzzle must go on, so that the model learns to keep an answer that is right."""
-        segment = self.method.loops
         random = np.random.default_rng([self.seed, first_row])
-        segments = random.integers(2, max(2, self.how.loops // segment), len(like), endpoint=True)
+        steps = random.integers(2, max(2, self.how.loops // in_a_step), len(like), endpoint=True)
         explores = random.random(len(like)) < self.method.exploration
-        return torch.from_numpy(segment * segments * explores).to(like.device, non_blocking=True)
+        return torch.from_numpy(in_a_step * steps * explores).to(like.device, non_blocking=True)
+
+
+@torch.no_grad()
+def _value_of_going_on(model: Network, halting: Solved, after: Unfinished, how: Unrolling, at_limit: Tensor) -> Tensor:
+    """HRM's target: the better of the two values one step later. At the limit, only halting is left."""
+    *_, ahead = _Continued(model, replace(after, done=torch.zeros_like(after.done)), how).start(0, 0)
+    halt = halting.pooled(ahead.state["halt"])
+    return halt.where(at_limit, halt.maximum(halting.pooled(ahead.state["continue"]))).sigmoid()
 
 
 def _refilled(before: Unfinished | None, ids: Tensor, targets: Tensor) -> Unfinished:

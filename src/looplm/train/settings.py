@@ -54,6 +54,7 @@ class StageSettings(Optimising):
     batch: Annotated[int, Field(gt=0, le=1 << 20)] | None = None  # rows in a step, over all ranks
     context: Annotated[int, Field(ge=2, le=1 << 24)] | None = None
     objective: MethodChoice | None = None
+    average: float = Field(default=0, ge=0, lt=1, exclude_if=unused)  # the decay of the weights' moving average
     symmetries: bool = Field(default=False, exclude_if=unused)  # each grid is a random variant of its Sudoku
     blanks: Annotated[tuple[Size, Size] | None, AfterValidator(_rising)] = Field(default=None, exclude_if=unused)
 

@@ -15,11 +15,14 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+from torch import Tensor
+
 from looplm.checkpoint.model import Model
 from looplm.data import Split
 from looplm.ops import reference
 from looplm.ops.devices import describe, explaining_memory
 from looplm.spec.axes import DeltaNet
+from looplm.train.average import Average
 from looplm.train.batches import micro_batches
 from looplm.train.compiling import CompileError, compile_blocks, explaining_failure, missing_tools, uncompile_blocks
 from looplm.train.fitting import compute_dtype, memory_advice, micro_rows, should_compile, validation_micro_rows
@@ -112,6 +115,10 @@ class Trainer(Session):
             table_boost=table_boost,
             carry_boost=self.record["carry_boost"],
         )
+        is_averaged = any(schedule.average for schedule in self.schedules)
+        if is_averaged and self.run.shard:
+            raise LooplmError("an average of the weights is kept whole, so it cannot go with --shard")
+        self.average = Average(self.learner.parameters if is_averaged else {})
         for note in (f"{self._describe_model()}; {self._describe_machine()}", *prepared.notes):
             display.note(note)
 
@@ -141,6 +148,7 @@ class Trainer(Session):
         if not stage_step:
             self.unfinished.clear()
         metrics = self._update(schedule, batches, loops, lr)
+        self.average.update(schedule.average)
         seconds = time.perf_counter() - began
 
         tokens = schedule.batch * schedule.context
@@ -178,7 +186,8 @@ class Trainer(Session):
         return self.run.eval_every or max(usual, self.steps // 20)
 
     def _validate(self, schedule: Schedule, held_out: Split, rows: int) -> Metrics:
-        metrics = self._measure(schedule, held_out, rows)
+        with self.average.in_use():
+            metrics = self._measure(schedule, held_out, rows)
         bits = metrics["loss"] * metrics["weight"] / math.log(2)
         metrics["bits_per_byte"] = bits / max(1, held_out.count_bytes(0, rows))
         return {key: value for key, value in metrics.items() if key not in ("weight", "objective")}
@@ -186,6 +195,13 @@ class Trainer(Session):
     def _measure(self, schedule: Schedule, split: Split, rows: int) -> Metrics:
         rows_at_once = min(validation_micro_rows(schedule, self.ranks), math.ceil(rows / self.ranks.count))
         return self.learner.measure(Validation(schedule.loops), micro_batches(split, 0, rows, rows_at_once, self.ranks))
+
+    def _state(self) -> dict[str, Tensor]:
+        return super()._state() | self.average.state
+
+    def _plain_model(self) -> Model | None:
+        with self.average.in_use():
+            return super()._plain_model()
 
     def _check(self, index: int) -> None:
         stage = self.stages[index]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import NonNegativeFloat
 
-from looplm.spec.choice import Buildable
+from looplm.spec.choice import Buildable, Loops
 from looplm.spec.costs import Count
 from looplm.util.errors import LooplmError
 lazy from looplm.model import halting as modules
@@ -39,6 +39,10 @@ class Halting(Buildable):
     @property
     def learned(self) -> bool:
         return self.can_exit and not self.training_free
+
+    @property
+    def loops_between_exits(self) -> int:
+        return 1
 
     @property
     def default_threshold(self) -> float:
@@ -124,9 +128,15 @@ class Solved(Halting):
 
     kind: Literal["solved"] = "solved"
     reads: Literal["all", "first"] = "all"  # positions
+    segment: Loops = 1  # it judges after every so many loops
+    q_learning: bool = False  # HRM: its odds are against a learned value of going on
 
     judges_grid = True
     objective = "segments"
+
+    @property
+    def loops_between_exits(self) -> int:
+        return self.segment
 
     def objections(self, spec: ModelSpec) -> Iterator[str]:
         yield from super().objections(spec)
@@ -134,10 +144,10 @@ class Solved(Halting):
             yield "halting 'solved' judges a whole grid, so it needs in_place"
 
     def build(self, spec: ModelSpec) -> modules.HaltingModule:
-        return modules.Solved(spec, first_only=self.reads == "first")
+        return modules.Solved(spec, self)
 
     def parameters(self, spec: ModelSpec) -> Count:
-        return Count(others=spec.width + 1)
+        return Count(others=(1 + self.q_learning) * (spec.width + 1))
 
 
 class _Routed(Halting):
