@@ -50,7 +50,7 @@ def cell_text(ids: Iterable[int]) -> str:
 
 
 def _is_id(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and 0 <= value < _MOST_IDS
+    return isinstance(value, int | np.integer) and 0 <= int(value) < _MOST_IDS
 
 
 def read_pairs(source: Files) -> list[Pair]:
