@@ -67,6 +67,10 @@ class Loading:
     cache_bytes: Annotated[str | None, Option(help="The most cache, such as 4GB. By default most that is free.")] = None
     cache_dtype: Annotated[str | None, Option(help="int8, to halve the cache. Changes the output.")] = None
     prefix_cache: Annotated[bool, Option(help="Reuse the start of earlier prompts. Changes only the speed.")] = True
+    prefix_store: Annotated[
+        str | None, Option(metavar="DIR", help="Keep prompts' cache in this folder too, across restarts.")
+    ] = None
+    prefix_store_bytes: Annotated[str | None, Option(help="The most that it holds. By default 20GB.")] = None
     initial_state: Annotated[str | None, Option(help="zeros, for a model that starts from a random state.")] = None
     halting: Annotated[
         str | None, Option(help="Exit by latent, entropy, kl, minp-kl or argmax. Changes the output.")
@@ -77,6 +81,8 @@ class Loading:
         budget = parse_bytes(self.cache_bytes) if self.cache_bytes else None
         drafter = False if self.drafter and self.drafter.lower() == "none" else self.drafter
         choices: dict[str, Any] = asdict(self) | {"cache_bytes": budget, "drafter": drafter}
+        if self.prefix_store_bytes is not None:
+            choices["prefix_store_bytes"] = parse_bytes(self.prefix_store_bytes)
         return LLM(model, **choices)
 
 

@@ -3,6 +3,7 @@
 Other packages use the names here, and nothing behind them.
 """
 
+lazy from looplm.engine.cache.prefix_files import PrefixFiles
 lazy from looplm.engine.contrast import check_contrast
 lazy from looplm.engine.engine import MAX_CHUNK, Engine, Statistics
 lazy from looplm.engine.grids import GridRunner
@@ -19,6 +20,7 @@ __all__ = [
     "Engine",
     "Fitter",
     "GridRunner",
+    "PrefixFiles",
     "Request",
     "SecondModel",
     "Sequence",

@@ -108,6 +108,12 @@ class Admission:
         self._prefixes.keep(sequence, self._budget.unreserved())
         self._may_admit = True
 
+    def on_commit(self, sequence: Sequence) -> None:
+        """Call it for each token."""
+        self._prefixes.on_commit(sequence)
+        if len(sequence.depths) == sequence.kept_at:
+            self.keep_prefix(sequence)
+
     def restart(self) -> list[Sequence]:
         """After a step that broke off: trust nothing in the cache, and queue the running again. Returns those."""
         sequences = list(self.running)
@@ -245,11 +251,14 @@ class Admission:
         self.running[sequence] = promise
         self._budget.reserved += promise.size
         self._dequeue(sequence)
-        if sequence.started_at is None:
+        is_first_start = sequence.started_at is None
+        if is_first_start:
             sequence.started_at = perf_counter()
-            sequence.stats.cached_tokens = promise.cached
         if prefix and promise.cached:
             self._prefixes.restore(prefix, cached, borrowed, sequence)
+        self._prefixes.read_from_disk(sequence, self._budget.unreserved())
+        if is_first_start:
+            sequence.stats.cached_tokens = len(sequence.depths)
         return True
 
     def _price(self, request: Request, promise: Promise) -> None:

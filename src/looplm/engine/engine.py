@@ -184,6 +184,7 @@ class Engine:
     def reload(self, network: Network) -> None:
         """After its weights have changed. The programs hold constants made from them, so they are recorded again."""
         self.prefixes.clear()
+        self.prefixes.on_disk = None  # which belongs to the stored weights
         self._record(network)
         self._start_drafters(self.scheduler.speculator, network)
 

@@ -152,12 +152,12 @@ class Scheduler:
             sequence.tap.on_states(node.position, node.states)
         if node.visits and self.on_visits:
             self.on_visits(node)
-        if node.position + 1 == sequence.kept_at:
-            self.admission.keep_prefix(sequence)
         if node.error:
             sequence.error = node.error
             sequence.finish_reason = "error"
-        elif node.predicts_new and sequence.request.max_tokens:
+            return
+        self.admission.on_commit(sequence)
+        if node.predicts_new and sequence.request.max_tokens:
             self._append(sequence, node)
         else:
             if node.next and not node.predicts_new and node.position >= sequence.read_from:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, Unpack, overload
 import torch
 
 from looplm.checkpoint.model import Model
-from looplm.engine import MAX_CHUNK, Engine
+from looplm.engine import MAX_CHUNK, Engine, PrefixFiles
 from looplm.engine.drafter_file import Fitted, read_drafter
 from looplm.llm.drafters import DrafterLike
 from looplm.llm.driver import CLOSED, Driver
@@ -27,6 +27,7 @@ type Prompt = str | abc.Sequence[int]
 type Messages = abc.Sequence[abc.Mapping[str, Any]]
 
 MAX_THREADS = 1024
+PREFIX_STORE_BYTES = 20 * 10**9
 
 
 class _Parts(NamedTuple):
@@ -57,12 +58,15 @@ class LLM:
         cache_dtype: str | None = None,
         prefill_chunk: int = 128,
         prefix_cache: bool = True,
+        prefix_store: str | os.PathLike[str] | None = None,
+        prefix_store_bytes: int | None = None,
         store_quantized: bool = True,
     ) -> None:
         threads = checked_threads(threads)
         _check_range("prefill_chunk", prefill_chunk, MAX_CHUNK)
         if cache_bytes is not None:
             _check_range("cache_bytes", cache_bytes, 1 << 60)
+        prefix_files = _prefix_files(prefix_store, prefix_store_bytes, prefix_cache)
         choices = {"initial_state": initial_state, "halting": halting, "kv": kv}
         loaded = LoadedModel(
             model,
@@ -91,6 +95,8 @@ class LLM:
                 prefix_cache=prefix_cache,
                 drafter=loaded.second_model,
             )
+        if prefix_files:
+            engine.prefixes.use_disk(prefix_files, loaded.identity())
         self.driver = Driver(engine)
         self.running_on = f"{describe(backend.device)}, with {backend.kernels}"
         logging.getLogger("looplm").info("Running on %s.", self.running_on)
@@ -201,6 +207,20 @@ def checked_threads(threads: int | None) -> int:
     threads = min(torch.get_num_threads(), usable_cores()) if threads is None else threads
     _check_range("threads", threads, MAX_THREADS)
     return threads
+
+
+def _prefix_files(folder: object, limit: int | None, prefix_cache: bool) -> PrefixFiles | None:
+    if folder is None:
+        if limit is not None:
+            raise LooplmError("prefix_store_bytes has an effect only with prefix_store")
+        return None
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or "\0" in str(folder):
+        raise LooplmError(f"prefix_store must be the path of a folder, not {folder!r:.40}")
+    if not prefix_cache:
+        raise LooplmError("prefix_store needs the prefix cache, which is turned off")
+    limit = PREFIX_STORE_BYTES if limit is None else limit
+    _check_range("prefix_store_bytes", limit, 1 << 60)
+    return PrefixFiles(Path(os.path.expanduser(folder)).absolute(), limit)
 
 
 def _check_range(name: str, value: object, most: int) -> None:

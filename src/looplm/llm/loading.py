@@ -1,7 +1,10 @@
 """Puts a model's weights on a device, in the form that the engine's kernels read."""
 
+import hashlib
+import inspect
 import os
 import warnings
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +24,9 @@ from looplm.model.head import head_matrix
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
 from looplm.ops.cpu.backend import CpuBackend
-from looplm.ops.devices import explaining_memory, open_backend
-from looplm.util.atomic import FilesChangedError
+from looplm.ops.cpu.kernel import BUILD
+from looplm.ops.devices import describe, explaining_memory, open_backend
+from looplm.util.atomic import FilesChangedError, FileState
 from looplm.util.errors import LooplmError, LooplmWarning
 
 
@@ -85,9 +89,23 @@ class LoadedModel:
                 self.bits = 8
             keep_copy = store_quantized and bool(quantize or pieces)
             self._install(source, most_bits, precise_bits, calibration, pieces, keep_copy)
+            calibrated_by = FileState.of(calibration) if calibration else None
+            self._precision = most_bits, precise_bits, self.cache_number_bytes, self.keeps_file_types, calibrated_by
             self.second_model = self._with_weights(opened, store_quantized) if opened else None
 
         read_source(model, load_from)
+
+    def identity(self) -> str:
+        """It differs wherever a token could leave other bits in the cache, in this process or another."""
+        if not self._stored:
+            raise LooplmError("prefix_store needs a stored model, so save the model first, and give its folder")
+        code = {inspect.getmodule(type(part)) for part in self.network.modules()}  # which may be a user's own
+        files = {Path(file) for module in code if (file := getattr(module, "__file__", None))}
+        contents = sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file())
+        kernels = BUILD if isinstance(self.backend, CpuBackend) else self.backend.kernels
+        releases = version("looplm"), torch.__version__
+        weights = self._stored.fingerprint, self.spec.model_dump_json(), self._precision
+        return repr((weights, contents, describe(self.backend.device), kernels, releases))
 
     def _pieces_for_backend(self, read: weights.Read) -> Pieces | None:
         return pieces_of(read) if isinstance(self.backend, CpuBackend) else None

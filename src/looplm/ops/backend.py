@@ -78,6 +78,9 @@ class Backend(Protocol):
     def release_memory(self) -> None:
         """Hand the memory of dropped slabs back to the system. It may wait for the device."""
 
+    def at(self, address: int, size: int) -> Array:
+        """A view of so many bytes of a slab."""
+
     def move(self, target: int, source: int, size: int) -> None: ...
 
     def copy(self, x: Array) -> Array: ...

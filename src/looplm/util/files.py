@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,6 +44,12 @@ def read_json(path: Path) -> dict[str, Any]:
 def is_file_name(name: object) -> bool:
     """Whether it names a file in the same folder, on every system."""
     return isinstance(name, str) and name not in ("", ".", "..") and not re.search(r"[/\\:\0]", name)
+
+
+def spare_disk(folder: Path) -> int:
+    """The bytes that a cache may still take there. It leaves a twentieth of the disk free, or at most 5 GB."""
+    disk = shutil.disk_usage(folder)
+    return disk.free - min(disk.total // 20, 5 * 10**9)
 
 
 def cache_root() -> Path:

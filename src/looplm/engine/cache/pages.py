@@ -7,7 +7,7 @@ import heapq
 from bisect import bisect_right, insort
 from collections import Counter
 
-from looplm.ops.backend import Backend, Slab
+from looplm.ops.backend import Array, Backend, Slab
 from looplm.ops.cpu.memory import round_up
 from looplm.ops.records import PAGE_SLOTS, record_bytes
 from looplm.plan.cache import bytes_in
@@ -28,6 +28,11 @@ class Pages:
         self.slots = PAGE_SLOTS if store.kv else 1
         self.slot_stride = record_bytes(store.head_dim, number_bytes) if store.kv else 1
         self.page_bytes = self.slots * bytes_in(store, store.size, number_bytes)
+        self.slot_shape = (
+            self.page_bytes // self.slots // self.slot_stride,
+            self.slot_stride,
+        )  # records, and their bytes
+        self.is_overwritten = store.window is not None or store.kv is None  # as a sequence goes on
         self.slab_bytes = round_up(SLAB_BYTES, self.page_bytes)
         self._backend = backend
         self.clear()
@@ -50,6 +55,12 @@ class Pages:
 
     def slots_of(self, page: int) -> range:
         return range(page, page + self.slots * self.slot_stride, self.slot_stride)
+
+    def memory_of(self, slot: int) -> Array:
+        """A view of its bytes, in `slot_shape`."""
+        within = (slot - self._slab_of(slot)) % self.page_bytes
+        page = self._backend.at(slot - within, self.page_bytes)
+        return page.reshape(-1, self.slots, self.slot_stride)[:, within // self.slot_stride]
 
     def take(self) -> int:
         if not self._free:

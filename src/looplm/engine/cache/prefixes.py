@@ -12,6 +12,7 @@ The entries of a prompt that attends both ways depend on all of it, so they serv
 `block` above 1 they serve no other client, since the prompt's end is no whole block.
 """
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -19,7 +20,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from looplm.engine.cache.pages import Cache, Pages
-from looplm.engine.cache.tracks import KvTrack
+from looplm.engine.cache.prefix_files import PrefixFiles
+from looplm.engine.cache.prefix_store import BLOCK, PrefixStore
 from looplm.engine.node import Node, Progress
 from looplm.engine.sequence import Request, Sequence
 from looplm.ops.backend import Array
@@ -46,12 +48,13 @@ class Prefixes:
         self.limit = 128 << 20  # bytes. The newest prefix may pass it until another sequence starts.
         self.block = 1  # tokens
         self.bytes = 0
+        self.on_disk: PrefixStore | None = None
         self._cache = cache
         self._spec = spec = cache.spec
         self._is_on = is_on
         # From this position on, a generated token does not leave what it would as part of a prompt.
         self.alike_until = 0 if spec.kv.merges_generated else cache.backend.prompts_differ_from
-        overwrites = any(_is_overwritten(pages) for pages in cache.all_pages)
+        overwrites = any(pages.is_overwritten for pages in cache.all_pages)
         self._serves_any_length = not overwrites and not spec.carry.from_previous_position
         self._kept: dict[Prefix, None] = {}  # least recently used first
         self._by_key: dict[Hashable, list[Prefix]] = {}
@@ -86,9 +89,10 @@ class Prefixes:
 
     def stopping_point(self, request: Request) -> int:
         """After how many tokens a prompt must be kept before the rest are run, or 0."""
-        if self._serves_any_length or self.block == 1 or not self._is_on:
+        block = math.lcm(self.block, BLOCK) if self.on_disk else self.block
+        if self._serves_any_length or block == 1 or not self._is_on:
             return 0
-        return request.first_read - request.first_read % self.block
+        return request.first_read - request.first_read % block
 
     def keep(self, sequence: Sequence, room: int) -> None:
         """Keep a sequence's committed tokens. Call it between steps, or when the last prompt token is committed."""
@@ -135,12 +139,28 @@ class Prefixes:
                 if source := int(prefix.slots[pages][index][0]):
                     state_track.latest = state_track.new_slot()
                     pages.copy(state_track.latest, source)
-        last = Node(sequence, sequence.tokens[length - 1], length - 1, None)
-        last.progress = Progress.COMMITTED
-        last.loop = sequence.request.loops
-        last.states = prefix.states
-        sequence.last_committed = last
-        sequence.depths = prefix.depths[:length]
+        _continue_after(sequence, prefix.depths[:length], prefix.states)
+
+    def use_disk(self, files: PrefixFiles, identity: str) -> None:
+        """No sequence may be running."""
+        self.on_disk = PrefixStore(files, identity, self._cache, needs_snapshots=not self._serves_any_length)
+
+    def read_from_disk(self, sequence: Sequence, room: int) -> None:
+        """Take a sequence that is starting as far on as the disk can. Those in memory keep only `room` bytes."""
+        if not self.on_disk or not self._may_use_disk(sequence):
+            return
+        self.trim(room)
+        most = min(sequence.read_from, sequence.prompt_end)
+        depths, states = self.on_disk.load(sequence, self._settings(sequence.request), most)
+        if depths:
+            _continue_after(sequence, sequence.depths + depths, states)
+
+    def on_commit(self, sequence: Sequence) -> None:
+        length = len(sequence.depths)
+        if not self.on_disk or length % BLOCK:
+            return
+        if self._may_use_disk(sequence) and self._is_reusable(sequence, length):
+            self.on_disk.save(sequence)
 
     def trim(self, room: int) -> None:
         while self._kept and self.bytes > room:
@@ -191,8 +211,16 @@ class Prefixes:
             return length
         return 0 if self._spec.prefix_lm else length - length % self.block
 
+    def _may_use_disk(self, sequence: Sequence) -> bool:
+        """A file does not know its client, and a prompt that attends both ways must serve no other."""
+        return not sequence.leader and not (self._spec.prefix_lm and self.block > 1)
+
+    def _is_reusable(self, sequence: Sequence, length: int) -> bool:
+        """Whether so many of its tokens have left what they would as anyone's prompt."""
+        return not sequence.leader and length <= max(len(sequence.request.prompt), self.alike_until)
+
     def _can_keep(self, sequence: Sequence, length: int) -> bool:
-        if sequence.leader or length > max(len(sequence.request.prompt), self.alike_until):
+        if not self._is_reusable(sequence, length):
             return False
         if not self._serves_any_length:
             if length < sequence.prompt_end and sequence.certain:
@@ -203,13 +231,14 @@ class Prefixes:
 
     def _add(self, prefix: Prefix, sequence: Sequence) -> None:
         cache = sequence.cache
+        positions = range(len(prefix.tokens))
         for pages, kv_tracks in cache.kv.items():
-            prefix.slots[pages] = {index: _visible(track, len(prefix.tokens)) for index, track in kv_tracks.items()}
+            prefix.slots[pages] = {index: track.visible(positions) for index, track in kv_tracks.items()}
         for pages, state_tracks in cache.states.items():
             prefix.slots[pages] = {index: np.array([track.latest], np.int64) for index, track in state_tracks.items()}
         for pages, slots in prefix.slots.items():
             held = _pages_of(slots.values(), np.array(sorted(cache.held(pages)), np.int64))
-            if _is_overwritten(pages):
+            if pages.is_overwritten:
                 held = _copied(pages, held, slots.values())
             else:
                 pages.share(held.tolist())
@@ -233,16 +262,14 @@ class Prefixes:
                     self.bytes -= pages.page_bytes
 
 
-def _is_overwritten(pages: Pages) -> bool:
-    return pages.store.window is not None or pages.store.kv is None
-
-
-def _visible(track: KvTrack, length: int) -> np.ndarray:
-    """What a token at position `length` reads of a track; 0 stands for nothing."""
-    slots = track.table[:length].copy()
-    if track.window:
-        slots[: max(0, length + 1 - track.window)] = 0
-    return slots
+def _continue_after(sequence: Sequence, depths: list[int], states: dict[int, Array]) -> None:
+    """Its cache now holds a token for each of `depths`."""
+    last = Node(sequence, sequence.tokens[len(depths) - 1], len(depths) - 1, None)
+    last.progress = Progress.COMMITTED
+    last.loop = sequence.request.loops
+    last.states = states
+    sequence.last_committed = last
+    sequence.depths = depths
 
 
 def _pages_of(tables: Iterable[np.ndarray], held: np.ndarray) -> np.ndarray:

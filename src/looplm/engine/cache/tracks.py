@@ -55,6 +55,13 @@ class KvTrack(Track):
             self.entries[position] = slot
         return slot
 
+    def visible(self, positions: range) -> np.ndarray:
+        """What the token after `positions` reads of them; 0 stands for nothing."""
+        slots = self.table[positions.start : positions.stop].copy()
+        if self.window:
+            slots[: max(0, len(positions) + 1 - self.window)] = 0
+        return slots
+
     def slide(self, position: int) -> None:
         """Free the slots that no token after `position` can see."""
         assert self.window

@@ -47,6 +47,9 @@ class CpuBackend:
     def release_memory(self) -> None:
         """A slab is unmapped as soon as it is dropped."""
 
+    def at(self, address: int, size: int) -> np.ndarray:
+        return np.frombuffer(ctypes.memoryview_at(address, size), np.uint8)
+
     def move(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)
 
