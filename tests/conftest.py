@@ -1,5 +1,6 @@
 import importlib
 import os
+import tempfile
 
 import pytest
 import torch
@@ -26,6 +27,9 @@ def llama_cpp():
 
 
 def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # for fixtures that outlast `private_cache`
+    config.add_cleanup(cache.cleanup)
+    os.environ["LOOPLM_CACHE"] = cache.name
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)  # the tensors are tiny, and test processes would spin against each other

@@ -1,5 +1,9 @@
-"""Quantised weights: what they cost in accuracy, and their copy on disk."""
+"""Quantised weights and what they cost in accuracy, and the copies of weights on disk."""
 
+import gc
+import math
+import os
+import sys
 from unittest.mock import Mock
 
 import pytest
@@ -8,6 +12,9 @@ from safetensors.torch import load_file, save_file
 from support import edited, folder
 
 import looplm
+from looplm.checkpoint.tensors import Stored
+from looplm.engine.stored import stored_files
+from looplm.llm.inventory import find_model, remove_model
 from looplm.ops.cpu.packing import PackedMatrix
 from looplm.util.files import cache_root
 from looplm.util.machine import in_words
@@ -74,6 +81,87 @@ def test_a_folder_in_the_copys_place_costs_only_a_warning():
     copy.mkdir()
     with pytest.warns(looplm.LooplmWarning, match="not cached"):
         assert output(folder("ouro")) == first
+
+
+@pytest.fixture
+def all_large(monkeypatch):
+    """Tiny weights and tables are treated as a real model's."""
+    for name in ("weights.LARGE_BYTES", "weights_copy.LARGE_BYTES", "weights.LARGE_TABLE_BYTES"):
+        monkeypatch.setattr(f"looplm.engine.{name}", 1000)
+
+
+def sampled(llm):
+    return llm.generate([[1, 2, 3]], max_tokens=8, seed=0, logprobs=2)
+
+
+def copies():
+    return sorted(file.kind for file in stored_files())
+
+
+def test_small_weights_leave_nothing_in_the_cache():
+    looplm.LLM(folder("ouro"))
+    assert not cache_root().exists()
+
+
+def test_a_second_start_maps_the_copy_and_reads_no_matrix_or_table(all_large, tmp_path, monkeypatch, caplog):
+    model = edited(tmp_path, "ouro")
+    expected = sampled(looplm.LLM(model, store_quantized=False))
+    first = looplm.LLM(model)
+    assert [file.kind for file in find_model(str(model)).stored] == ["packed"]
+    read = Stored.read_into
+    with monkeypatch.context() as patch:
+        shapes = []
+        patch.setattr(Stored, "read_into", lambda stored, *rest: (shapes.append(stored.shape), read(stored, *rest)))
+        second = looplm.LLM(model)
+    assert shapes and all(math.prod(shape) < 500 for shape in shapes)
+    assert caplog.text.count("Keeping a packed copy") == 1
+
+    changed = looplm.load(model)
+    changed.head.weight.data *= 2
+    second.update(changed.get_parameter)
+    assert sampled(second) == sampled(looplm.LLM(changed)) != expected
+    assert sampled(looplm.LLM(model)) == expected
+    (model / "model.safetensors").write_bytes(b"")
+    if sys.platform != "win32":  # which keeps a mapped file
+        remove_model(find_model(str(model)))
+    assert sampled(first) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts mapped files as free")
+def test_mapped_weights_are_not_free_for_the_cache(all_large, monkeypatch):
+    monkeypatch.setattr("looplm.engine.cache.budget.free_memory", lambda _: 10**8)
+    gc.collect()
+    gc.disable()  # other tests' models must not go meanwhile
+    try:
+        before = looplm.LLM(folder("ouro"), store_quantized=False).engine.budget
+        mapped = looplm.LLM(folder("ouro"))
+    finally:
+        gc.enable()
+    (copy,) = stored_files()
+    assert before - mapped.engine.budget == pytest.approx(0.9 * copy.size, abs=2)
+
+
+def test_the_least_recently_used_copies_make_room(all_large, monkeypatch):
+    for quantize in (None, "int8", None):
+        looplm.LLM(folder("ouro"), quantize=quantize).close()
+    monkeypatch.setenv("LOOPLM_COPIES_BYTES", str(sum(file.size for file in stored_files())))
+    left = cache_root() / f".{stored_files()[0].path.name}.12345678.partial"
+    left.touch()
+    os.utime(left, (0, 0))
+    looplm.LLM(folder("ouro"), quantize="int4")
+    assert copies() == ["int4", "packed"]
+    assert not left.exists()
+
+
+@pytest.mark.parametrize("lack", ["disk", "limit", "none wanted"])
+def test_a_copy_that_does_not_fit_is_loaded_into_memory(lack, all_large, monkeypatch, recwarn):
+    if lack == "disk":
+        monkeypatch.setattr("looplm.engine.weights_copy.spare_disk", lambda _: 1000)
+    else:
+        monkeypatch.setenv("LOOPLM_COPIES_BYTES", "1kB" if lack == "limit" else "0")
+    assert sampled(looplm.LLM(folder("ouro"))) == sampled(looplm.LLM(folder("ouro"), store_quantized=False))
+    assert list(cache_root().glob("*.*")) == []
+    assert sum("not cached" in str(each.message) for each in recwarn) == (lack != "none wanted")
 
 
 @pytest.mark.parametrize("option", [{"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}])

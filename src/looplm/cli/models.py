@@ -28,7 +28,7 @@ def overview(context: Context) -> None:
 
 @models.command("list")
 def list_(as_json: JsonOption = False) -> None:
-    """Show the downloads and quantised copies, with their sizes."""
+    """Show the downloads and the packed or quantised copies, with their sizes."""
     entries = list_models()
     if as_json:
         for entry in entries:
@@ -63,14 +63,16 @@ def pull(
 @models.command()
 def remove(
     names: Annotated[list[str], Argument(metavar="MODEL...", help="As `looplm models list` names it.")],
-    quantized: Annotated[bool, Option("--quantized", help="Remove only its quantised copies.")] = False,
+    copies: Annotated[
+        bool, Option("--copies", "--quantized", help="Remove only its packed and quantised copies.")
+    ] = False,
 ) -> None:
     """Delete a download, and all that is stored for it. A folder of your own stays."""
     entries = {entry.name: entry for entry in map(find_model, names)}  # a slip in one name removes nothing
     for name, entry in entries.items():
-        freed = in_words(remove_model(entry, quantized))
-        if quantized:
-            note(f"Removed the quantised copies of {name}: {freed}.")
+        freed = in_words(remove_model(entry, copies))
+        if copies:
+            note(f"Removed the copies of {name}: {freed}.")
         elif entry.folders and not entry.download:
             note(f"Removed what was stored for {name}: {freed}. Its folder stays.")
         else:

@@ -36,7 +36,7 @@ def digest(key: object) -> str:
 
 
 @contextmanager
-def storing(path: Path) -> Iterator[Path]:
+def storing(path: Path, flush: bool = True) -> Iterator[Path]:
     """As `replacing`, for a `stored_file`. Those of its source's other states make room first."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     same_state = path.stem.partition("_")[0]
@@ -45,23 +45,24 @@ def storing(path: Path) -> Iterator[Path]:
         if not other.name.startswith(same_state):
             with suppress(OSError):  # Windows keeps a file that is open
                 other.unlink()
-    with replacing(path) as partial:
+    with replacing(path, flush) as partial:
         yield partial
 
 
 def weights_source(folder: Path, precise_bits: int) -> tuple[str, int]:
-    """The `source` of a quantised copy. That of any other file is the folder alone."""
+    """The `source` of a copy of the weights. That of any other file is the folder alone."""
     return str(folder.resolve()), precise_bits
 
 
 class StoredFile(NamedTuple):
     path: Path
-    kind: str  # a value of `quantize`, "drafter" or "calibration"
+    kind: str  # a value of `quantize`, "packed", "drafter" or "calibration"
     source: str  # the hash
     size: int
+    used_at: int  # its date, in nanoseconds
 
     @property
-    def is_quantized_copy(self) -> bool:
+    def is_weights_copy(self) -> bool:
         return self.path.suffix == ".weights"
 
     def is_made_from(self, folder: Path) -> bool:
@@ -77,7 +78,7 @@ def stored_files() -> list[StoredFile]:
         state = FileState.of(path) if name and path.is_file() else None
         if name and state:
             kind = name["kind"] if name["suffix"] == "weights" else name["suffix"]
-            files.append(StoredFile(path, kind, name["source"], state.size))
+            files.append(StoredFile(path, kind, name["source"], state.size, state.modified))
     return files
 
 

@@ -1,15 +1,14 @@
 """Gives a network its weights, in the form that the kernels read.
 
-Each matrix is packed, and perhaps quantised, by the backend. On a CPU they all lie in one block of memory, of which a
-quantised copy is kept in the cache. The other parameters stay tensors. None refers to the checkpoint's files.
+Each matrix is packed, and perhaps quantised, by the backend. On a CPU they all lie in one block of memory, mapped from
+our own copy in the cache if it can be. The other parameters stay tensors. None refers to the checkpoint's files.
 What a GGUF file has quantised stays as it is wherever the CPU has a kernel for its type.
 """
 
 import math
 import tempfile
-import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,8 @@ from torch import Tensor
 
 from looplm.engine.calibration_file import read_moments
 from looplm.engine.quantized_file import Pieces, fill_pieces, kept_table, stacked_matrix
-from looplm.engine.stored import stored_file, storing, weights_source
+from looplm.engine.stored import stored_file, weights_source
+from looplm.engine.weights_copy import LARGE_BYTES, VERSION, map_copy, write_copy
 from looplm.model.layers import Assembly, Part
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
@@ -30,7 +30,7 @@ from looplm.ops.cpu.memory import allocate, round_up
 from looplm.ops.cpu.packing import LAYOUT, PackedMatrix
 from looplm.ops.cpu.pool import Pool
 from looplm.ops.devices import SMALLER_WEIGHTS, free_memory, packed_bytes
-from looplm.util.errors import LooplmError, LooplmWarning
+from looplm.util.errors import LooplmError
 from looplm.util.files import cache_root
 from looplm.util.machine import in_words
 from looplm.util.progress import showing_progress
@@ -38,20 +38,23 @@ from looplm.util.progress import showing_progress
 QUANTIZED_BITS = {"int8": 8, "int4": 4, "int8-calibrated": 8, "int4-calibrated": 4}
 LARGE_TABLE_BYTES = 128 << 20
 _SHARE_FOR_WEIGHTS = 0.9  # of the free memory: an option that is advised must leave some for the cache
+_ALIGNMENT = 64  # bytes
 
+type Shape = tuple[int, ...]
 type Read = Callable[[str], Tensor]  # a parameter by its name
 
 
 def cache_file(
     network: Assembly, folder: Path, fingerprint: str, bits: int, precise_bits: int, calibration: Path | None
 ) -> Path:
-    """Where the quantised copy is kept. Options that leave the same matrices share it."""
-    name = f"int{bits}-calibrated.weights" if calibration else f"int{min(bits, 8)}.weights"
+    """Where the copy is kept. Options that leave the same matrices share it."""
+    kind = "packed" if bits > 8 else f"int{bits}"
+    name = f"{kind}-calibrated.weights" if calibration else f"{kind}.weights"
     calibrated_by = (calibration.stat().st_mtime_ns, calibration.stat().st_ino) if calibration else None
     places = [(name, part) for name, part, attribute in network.places() if attribute in part.matrices]
     matrices = [(name, _bits_of(part, bits, precise_bits)) for name, part in places]
     source = weights_source(folder, precise_bits)
-    return stored_file(name, source, (LAYOUT, fingerprint, calibrated_by), matrices)
+    return stored_file(name, source, (VERSION, LAYOUT, fingerprint, calibrated_by), matrices)
 
 
 def install(
@@ -71,6 +74,7 @@ def install(
     """
     matrices: dict[str, Any] = {}
     tensors = []
+    large_tables = {}
     numbers = Counter[int]()  # of weights, by the fewest bits that they may have
     for name, part, attribute in network.places():
         shape = tuple(getattr(part, attribute).shape)
@@ -82,18 +86,25 @@ def install(
             numbers[_bits_of(part, 0, precise_bits)] += math.prod(shape)
         else:
             tensors.append((name, part, attribute))
+            if not pieces and 2 * math.prod(shape) >= LARGE_TABLE_BYTES:
+                large_tables[name] = shape
     size = sum(matrix.size for matrix in matrices.values())
     _require_room(size, numbers, bits, backend)
 
-    on_cpu = isinstance(backend, CpuBackend)
-    for name, part, attribute in tensors:
-        setattr(part, attribute, _cpu_tensor(name, read, pieces) if on_cpu else read(name))
     if isinstance(backend, CpuBackend):
-        _fill_arena(matrices, read, bits, backend.pool, copy, calibration, pieces)
+        packer = _Packer(matrices, read, bits, backend.pool, calibration, pieces)
+        mapped = packer.from_copy(copy, large_tables) if copy else None
+        for name, part, attribute in tensors:
+            setattr(part, attribute, mapped[name] if mapped and name in mapped else _cpu_tensor(name, read, pieces))
+        if mapped is None:
+            packer.into_memory()
     elif calibration:
         raise LooplmError("calibrated weights need device cpu")
     else:  # a GPU quantises faster than a disk reads
-        _fill_each(matrices, bits, lambda name: matrices[name].fill(read(name)))
+        for name, part, attribute in tensors:
+            setattr(part, attribute, read(name))
+        for name in _with_progress(matrices, bits, largest_first=True):
+            matrices[name].fill(read(name))
     return size
 
 
@@ -154,69 +165,92 @@ def _paged_if_large(table: Tensor) -> Tensor:
     return torch.from_numpy(mapped).view(table.dtype).view(table.shape)
 
 
-def _fill_arena(
-    matrices: dict[str, PackedMatrix | StackedMatrix],
-    read: Read,
-    bits: int,
-    pool: Pool,
-    copy: Path | None,
-    calibration: Path | None,
-    pieces: Pieces | None,
-) -> None:
-    if not any(matrix.is_rounded for matrix in matrices.values()):
-        copy = None  # the checkpoint is as quick to read
-    # One block of memory in the order of use, so that prefetching runs on from one matrix into the next.
-    starts = list(accumulate((round_up(matrix.size, 64) for matrix in matrices.values()), initial=0))
-    arena = allocate(starts[-1])
-    for (name, matrix), start in zip(matrices.items(), starts, strict=False):
-        matrix.name = name
-        matrix.place(arena[start : start + matrix.size])
-    if copy and _restore(copy, arena):
-        return
+class _Packer:
+    """Packs matrices for a CPU, one after the other in the order of use, so that prefetching runs on into the next.
 
-    def fill(name: str) -> None:
-        matrix = matrices[name]
-        moments = read_moments(calibration, name, matrix.shape[-1]) if calibration else None
+    In a copy the large tables follow them, each after the name of its type.
+    """
+
+    def __init__(
+        self,
+        matrices: dict[str, PackedMatrix | StackedMatrix],
+        read: Read,
+        bits: int,
+        pool: Pool,
+        calibration: Path | None,
+        pieces: Pieces | None,
+    ) -> None:
+        self._matrices = matrices
+        self._read = read
+        self._bits = bits
+        self._pool = pool
+        self._calibration = calibration
+        self._pieces = pieces
+        self._sizes = {name: round_up(matrix.size, _ALIGNMENT) for name, matrix in matrices.items()}
+        self._size = sum(self._sizes.values())
+        for name, matrix in matrices.items():
+            matrix.name = name
+
+    def into_memory(self) -> None:
+        self._place(allocate(self._size))
+        for name in _with_progress(self._matrices, self._bits, largest_first=True):
+            self._fill(name)
+
+    def from_copy(self, copy: Path, tables: dict[str, Shape]) -> dict[str, Tensor] | None:
+        """Maps the copy, which it makes if need be, and returns its tables. None if there is to be no copy."""
+        if self._size < LARGE_BYTES and not any(matrix.is_rounded for matrix in self._matrices.values()):
+            return None
+        content = map_copy(copy)
+        size = self._size + 2 * sum(map(math.prod, tables.values()))
+        if content is None and write_copy(copy, size, self._parts(tables)):
+            content = map_copy(copy)
+        if content is None:
+            return None
+        self._place(content)
+        found = {}
+        rest = content[self._size :]
+        for name, shape in tables.items():
+            dtype = getattr(torch, rest[:_ALIGNMENT].tobytes().decode().strip())
+            end = _ALIGNMENT + dtype.itemsize * math.prod(shape)
+            found[name] = torch.from_numpy(rest[_ALIGNMENT:end]).view(dtype).view(shape)
+            rest = rest[end:]
+        return found
+
+    def _parts(self, tables: Iterable[str]) -> Iterator[np.ndarray]:
+        """A copy's content. Each part is valid until the next is drawn."""
+        scratch = allocate(max(self._sizes.values()))
+        for name in _with_progress(self._matrices, self._bits, largest_first=False):
+            part = scratch[: self._sizes[name]]
+            part[:] = 0
+            self._matrices[name].place(part[: self._matrices[name].size])
+            self._fill(name)
+            yield part
+        for name in tables:
+            table = self._read(name).contiguous()
+            yield np.frombuffer(str(table.dtype).removeprefix("torch.").ljust(_ALIGNMENT).encode(), np.uint8)
+            yield table.view(torch.uint8).numpy().reshape(-1)
+
+    def _place(self, arena: np.ndarray) -> None:
+        starts = accumulate(self._sizes.values(), initial=0)
+        for matrix, start in zip(self._matrices.values(), starts, strict=False):
+            matrix.place(arena[start : start + matrix.size])
+
+    def _fill(self, name: str) -> None:
+        matrix = self._matrices[name]
+        moments = read_moments(self._calibration, name, matrix.shape[-1]) if self._calibration else None
         if isinstance(matrix, PackedMatrix):
-            matrix.fill(read(name), pool, moments)
+            matrix.fill(self._read(name), self._pool, moments)
         else:
-            assert pieces
-            fill_pieces(matrix, pieces(name), pool, moments)
-
-    _fill_each(matrices, bits, fill)
-    if copy:
-        _store(copy, arena)
+            assert self._pieces
+            fill_pieces(matrix, self._pieces(name), self._pool, moments)
 
 
-def _fill_each(matrices: Mapping[str, Any], bits: int, fill: Callable[[str], None]) -> None:
+def _with_progress(matrices: Mapping[str, Any], bits: int, largest_first: bool) -> Iterator[str]:
+    """Their names. With the largest first, its source is in memory while little else is."""
     what = f"Quantising to int{bits}" if bits in QUANTIZED_BITS.values() else "Loading the weights"
     total = sum(matrix.size for matrix in matrices.values())
     done = 0
     with showing_progress(what, lambda: (done, total)):
-        # Largest first: its source is in memory while little else is.
-        for name in sorted(matrices, key=lambda name: -matrices[name].size):
-            fill(name)
+        for name in sorted(matrices, key=lambda name: -matrices[name].size) if largest_first else matrices:
+            yield name
             done += matrices[name].size
-
-
-def _restore(copy: Path, arena: np.ndarray) -> bool:
-    try:
-        with copy.open("rb") as file:
-            return file.readinto(arena.data) == len(arena) and file.read() == _checksum(arena)
-    except OSError:
-        return False
-
-
-def _store(copy: Path, arena: np.ndarray) -> None:
-    try:
-        with storing(copy) as partial, partial.open("wb") as file:
-            file.write(arena.data)
-            file.write(_checksum(arena))
-    except OSError as error:
-        message = f"the quantised weights were not cached in {copy.parent}: {error.strerror}"
-        warnings.warn(message, LooplmWarning, stacklevel=1)
-
-
-def _checksum(arena: np.ndarray) -> bytes:
-    """Catches a damaged file, at the speed of memory."""
-    return arena.view(np.uint64).sum().tobytes()

@@ -60,14 +60,14 @@ def find_model(model: str) -> Entry:
     raise LooplmError(f"{model!r:.200} is not on disk; {hint}")
 
 
-def remove_model(entry: Entry, only_quantized: bool = False) -> int:
+def remove_model(entry: Entry, only_copies: bool = False) -> int:
     """Returns the bytes that this frees."""
-    files = [file for file in entry.stored if file.is_quantized_copy or not only_quantized]
+    files = [file for file in entry.stored if file.is_weights_copy or not only_copies]
     freed = sum(file.size for file in files)
     try:
         for file in files:
             file.path.unlink(missing_ok=True)
-        if not only_quantized:
+        if not only_copies:
             for folder in entry.folders:
                 forget_folder(folder)
             if entry.download:

@@ -87,8 +87,7 @@ class LoadedModel:
             if pieces and not quantize:
                 most_bits = 32  # a matrix that the file has not quantised stays exact
                 self.bits = 8
-            keep_copy = store_quantized and bool(quantize or pieces)
-            self._install(source, most_bits, precise_bits, calibration, pieces, keep_copy)
+            self._install(source, most_bits, precise_bits, calibration, pieces, store_quantized)
             calibrated_by = FileState.of(calibration) if calibration else None
             self._precision = most_bits, precise_bits, self.cache_number_bytes, self.keeps_file_types, calibrated_by
             self.second_model = self._with_weights(opened, store_quantized) if opened else None
@@ -121,12 +120,13 @@ class LoadedModel:
     ) -> None:
         copy = None
         if keep_copy and source.origin:
-            remember_folder(source.folder)
             copy = weights.cache_file(self.network, source.folder, source.fingerprint, bits, precise_bits, calibration)
         with explaining_memory("try quantize int4, or device cpu"):
             self.weight_bytes = weights.install(
                 self.network, source.read, bits, precise_bits, self.backend, copy, calibration, pieces
             )
+        if copy and os.path.isfile(copy):
+            remember_folder(source.folder)
 
     def _with_weights(self, drafter: OpenDrafter, keep_copy: bool) -> SecondModel | None:
         if not self.backend.keeps_rows_apart:

@@ -33,12 +33,13 @@ _REMOVED = ".removed"  # an empty file NAME.removed stands for the removal of NA
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary file to write, which becomes `path` once it is whole and on disk."""
+def replacing(path: Path, flush: bool = True) -> Iterator[Path]:
+    """A temporary file to write, which becomes `path` once it is whole and, with `flush`, on disk."""
     partial = _partial(path)
     try:
         yield partial
-        _sync_file(partial)
+        if flush:
+            _sync_file(partial)
         _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

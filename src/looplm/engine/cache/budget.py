@@ -9,6 +9,7 @@ from time import monotonic
 from weakref import WeakSet
 
 from looplm.engine.cache.pages import Cache
+from looplm.engine.weights_copy import mapped_bytes
 from looplm.ops.devices import free_memory
 
 _SHARE = 0.9  # of the memory that is free or in a cache, for all caches together
@@ -38,7 +39,9 @@ class Budget:
 
     def _measure(self) -> None:
         in_caches = sum(budget._cache.bytes_allocated for budget in (self, *self._others()))
-        self._pool = free_memory(self._cache.backend.device) + in_caches
+        device = self._cache.backend.device
+        in_weights = mapped_bytes() if device.type == "cpu" else 0
+        self._pool = max(0, free_memory(device) - in_weights) + in_caches
         self._measured_at = monotonic()
 
     def _others(self) -> list[Budget]:
