@@ -20,6 +20,7 @@ BENCHMARKS = {
     "rows": "benchmarks.decode.rows",
     "gguf": "benchmarks.decode.gguf_file",
     "startup": "benchmarks.decode.startup",
+    "restarts": "benchmarks.decode.restarts",
     "serving": "benchmarks.serve.serving",
     "soak": "benchmarks.serve.soak",
     "training": "benchmarks.train.training",

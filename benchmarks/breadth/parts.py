@@ -1,10 +1,12 @@
 """The rows of the breadth benchmark."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -49,10 +51,13 @@ def loading(bench: Bench) -> Iterator[Row]:
             if dtype == torch.float32:
                 ours = bench.time(lambda model: looplm.load(model)(ids), models)
                 yield Row("`load` in float32, and a token", bench.model_sizes, "transformers", peer, ours)
-    ours = bench.time(lambda model: LLM(model).generate(PROMPT, max_tokens=1), models)
-    cli = bench.command(lambda model: ["generate", model, *FIRST_TOKEN], models)
-    http = bench.server_start(models)
-    yield Row("`LLM`, and a token", bench.model_sizes, "transformers", peer, ours, cli, http)
+    with patch.dict(os.environ, LOOPLM_CACHE=str(bench.work / "lasting")):
+        for model in models:
+            LLM(model).close()
+        ours = bench.time(lambda model: LLM(model).generate(PROMPT, max_tokens=1), models)
+        cli = bench.command(lambda model: ["generate", model, *FIRST_TOKEN], models)
+        http = bench.server_start(models)
+    yield Row("`LLM` a second time, and a token", bench.model_sizes, "transformers", peer, ours, cli, http)
 
 
 def quantising(bench: Bench) -> Iterator[Row]:

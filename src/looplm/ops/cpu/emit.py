@@ -79,6 +79,23 @@ class Emitter:
         is_finite = b.fcmp_ordered("<", self.math("fabs", finite), filled(floats, 2.0**16))
         return b.select(is_finite, finite, b.bitcast(b.or_(moved, filled(words, 0x70000000)), floats))
 
+    def nearest_bfloat16(self, x: ir.Value) -> ir.Value:
+        """Ties go to even. The vector is still of float32."""
+        b = self.b
+        words = vector(I32, x.type.count)
+        bits = b.bitcast(x, words)
+        is_odd = b.and_(b.lshr(bits, filled(words, 16)), filled(words, 1))
+        return b.bitcast(b.and_(b.add(b.add(bits, filled(words, 0x7FFF)), is_odd), filled(words, -0x10000)), x.type)
+
+    def transposed(self, rows: list[ir.Value]) -> list[ir.Value]:
+        """A square of vectors, whose side is a power of two. Each round interleaves its halves."""
+        half = len(rows) // 2
+        low = [lane for i in range(half) for lane in (i, i + 2 * half)]
+        high = [lane + half for lane in low]
+        for _ in range(half.bit_length()):
+            rows = [self.pick(rows[i], rows[i + half], lanes) for i in range(half) for lanes in (low, high)]
+        return rows
+
     def prefetch(self, address: ir.Value, size: int, offset: int = 0) -> None:
         for line in range(offset, offset + size, CACHE_LINE):
             self.call("llvm.prefetch.p0", ir.VoidType(), self._pointer(I8, address, line), I32(0), I32(3), I32(1))

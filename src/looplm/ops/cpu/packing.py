@@ -12,22 +12,27 @@ block of groups starts with its scales, and each group ends with two bytes for e
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
+from numba import types
+from numba.extending import intrinsic
 lazy import torch
 lazy from torch import Tensor
 
+from looplm.ops.cpu.emit import F32, I16, I32, I64, Emitter, filled, vector
 from looplm.ops.cpu.formats import BLOCK_GROUPS, FORMATS, Kind
 from looplm.ops.cpu.kernel import Floats, Longs, compiled, helper
 from looplm.ops.cpu.memory import round_up
 from looplm.ops.cpu.pool import Pool
 from looplm.ops.cpu.rounding import BLOCK, GROUP, PANEL, Plan, mix, round_block, round_group
-from looplm.ops.cpu.scalar import ahead, bits_of, narrow, on_stack, pointer, widen
+from looplm.ops.cpu.scalar import ahead, on_stack, pointer, widen
 from looplm.ops.cpu.tape import TASK, Each, Tape
 
 BITS = {"float32": 32, "bfloat16": 16, "int8": 8, "int4": 4}
 LAYOUT = f"v2-panel{PANEL}"  # names the byte layout and the rounding, for whoever stores packed weights
+_SQUARE = 4  # the side of what is transposed in registers
 _GROUP_WEIGHTS = GROUP * PANEL
 _BLOCK_WEIGHTS = BLOCK * PANEL
 _BLOCK_SCALES = BLOCK // GROUP * PANEL
@@ -47,35 +52,65 @@ def mean_group_bytes(kind: Kind) -> int:
     return group_bytes(kind) + block_scale_bytes(kind) // BLOCK_GROUPS
 
 
+@intrinsic(prefer_literal=True)
+def _transpose_whole(_: Any, values: Any, source: Any, size: Any, stride: Any) -> Any:
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
+        e = Emitter(b)
+        for outputs in range(0, PANEL, _SQUARE):
+            rows = [e.step(args[1], outputs + i, args[3]) for i in range(_SQUARE)]
+            for inputs in range(0, GROUP, _SQUARE):
+                square = [e.load_floats(_SQUARE, size.literal_value, row, inputs * size.literal_value) for row in rows]
+                for i, column in enumerate(e.transposed(square), inputs):
+                    e.store(column, b.ptrtoint(args[0], I64), 4 * (i * PANEL + outputs))
+
+    return types.void(values, types.int64, size, types.int64), emit
+
+
 @helper
 def _transpose(values: Floats, source: int, size: int, stride: int, height: int, width: int) -> None:
     """A group of weights as [input, output], from `height` rows of `width` numbers of `size` bytes. The rest are 0."""
-    if height < PANEL or width < GROUP:
-        for i in range(_GROUP_WEIGHTS):
-            values[i] = 0
+    if height >= PANEL and width >= GROUP:
+        if size == 4:
+            _transpose_whole(values, source, 4, stride)
+        else:
+            _transpose_whole(values, source, 2, stride)
+        return
+    for i in range(_GROUP_WEIGHTS):
+        values[i] = 0
     for output in range(min(height, PANEL)):
         row = source + output * stride
         for i in range(min(width, GROUP)):
             values[i * PANEL + output] = pointer(row, np.float32)[i] if size == 4 else widen(pointer(row, np.uint16)[i])
 
 
-@helper
-def _write_group(out: int, values: Floats, scales: Floats, bits: int) -> None:
+@intrinsic(prefer_literal=True)
+def _write_group(_: Any, out: Any, values: Any, scales: Any, literal_bits: Any) -> Any:
+    bits = literal_bits.literal_value
     per_word = 32 // bits
-    for step in range(bits):
-        for output in range(PANEL):
-            word: Any = 0
-            for i in range(per_word):
-                value = values[(step * per_word + i) * PANEL + output]
-                if bits > 8:
-                    word |= (bits_of(value) if bits == 32 else np.int32(narrow(value))) << (bits * i)
-                else:  # an int4 word's low nibbles are four inputs, and its high nibbles the next four
-                    unsigned = np.int32(value) + (1 << (bits - 1))
-                    word |= unsigned << (8 * (i % 4) + 4 * (i // 4))
-            pointer(out, np.int32)[step * PANEL + output] = word
-    if bits <= 8:
-        for output in range(PANEL):
-            pointer(out + 4 * bits * PANEL, np.uint16)[output] = narrow(scales[output])
+    floats = vector(F32, PANEL)
+    words = vector(I32, PANEL)
+
+    def field(e: Emitter, row: Any, i: int) -> Any:
+        """The i-th weight of each output's word, in its place."""
+        b = e.b
+        if bits > 8:
+            pattern = b.bitcast(row if bits == 32 else e.nearest_bfloat16(row), words)
+            return b.lshr(pattern, filled(words, bits * (per_word - 1 - i)))
+        unsigned = b.add(b.fptosi(row, words), filled(words, 1 << (bits - 1)))
+        # An int4 word's low nibbles are four inputs, and its high nibbles the next four.
+        return b.shl(unsigned, filled(words, 8 * (i % 4) + 4 * (i // 4)))
+
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
+        e = Emitter(b)
+        group = b.ptrtoint(args[1], I64)
+        for step in range(bits):
+            rows = [e.load(floats, group, 4 * PANEL * (step * per_word + i)) for i in range(per_word)]
+            e.store(reduce(b.or_, (field(e, row, i) for i, row in enumerate(rows))), args[0], 4 * PANEL * step)
+        if bits <= 8:  # a scale is a bfloat16 already
+            halves = b.lshr(e.load(words, b.ptrtoint(args[2], I64)), filled(words, 16))
+            e.store(b.trunc(halves, vector(I16, PANEL)), args[0], 4 * PANEL * bits)
+
+    return types.void(types.int64, values, scales, literal_bits), emit
 
 
 def _pack_panel(bits: int, source_size: int) -> Callable[..., None]:

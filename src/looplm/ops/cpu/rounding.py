@@ -1,4 +1,5 @@
-"""Rounds a panel's weights, [input, output], to integer levels. Every loop over outputs becomes one vector operation.
+"""Rounds a panel's weights, [input, output], to integer levels. LLVM would leave the loops over outputs scalar,
+so the busy ones are written as vector operations.
 
 Each group is first mixed by a Hadamard matrix, as the inputs will be. That leaves their products as they were, and
 spreads an outlier over its group, whose scale it would otherwise set alone.
@@ -15,9 +16,9 @@ from numba.extending import intrinsic
 lazy import torch
 lazy from torch import Tensor
 
-from looplm.ops.cpu.emit import F32, I64, Emitter, vector
+from looplm.ops.cpu.emit import F32, I64, Emitter, filled, vector
 from looplm.ops.cpu.kernel import Floats, helper
-from looplm.ops.cpu.scalar import ahead, f32, narrow, on_stack, widen
+from looplm.ops.cpu.scalar import ahead, f32, on_stack
 from looplm.ops.cpu.target import LANES
 
 PANEL = 2 * LANES
@@ -60,37 +61,71 @@ class Plan(NamedTuple):
         return cls(order.contiguous().numpy(), feedback.contiguous().numpy())
 
 
+_ROW = vector(F32, PANEL)  # one input's weight for each output
+_ROW_BYTES = 4 * PANEL
+
+
+def _addresses(b: Any, pointers: Any) -> list[Any]:
+    return [b.ptrtoint(each, I64) for each in pointers]
+
+
 @intrinsic
 def _add_multiple(_: Any, target: Any, source: Any, factor: Any) -> Any:
-    """target += factor * source, for each output. LLVM leaves that loop scalar."""
+    """target += factor * source, for each output."""
 
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         e = Emitter(b)
-        floats = vector(F32, PANEL)
-        to, terms = (b.ptrtoint(x, I64) for x in args[:2])
-        e.store(e.math("fmuladd", e.load(floats, terms), e.splat(args[2], PANEL), e.load(floats, to)), to)
+        to, terms = _addresses(b, args[:2])
+        e.store(e.math("fmuladd", e.load(_ROW, terms), e.splat(args[2], PANEL), e.load(_ROW, to)), to)
 
     return types.void(target, source, types.float32), emit
+
+
+@intrinsic
+def _butterfly(_: Any, low: Any, high: Any) -> Any:
+    """Two rows become half their sum and half their difference."""
+
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
+        e = Emitter(b)
+        first, second = _addresses(b, args)
+        halves = [e.product(e.load(_ROW, row), filled(_ROW, 0.5)) for row in (first, second)]
+        e.store(b.fadd(*halves, flags=("nsz",)), first)
+        e.store(b.fsub(*halves, flags=("nsz",)), second)
+
+    return types.void(low, high), emit
 
 
 @helper
 def mix(values: Floats) -> None:
     """Halved at each step, since the inputs are not."""
-    high = on_stack(PANEL, np.float32)
     for span in SPANS:
-        for i in range(GROUP):
-            if not i & span:
-                for output in range(PANEL):
-                    high[output] = f32(0.5) * values[(i + span) * PANEL + output]
-                for output in range(PANEL):
-                    values[(i + span) * PANEL + output] = f32(0.5) * values[i * PANEL + output] - high[output]
-                for output in range(PANEL):
-                    values[i * PANEL + output] = f32(0.5) * values[i * PANEL + output] + high[output]
+        for start in range(0, GROUP, 2 * span):
+            for i in range(start, start + span):
+                _butterfly(ahead(values, i * PANEL), ahead(values, (i + span) * PANEL))
+
+
+def _emit_levels(e: Emitter, row: Any, inverses: Any, lowest: Any) -> Any:
+    """`_level` for each output."""
+    b = e.b
+    level = e.larger(e.math("rint", e.product(row, inverses)), e.splat(lowest, PANEL))
+    highest = e.splat(b.fsub(F32(-1), lowest), PANEL)
+    return b.select(b.fcmp_ordered("<", level, highest), level, highest)
+
+
+def _emit_inverses(e: Emitter, scales: Any) -> Any:
+    """`_inverse` for each output."""
+    is_usable = e.b.fcmp_ordered(">", e.math("fabs", scales), filled(_ROW, 1e-37))
+    return e.b.select(is_usable, e.b.fdiv(filled(_ROW, 1.0), scales, flags=("nsz",)), filled(_ROW, 0.0))
+
+
+@helper
+def _lowest(bits: int) -> Any:
+    return f32(-(1 << (bits - 1)))
 
 
 @helper
 def _level(steps: Any, bits: int) -> Any:
-    lowest = f32(-(1 << (bits - 1)))
+    lowest = _lowest(bits)
     level = np.rint(steps)
     level = level if level > lowest else lowest
     return level if level < -lowest - f32(1) else -lowest - f32(1)
@@ -101,52 +136,73 @@ def _inverse(scale: Any) -> Any:
     return f32(1) / scale if abs(scale) > f32(1e-37) else f32(0)
 
 
+def _emit_extremes(e: Emitter, group: Any) -> Any:
+    """Each output's weight of largest size."""
+    extremes = filled(_ROW, 0.0)
+    for i in range(GROUP):
+        row = e.load(_ROW, group, i * _ROW_BYTES)
+        stays = e.b.fcmp_ordered("<=", e.math("fabs", row), e.math("fabs", extremes))  # a NaN must not be hidden
+        extremes = e.b.select(stays, extremes, row)
+    return extremes
+
+
+@intrinsic
+def _try_scales(_: Any, values: Any, scales: Any, costs: Any, reaches: Any, stride: Any, lowest: Any) -> Any:
+    """Each trial's scale takes the extreme weight to one of `reaches`. Leaves the best in `scales`."""
+
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
+        e = Emitter(b)
+        group, out, first_cost, first_reach = _addresses(b, args[:4])
+        extremes = _emit_extremes(e, group)
+        least = e.variable(filled(_ROW, 0.0))
+        with e.repeat(_TRIALS) as trial:
+            reach = e.splat(e.load(F32, e.step(first_reach, trial, 4)), PANEL)
+            tried = e.nearest_bfloat16(b.fdiv(extremes, reach, flags=("nsz",)))
+            inverses = _emit_inverses(e, tried)
+            total = e.variable(filled(_ROW, 0.0))
+            with e.repeat(GROUP) as i:
+                row = e.load(_ROW, e.step(group, i, _ROW_BYTES))
+                cost = e.splat(e.load(F32, e.step(first_cost, b.mul(i, args[4]), 4)), PANEL)
+                error = e.math("fmuladd", b.fneg(tried), _emit_levels(e, row, inverses, args[5]), row)
+                e.accumulate(total, e.product(cost, error), error)
+            is_first = e.splat(b.icmp_signed("==", trial, I64(0)), PANEL)
+            is_better = b.or_(is_first, b.fcmp_ordered("<", b.load(total), b.load(least)))
+            e.store(b.select(is_better, tried, e.load(_ROW, out)), out)
+            b.store(b.select(is_better, b.load(total), b.load(least)), least)
+
+    return types.void(values, scales, costs, reaches, types.int64, types.float32), emit
+
+
+@intrinsic
+def _to_levels(_: Any, values: Any, scales: Any, lowest: Any) -> Any:
+    def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
+        e = Emitter(b)
+        group, scale = _addresses(b, args[:2])
+        inverses = _emit_inverses(e, e.load(_ROW, scale))
+        with e.repeat(GROUP) as i:
+            row = e.step(group, i, _ROW_BYTES)
+            e.store(_emit_levels(e, e.load(_ROW, row), inverses, args[2]), row)
+
+    return types.void(values, scales, types.float32), emit
+
+
 @helper
 def _search_scales(values: Floats, scales: Floats, bits: int, costs: Floats, stride: int) -> None:
     """The bfloat16 scales at which a group's errors cost least."""
-    extremes = on_stack(PANEL, np.float32)
-    tried = on_stack(PANEL, np.float32)
-    inverses = on_stack(PANEL, np.float32)
-    totals = on_stack(PANEL, np.float32)
-    least = on_stack(PANEL, np.float32)
-    for output in range(PANEL):
-        extremes[output] = 0
-    for i in range(GROUP):
-        for output in range(PANEL):
-            value = values[i * PANEL + output]
-            extreme = extremes[output]
-            extremes[output] = extreme if abs(value) <= abs(extreme) else value  # a NaN must not be hidden
+    reaches = on_stack(_TRIALS, np.float32)
     for trial in range(_TRIALS):
         # There is one more negative level than positive ones. A signed scale gives it to the weight of largest size.
-        reach = f32(-128.4 + 0.6 * trial if bits == 8 else -9.2 + 0.2 * trial)
-        for output in range(PANEL):
-            tried[output] = widen(narrow(extremes[output] / reach))
-            totals[output] = 0
-            inverses[output] = _inverse(tried[output])
-        for i in range(GROUP):
-            cost = costs[i * stride]
-            for output in range(PANEL):
-                value = values[i * PANEL + output]
-                error = value - tried[output] * _level(value * inverses[output], bits)
-                totals[output] += cost * error * error
-        for output in range(PANEL):
-            better = (trial == 0) | (totals[output] < least[output])
-            scales[output] = tried[output] if better else scales[output]
-            least[output] = totals[output] if better else least[output]
+        reaches[trial] = -128.4 + 0.6 * trial if bits == 8 else -9.2 + 0.2 * trial
+    _try_scales(values, scales, costs, reaches, stride, _lowest(bits))
 
 
 @helper
 def round_group(values: Floats, scales: Floats, bits: int) -> None:
     """Replace a group of weights by their levels."""
     cost = on_stack(1, np.float32)
-    inverses = on_stack(PANEL, np.float32)
     cost[0] = 1
     _search_scales(values, scales, bits, cost, 0)
-    for output in range(PANEL):
-        inverses[output] = _inverse(scales[output])
-    for i in range(GROUP):
-        for output in range(PANEL):
-            values[i * PANEL + output] = _level(values[i * PANEL + output] * inverses[output], bits)
+    _to_levels(values, scales, _lowest(bits))
 
 
 @helper
