@@ -27,6 +27,11 @@ class ListMemory:
             return loops[max(loops)]
         if kv.kind == "shared-last" and self.position >= self.prompt_length:
             return loops[max(loops)]
+        if kv.kind == "shared-last-window" and self.position >= max(self.prompt_length, position + kv.window):
+            is_first = kv.except_first_visit and (visit, loop) == (0, 0)
+            is_sliding = kv.except_windows and self.stage.visits[visit].mixer.cache().window
+            if not is_first and not is_sliding:
+                return loops[max(loops)]
         if kv.kind == "modulo":
             return loops[max([each for each in loops if (each - loop) % kv.slots == 0] or loops)]
         return loops[min(loop, max(loops))]

@@ -22,7 +22,7 @@ def close(got, want):
 
 def rounding_feedback(model, ids, logits):
     """With overwriting, depth has no end, and some random models are chaotic. This is what rounding alone then does."""
-    if not model.spec.kv.overwrites:
+    if not model.spec.kv.is_engine_only:
         return 0
     nudged, generator = copy.deepcopy(model).requires_grad_(False), torch.Generator().manual_seed(0)
     for parameter in nudged.parameters():
@@ -39,7 +39,7 @@ def engine_equals_forward_and_oracle(model):
     error = logprob_table(result.logprobs) - logits[PROMPT - 1 :].log_softmax(-1)
     assert (error.abs() < 1e-4 + rounding_feedback(model, ids, logits)).all()
     assert result.loops == depths[PROMPT - 1 :]
-    if not model.spec.kv.overwrites:
+    if not model.spec.kv.is_engine_only:
         output = model(torch.tensor([ids]), seed=3)
         close(output.logits[0], logits)
         assert output.loops[0].tolist() == depths

@@ -168,10 +168,10 @@ def the_loss_does_not_depend_on_the_batch_or_on_recomputing(model: Model, object
 
 
 def the_engine_equals_the_forward_pass(model: Model, open_llm: Open = _on_cpu) -> None:
-    """The forward pass runs a rule that overwrites entries as per-loop, so the engine does too."""
+    """The forward pass runs a rule that is defined token by token as per-loop, so the engine does too."""
     prompt = _ids(model, 21).tolist()
     vocab = model.spec.vocab_size
-    llm = open_llm(model, speculate=False, kv="per-loop" if model.spec.kv.overwrites else None)
+    llm = open_llm(model, speculate=False, kv="per-loop" if model.spec.kv.is_engine_only else None)
     (result,) = llm.generate([prompt], max_tokens=32, logprobs=vocab, **_SAMPLED)
     with torch.no_grad():
         ids = torch.tensor([prompt + result.token_ids[:-1]])

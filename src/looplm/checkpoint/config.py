@@ -112,9 +112,10 @@ class Config:
         if self._values.get("quantization_config"):
             raise self.refusal("quantization_config", "give the unquantised checkpoint, and use quantize")
         self.off("quantization_config", "per_layer_config")
-        self.only(is_causal=True, loopedtf_kv_policy="full")
-        self.ignore(["loopedtf_kv_window", "loopedtf_kv_share_layers"])  # which only the other policies read
-        self.off(*sorted(key for key in self._unread if key.startswith("loopedtf_kv_")))
+        self.only(is_causal=True)
+
+    def unread(self, prefix: str) -> list[str]:
+        return sorted(key for key in self._unread if key.startswith(prefix))
 
     def finish(self) -> list[str]:
         """The unknown keys. One that asks for loops is refused, since without them this is another model."""

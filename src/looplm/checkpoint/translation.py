@@ -13,6 +13,7 @@ from looplm.checkpoint.adapter_config import ADAPTER_CONFIG, read_adapter_config
 from looplm.checkpoint.config import Config
 from looplm.checkpoint.families import dory, hrm_text, huginn, iquest, llama, nanbeige, olmo, ouro, qwen, smollm
 from looplm.checkpoint.families.common import Translation
+from looplm.checkpoint.families.kv_policy import with_kv_policy
 from looplm.checkpoint.gguf.finding import by_format
 from looplm.checkpoint.gguf.spec import gguf_spec
 from looplm.checkpoint.locate import NotOnHubError, cached_file, is_hub_id, locate
@@ -114,7 +115,7 @@ def _published(values: dict[str, Any], tensors: Collection[str]) -> Translation:
     config = Config(values)
     config.refuse_variants()
     translation = FAMILIES[model_type](config, tensors)
-    return replace(translation, unknown_keys=config.finish())
+    return replace(translation, spec=with_kv_policy(translation.spec, config), unknown_keys=config.finish())
 
 
 def _native(config: dict[str, Any]) -> Translation:

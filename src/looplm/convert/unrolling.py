@@ -68,7 +68,7 @@ def obstacle(spec: ModelSpec) -> str | None:
         "carry": spec.carry.is_identity,
         "conditioning": spec.conditioning.is_identity or type(spec.conditioning) in (axes.Lora, axes.ResidualScale),
         "halting": not spec.halting.can_exit,
-        "kv": not (spec.kv.shared or spec.kv.overwrites),
+        "kv": not (spec.kv.shared or spec.kv.is_engine_only),
     }
     return next((f"{axis} '{getattr(spec, axis).kind}'" for axis in fits if not fits[axis]), None)
 

@@ -241,7 +241,8 @@ class Admission:
             size = sum(pages.page_bytes * len(shared) for pages, shared in borrowed.items())
             promise = self._if_it_fits(request, Promise(promise.positions, cached, size), room) or promise
         if self._speculates:
-            guessing = Promise(promise.positions, promise.cached, promise.borrowed, guess_limit(request.loops))
+            guesses = guess_limit(request.loops, self._cache.spec.kv)
+            guessing = Promise(promise.positions, promise.cached, promise.borrowed, guesses)
             promise = self._if_it_fits(request, guessing, room // 2 if self.running else room) or promise
 
         sequence.cache = SequenceCache(self._cache, sequence.last_position + 1, request.loops, request.reads)

@@ -74,7 +74,7 @@ class Setting:
     @property
     def needs_engine(self) -> bool:
         """Only the engine quantises, overwrites KV, and saves time when a token exits."""
-        return self.lossy or self.exit_threshold is not None or self.spec.kv.overwrites
+        return self.lossy or self.exit_threshold is not None or self.spec.kv.is_engine_only
 
     @property
     def exact(self) -> Setting:
@@ -130,7 +130,7 @@ class Setting:
         dtype = precision_name(self.dtype, self.source)
         threshold = spec.halting.default_threshold if self.exit_threshold is None else self.exit_threshold
         prefill = "exits as in decoding" if self.exits else "full depth"
-        keeps = ", keeping every loop's KV" if spec.kv.merges_generated else ""
+        keeps = ", keeping every loop's KV" if spec.kv.keeps_prompts_whole else ""
         return {
             "model": self.model,
             "dtype": dtype,

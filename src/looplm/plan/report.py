@@ -107,7 +107,7 @@ def _kv_rules(spec: ModelSpec, loops: int, job: Job) -> dict[str, dict[str, int]
     """Each rule that the design allows. `active` is left out: at full depth it keeps what `per-loop` does."""
     names = ["per-loop", "shared", "shared-window", "last-loop", *(f"modulo:{n}" for n in (2, 4, 8) if n < loops)]
     rules: dict[str, Any] = {name: name for name in names}
-    if spec.kv.kind in rules or spec.kv.reads_last_loop:
+    if spec.kv.kind in rules or spec.kv.keeps_prompts_whole:
         rules[spec.kv.kind] = spec.kv  # with its own settings
     found = {}
     for name, rule in rules.items():

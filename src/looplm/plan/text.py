@@ -60,6 +60,8 @@ def _cost(rule: str, own: str) -> str:
         return "at full depth"
     if rule == "per-loop" and own == "shared-last":
         return "exact"
+    if own == "shared-last-window" and rule == "per-loop":
+        return "as for a prompt"
     shares_first = ("shared", "shared-window")
     return "needs training" if rule in ("per-loop", *shares_first) or own in shares_first else "lossy"
 

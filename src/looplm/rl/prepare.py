@@ -32,8 +32,8 @@ class Prepared(NamedTuple):
 
 def prepare(source: ModelSource, recipe: Recipe, folder: RunFolder, ranks: Ranks) -> Prepared:
     spec = source.spec
-    if spec.kv.overwrites:
-        raise LooplmError(f"kv '{spec.kv.kind}' overwrites token by token, which the trainer cannot replay")
+    if spec.kv.is_engine_only:
+        raise LooplmError(f"kv '{spec.kv.kind}' is defined token by token, which the trainer cannot replay")
     given = [each for stage in recipe.stages for each in (stage.task, stage.validation)]
     files = [each for each in given if each is not None and not names_a_task(each)]
     ranks.on_first(lambda: folder.refuse_overlap(files, source.folder))

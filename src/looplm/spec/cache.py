@@ -21,6 +21,8 @@ class Store:
     window: int | None = None
     local: bool = False  # the private window of the loops after the first
     head_dim: int = 0
+    recent_window: int | None = None  # see `Kv.recent_window`
+    first_recent_loop: int = 0
 
     @property
     def size(self) -> int:
@@ -54,24 +56,29 @@ class Store:
     def reads_last_loop(self) -> bool:
         return self.kv is not None and self.kv.reads_last_loop
 
+    def recent_loops(self, loops: int) -> range:
+        """Those in which a generated token reads its own loop's entries only within `recent_window`."""
+        return range(self.first_recent_loop, loops - 1) if self.recent_window else range(0)
+
     def tracks(self, loops: int) -> list[int]:
         tracks = {self.track(loop) for loop in range(loops)}
         return sorted(track for track in tracks if track is not None)
 
 
 def stores(stage: StageSpec) -> list[Store]:
-    groups: dict[tuple[int, int | None, bool], dict[int, int]] = {}  # by head size, window and whether it is local
+    groups: dict[tuple[int | None, bool, int, int | None, int], dict[int, int]] = {}  # by a store's other fields
     states = {}
     for visit, block in enumerate(stage.visits):
         kept = block.mixer.cache()
         if isinstance(kept, RecurrentState):
             states[visit] = kept.size
             continue
-        groups.setdefault((kept.head_dim, kept.window, False), {})[visit] = kept.size
+        recent = stage.kv.recent_window_at(visit, kept.window)
+        groups.setdefault((kept.window, False, kept.head_dim, *recent), {})[visit] = kept.size
         if stage.kv.local_window:
             window = local_window(kept.window, stage.kv.local_window)
-            groups.setdefault((kept.head_dim, window, True), {})[visit] = kept.size
-    found = [Store(sizes, stage.kv, window, local, head_dim) for (head_dim, window, local), sizes in groups.items()]
+            groups.setdefault((window, True, kept.head_dim, None, 0), {})[visit] = kept.size
+    found = [Store(sizes, stage.kv, *fields) for fields, sizes in groups.items()]
     return [*found, Store(states)] if states else found
 
 

@@ -100,7 +100,7 @@ class Comparison:
     def _measure(self, cost: Cost) -> Generated:
         with self._open(cost.option) as llm:
             written = self._generate(llm, cost)
-            if llm.spec.kv.merges_generated:  # a given text keeps every loop's keys and values, and would show no harm
+            if llm.spec.kv.keeps_prompts_whole:  # a given text would show no harm
                 return written
             predicted = self._predict(llm, cost.option.get("exit_threshold"))
         for depth, exact, ours in zip(self._depths, self._exact, predicted, strict=True):

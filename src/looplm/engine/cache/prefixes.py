@@ -53,7 +53,7 @@ class Prefixes:
         self._spec = spec = cache.spec
         self._is_on = is_on
         # From this position on, a generated token does not leave what it would as part of a prompt.
-        self.alike_until = 0 if spec.kv.merges_generated else cache.backend.prompts_differ_from
+        self.alike_until = 0 if spec.kv.keeps_prompts_whole else cache.backend.prompts_differ_from
         overwrites = any(pages.is_overwritten for pages in cache.all_pages)
         self._serves_any_length = not overwrites and not spec.carry.from_previous_position
         self._kept: dict[Prefix, None] = {}  # least recently used first

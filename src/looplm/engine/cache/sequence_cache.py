@@ -20,9 +20,12 @@ class SequenceCache:
         self.states: dict[Pages, dict[int, StateTrack]] = {}
         self.visits: dict[Pages, list[tuple[KvTrack, bool]]] = {}  # by loop: the track that it reads, and if it writes
         self._borrowed: dict[Pages, list[int]] = {}  # a prefix's pages, which are only read
+        self.recent_loops: dict[Pages, range] = {}  # `Store.recent_loops`, where there are any
         for stage, count in zip(cache.stages, stage_loops(cache.spec, loops, reads), strict=True):
             for pages in stage:
                 layout = _layout(pages.store, count)
+                if recent_loops := pages.store.recent_loops(count):
+                    self.recent_loops[pages] = recent_loops
                 if pages.store.kv:
                     self._add_kv_tracks(pages, layout, positions)
                 else:
@@ -91,6 +94,23 @@ class SequenceCache:
             window.slide(node.position)
             if node.position + 1 == node.sequence.prompt_end:  # it no longer needs room for a whole chunk
                 window.shrink()
+        for pages in self.recent_loops:
+            assert pages.store.recent_window
+            position = node.position + 1 - pages.store.recent_window
+            if position >= node.sequence.prompt_end and not pages.store.window:  # a prefix may share a prompt's slots
+                self._keep_last_loop(pages, position)
+
+    def _keep_last_loop(self, pages: Pages, position: int) -> None:
+        """Free a token's entries that no later one reads. A slot is of the first track that lists it."""
+        last, _ = self.visits[pages][-1]
+        seen = {last.entries[position]}
+        for loop, (track, _) in enumerate(self.visits[pages]):
+            slot = track.entries[position]
+            if loop in self.recent_loops[pages]:
+                track.entries[position] = 0
+                if slot not in seen:
+                    track.free.appendleft(slot)
+            seen.add(slot)
 
     def release(self) -> None:
         for pages in (*self.kv, *self.states):
@@ -109,6 +129,7 @@ def kv_views(
     tails: list[int] = []
     merges_generated = pages.store.merges_generated
     reads_last_loop = pages.store.reads_last_loop
+    has_recent_window = pages.store.recent_window is not None
     for node, loop in zip(nodes, loops, strict=True):
         track, writes = node.sequence.cache.visits[pages][loop]
         position = node.position
@@ -118,6 +139,8 @@ def kv_views(
             line = node.guessed_line()
             slot = node.slots[track] if writes else 0
             views.append((track.address, position + 1 - len(line), len(tails), position, slot))
+            if has_recent_window:
+                _read_last_loop_beyond_window(pages, node, loop, views, tails)
             tails += [guess.slots.get(track, 0) for guess in line]
             continue
         slot = track.entries[position]
@@ -136,8 +159,24 @@ def kv_views(
         if reads_last_loop:
             track, _ = node.sequence.cache.visits[pages][-1]
         views.append((track.address, position, len(tails), position, slot if writes else 0))
+        if has_recent_window:
+            _read_last_loop_beyond_window(pages, node, loop, views, tails)
         tails.append(slot)  # a backend knows a generated token by its tail
     return views, tails
+
+
+def _read_last_loop_beyond_window(pages: Pages, node: Node, loop: int, views: list[View], tails: list[int]) -> None:
+    """Change the newest view: its table becomes the last loop's, and its tail begins with its own loop's window."""
+    cache = node.sequence.cache
+    if loop not in cache.recent_loops.get(pages, ()):
+        return
+    assert pages.store.recent_window
+    own, _ = cache.visits[pages][loop]
+    last, _ = cache.visits[pages][-1]
+    _, settled, tail, position, slot = views[-1]
+    oldest = max(0, position + 1 - pages.store.recent_window)
+    views[-1] = (last.address, oldest, tail, position, slot)
+    tails += own.table[oldest:settled].tolist()
 
 
 def state_links(pages: Pages, nodes: list[Node], loops: list[int]) -> list[tuple[int, int]]:

@@ -17,6 +17,7 @@ from looplm.engine.sequence import Sequence
 from looplm.engine.speculation.costs import Costs
 from looplm.engine.speculation.odds import Kind, Odds, Offer, Rates, odds_of
 from looplm.model.layers import Part
+from looplm.spec.axes import Kv
 
 MAX_ROWS = 48  # a pass with this many has no room for guesses
 _LONG = 0.05  # a context at which one loop's cache is this share of the weights, or more
@@ -26,14 +27,16 @@ _MEMORY = 0.95  # from pass to pass, of what tokens have cost
 _MOST_TOKENS_A_PASS = 4  # that the price of a guess allows for
 
 
-def guess_limit(loops: int) -> int:
+def guess_limit(loops: int, kv: Kv) -> int:
     """How many of a sequence's guesses may hold cache slots at once."""
-    return min(MAX_ROWS, 12 + 2 * loops)
+    most = min(MAX_ROWS, 12 + 2 * loops)
+    # Beyond such a window a guess reads the last loop's entries, which only a committed token is sure to have.
+    return min(most, kv.recent_window - 1) if kv.recent_window else most
 
 
 def cache_share(runner: Runner) -> float:
     """What one loop keeps of a token for itself and for good, over the looped weights, in bytes."""
-    if not runner.core or not runner.core_module or runner.spec.kv.shared:
+    if not runner.core or not runner.core_module or runner.spec.kv.shared or runner.spec.kv.recent_window:
         return 0.0
     growing = [pages for pages in runner.core.stores if pages.store.kv and not pages.store.window]
     stage = runner.core_module

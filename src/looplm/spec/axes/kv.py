@@ -31,6 +31,25 @@ class Kv(Choice):
         """How many entries of its own each later loop keeps, beside the shared ones."""
         return None
 
+    @property
+    def recent_window(self) -> int | None:
+        """Of how many tokens a generated one reads its own loop's entries, if it reads the last loop's of the rest."""
+        return None
+
+    def recent_window_at(self, visit: int, mixer_window: int | None) -> tuple[int | None, int]:
+        """`recent_window` for one visit of a loop, and the first loop that it holds for."""
+        return None, 0
+
+    @property
+    def is_engine_only(self) -> bool:
+        """Whether it is defined token by token. The forward pass then runs it as per-loop."""
+        return self.overwrites or self.recent_window is not None
+
+    @property
+    def keeps_prompts_whole(self) -> bool:
+        """Whether a prompt runs as under per-loop, and so a generated token does not leave what it would in one."""
+        return self.merges_generated or self.recent_window is not None
+
     def track(self, loop: int) -> int:
         return 0 if self.shared else loop
 
@@ -90,6 +109,24 @@ class SharedLastKv(Kv):
     overwrites = True
     merges_generated = True
     reads_last_loop = True
+
+
+class SharedLastWindowKv(Kv):
+    """2DSD's rule."""
+
+    kind: Literal["shared-last-window"] = "shared-last-window"
+    window: Size = 64  # counts the current token
+    except_first_visit: bool = True  # of the first loop, which then reads all its own entries
+    except_windows: bool = False  # whether a block with a sliding window reads all its own
+
+    @property
+    def recent_window(self) -> int:
+        return self.window
+
+    def recent_window_at(self, visit: int, mixer_window: int | None) -> tuple[int | None, int]:
+        if mixer_window and self.except_windows:
+            return None, 0
+        return self.window, int(self.except_first_visit and visit == 0)
 
 
 class ModuloKv(Kv):
