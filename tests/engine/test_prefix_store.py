@@ -90,6 +90,15 @@ def test_a_prompt_that_attends_both_ways_serves_only_itself_and_no_server(store,
     assert answer(serving).stats.cached_tokens == 0
 
 
+def test_a_drafter_and_a_contrast_go_on_from_a_stored_prefix(store):
+    model = folder("nanbeige")
+    cached(store, model)
+    llm = with_costs(looplm.LLM(model, prefix_store=store, drafter=folder("nanbeige-dspark")))
+    result = answer(llm, contrast=1)
+    assert result.stats.cached_tokens == 96
+    assert result == answer(looplm.LLM(model, speculate=False), contrast=1)
+
+
 def test_on_tensors(store):
     results = [answer(looplm.LLM(OURO, prefix_store=store, device=backend("reference"))) for _ in range(2)]
     assert [result.stats.cached_tokens for result in results] == [0, 96]
@@ -168,6 +177,21 @@ def test_a_full_disk_loses_no_request(fault, store, expected, monkeypatch, caplo
     assert [answer(llm), answer(llm)] == [expected, expected]
     assert list(store.iterdir()) == []
     assert caplog.text.count("was not stored") == 1
+
+
+def test_a_model_starts_and_answers_where_nothing_can_be_written(store):
+    resource = pytest.importorskip("resource")
+    model = folder("trained-ouro")
+    expected = answer(looplm.LLM(model, quantize="int8", store_quantized=False))
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, before[1]))  # leaves room for pytest's own capture
+    try:
+        with pytest.warns(looplm.LooplmWarning, match="not cached"):
+            result = answer(looplm.LLM(model, quantize="int8", prefix_store=store))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert result == expected
+    assert list(store.iterdir()) == []
 
 
 def test_commands_share_it(store, capsys):

@@ -1,11 +1,9 @@
 """A checkpoint's tokenizer: prompts and chats to ids, ids to text."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import tokenizers
@@ -18,6 +16,7 @@ from looplm.text.template import ChatTemplate
 from looplm.text.token_bytes import TokenBytes
 from looplm.util.errors import LooplmError
 from looplm.util.jsons import check_nesting
+from looplm.util.memory_path import MemoryPath
 
 _COUNTED_AT_ONCE = 1 << 16  # characters; the library takes some 300 bytes for each
 _TOKENS_AT_A_SEAM = 64  # the most that cutting a text adds to its count
@@ -53,16 +52,8 @@ class Tokenizer:
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Self | None:
         """The same from the files' contents by name, such as a model's `companions`."""
-        with TemporaryDirectory() as folder:
-            for name, content in files.items():
-                if any(map(PurePosixPath(name).full_match, TOKENIZER_PATTERNS)) and "\\" not in name:
-                    path = Path(folder, name)
-                    path.parent.mkdir(exist_ok=True)
-                    path.write_bytes(content)
-            try:
-                return cls.from_folder(Path(folder))
-            except LooplmError as error:
-                raise LooplmError(str(error).replace(folder + os.sep, "")) from error
+        own = [name for name in files if any(map(PurePosixPath(name).full_match, TOKENIZER_PATTERNS))]
+        return cls.from_folder(MemoryPath({name: files[name] for name in own if "\\" not in name}))
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt: with one BOS where the tokenizer adds it, and never with an added end-of-text token."""
