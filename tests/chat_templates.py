@@ -2,7 +2,9 @@
 
 import json
 import re
+from dataclasses import dataclass
 
+import numpy as np
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
@@ -69,3 +71,33 @@ def tokenizer_files(template, special=(), plain=()):
     backend.add_tokens([AddedToken(token, normalized=False) for token in plain])
     config = {"eos_token": "<|endoftext|>", "chat_template": template}
     return {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": json.dumps(config).encode()}
+
+
+# Inkling's turns: typed messages, an effort before the first question, and no opening of the answer.
+TYPED_MESSAGES = (
+    "{% if tools %}<|message_system|>tool_declare<|content_xml|>{{ tools | tojson }}<|end_message|>{% endif %}"
+    "<|message_system|><|content_text|>Effort: {{ reasoning_effort or 'high' }}<|end_message|>"
+    "{% set roles = {'user': '<|message_user|>', 'assistant': '<|message_model|>', 'tool': '<|message_tool|>'} %}"
+    "{% for m in messages %}{% set role = roles.get(m.role, '<|message_system|>') %}"
+    "{% if m.reasoning_content %}{{ role }}<|content_thinking|>{{ m.reasoning_content }}<|end_message|>{% endif %}"
+    "{% if m.content %}{{ role }}<|content_text|>{{ m.content }}<|end_message|>{% endif %}"
+    "{% for c in m.tool_calls or [] %}{{ role }}{{ c.function.name }}<|content_invoke_tool_json|>"
+    "{{ {'name': c.function.name, 'args': c.function.arguments} | tojson(separators=(',', ':')) }}<|end_message|>"
+    "{% endfor %}{% if m.role == 'assistant' %}<|content_model_end_sampling|>{% endif %}{% endfor %}"
+)
+
+
+@dataclass(frozen=True)
+class Script:
+    ids: tuple[int, ...]
+
+    def allowed(self):
+        return np.arange(4096) == self.ids[0] if self.ids else None
+
+    def after(self, token):
+        return Script(self.ids[1:])
+
+
+def says(llm, text):
+    ids = llm.tokenizer.encode(text)
+    return {"constraint": Script(tuple(ids)), "max_tokens": len(ids)}

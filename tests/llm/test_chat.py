@@ -2,12 +2,10 @@
 
 import json
 import shutil
-from dataclasses import dataclass
 
-import numpy as np
 import openai
 import pytest
-from chat_templates import CHATML, TEMPLATES, template_with, tokenizer_files
+from chat_templates import CHATML, TEMPLATES, says, template_with, tokenizer_files
 from fastapi.testclient import TestClient
 from support import folder
 
@@ -23,22 +21,6 @@ PARAMETERS = {"type": "object", "properties": {"port": {"enum": ["Oban"]}}, "req
 TIDE = {"type": "function", "function": {"name": "tide", "parameters": PARAMETERS}}
 CALLED = {"name": "tide", "arguments": '{"port": "Oban"}'}
 YES = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": {"answer": "yes"}}}}
-
-
-@dataclass(frozen=True)
-class Script:
-    ids: tuple[int, ...]
-
-    def allowed(self):
-        return np.arange(4096) == self.ids[0] if self.ids else None
-
-    def after(self, token):
-        return Script(self.ids[1:])
-
-
-def says(llm, text):
-    ids = llm.tokenizer.encode(text)
-    return {"constraint": Script(tuple(ids)), "max_tokens": len(ids)}
 
 
 @pytest.fixture(scope="module")

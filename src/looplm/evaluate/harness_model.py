@@ -15,7 +15,9 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from looplm.evaluate.measurement import check_count, in_batches
 from looplm.evaluate.scorer import Scorer
 from looplm.llm import LLM
+from looplm.llm.results import Result
 from looplm.ops.devices import describe, named_device
+from looplm.text.stream import TextStream, Turn
 from looplm.util.errors import LooplmError
 
 _REQUESTS_AT_ONCE = 256
@@ -99,7 +101,7 @@ class HarnessModel(TemplateLM):
         return bare if add_special_tokens is False or bare[:1] == self._prefix[:1] else ids
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        self._thinks = bool(self._text.think_ids) or self._text.template.mentions("<think>")
+        self._thinks = bool(self._text.think_ids) or self._text.can_think
         if add_generation_prompt:
             return self._text.decode(self._text.encode_chat(chat_history))
         return self.apply_chat_template(chat_history[:-1]) + chat_history[-1]["content"]
@@ -140,6 +142,13 @@ class HarnessModel(TemplateLM):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
         return totals
 
+    def _answer(self, prompt: list[int], result: Result) -> str:
+        """In a turn of typed messages, no text marks the end of the reasoning."""
+        if not (self._thinks and self._text.message_tokens):
+            return result.text
+        turn = TextStream(self._text, prompt, turn=Turn())
+        return turn.push_all(result.token_ids).text + turn.flush().text
+
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         answers = [""] * len(requests)
         order = sorted(range(len(requests)), key=lambda index: (repr(requests[index].args[1]), requests[index].args[0]))
@@ -156,7 +165,7 @@ class HarnessModel(TemplateLM):
                 self._generating_seconds += perf_counter() - start
                 for index, prompt, result in zip(batch, prompts, results, strict=True):
                     think_end = "</think>" if self._thinks else None
-                    answers[index] = postprocess_generated_text(result.text, until, think_end)
+                    answers[index] = postprocess_generated_text(self._answer(prompt, result), until, think_end)
                     self._count(result.loops, prompt)
                     self.cache_hook.add_partial("generate_until", requests[index].args, answers[index])
         return answers

@@ -14,13 +14,14 @@ from looplm.llm.tools import ToolChoice, answer_schema, choose_tools
 from looplm.text import Tokenizer
 from looplm.text.call_forms import JSON_FORM, CallForm
 from looplm.text.calls import COMMON_FORMS
-from looplm.text.grammar import answer_grammar
+from looplm.text.grammar import answer_grammar, messages_grammar
 from looplm.text.messages import REASONING_FIELDS, checked_messages
 from looplm.text.probes import TemplateProbe
 from looplm.text.stream import Turn
 from looplm.text.system import has_later_system, with_one_system
 from looplm.text.tags import PYTHON_TAG, THINK_START
 from looplm.text.template import continued_field
+from looplm.text.typed_messages import MESSAGE_FORM
 from looplm.util.errors import LooplmWarning
 
 _SHORTHANDS = ("enable_thinking", "append_system", "add_generation_prompt", "continue_final_message")
@@ -48,10 +49,17 @@ def prepare_chat(tokenizer: Tokenizer, context: int, given: Sequence[Any], optio
     text = tokenizer.render_chat(messages, **variables)
     check_text_size(tokenizer, text, context)
 
-    turn = Turn(_prefill(messages, variables))
+    turn = Turn(_prefill(messages, variables), continues=bool(variables.get("continue_final_message")))
+    may_think = tokenizer.can_think and variables.get("enable_thinking") is not False
     schema = answer_schema(options.response_format)
     grammar = None
-    if choice.allowed:
+    if tokenizer.message_tokens:
+        if choice.allowed:
+            turn = _with_calls(turn, tokenizer, choice, [MESSAGE_FORM], tokenizer.template.probe(variables))
+        if schema is not None or (choice.allowed and choice.needs_grammar):
+            calls = choice.allowed, choice.required, choice.several
+            grammar = messages_grammar(tokenizer.message_tokens, schema, *calls, may_think)
+    elif choice.allowed:
         probe = tokenizer.template.probe(variables)
         form = _call_form(probe)
         forms = _forms_to_read(form)
@@ -61,12 +69,11 @@ def prepare_chat(tokenizer: Tokenizer, context: int, given: Sequence[Any], optio
         turn = _with_calls(turn, tokenizer, choice, forms, probe)
     elif schema is not None:
         grammar = answer_grammar(schema)
-    may_think = tokenizer.template.mentions(THINK_START) and variables.get("enable_thinking") is not False
     return PreparedChat(tokenizer.encode_rendered(text), turn, grammar, may_think)
 
 
 def can_switch_thinking(tokenizer: Tokenizer) -> bool:
-    return tokenizer.template.mentions("enable_thinking")
+    return tokenizer.template.mentions("enable_thinking") or tokenizer.message_tokens is not None
 
 
 def takes_effort(tokenizer: Tokenizer) -> bool:
@@ -81,7 +88,10 @@ def _template_variables(tokenizer: Tokenizer, options: ChatOptions) -> dict[str,
             raise OptionError("this model's chat template has no thinking switch", "reasoning_effort")
         variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
     named = {name: getattr(options, name) for name in _SHORTHANDS}
-    return variables | options.template_options | {name: value for name, value in named.items() if value is not None}
+    variables |= options.template_options | {name: value for name, value in named.items() if value is not None}
+    if tokenizer.message_tokens and variables.get("enable_thinking") is False:  # such a template knows only efforts
+        variables["reasoning_effort"] = "none"
+    return variables
 
 
 def _prefill(messages: Sequence[Any], variables: Mapping[str, Any]) -> str:

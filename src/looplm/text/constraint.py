@@ -73,7 +73,7 @@ class Grammars:
         tokenizer = self._tokenizer
         turn = turn or Turn()
         phase = turn.phase(tokenizer.think_tag_at_end(prompt_ids))
-        if phase is Phase.UNDECIDED and not may_think:
+        if (phase is Phase.UNDECIDED and not may_think) or tokenizer.message_tokens:  # their grammar has the reasoning
             phase = Phase.ANSWER
         start = "start: answer"
         if not tokenizer.think_ids:
@@ -88,15 +88,24 @@ class Grammars:
 
     def _compiled(self, grammar: str, turn: Turn) -> _Answer:
         limits = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones would quote the whole grammar
-        matcher = llguidance.LLMatcher(self._vocabulary(turn.call_tokens), grammar, log_level=0, limits=limits)
+        shown = {} if self._tokenizer.message_tokens else turn.call_tokens  # a grammar names those by their ids
+        matcher = llguidance.LLMatcher(self._vocabulary(shown), grammar, log_level=0, limits=limits)
         answer = _Answer(matcher)
         answer.allowed()  # so that a bad grammar is refused now
-        prefill = turn.prefilled_answer.lstrip()
+        prefill = self._prefilled(turn)
         if not prefill:
             return answer
-        if not matcher.consume_tokens(self._tokenizer.encode_rendered(prefill)):
+        if not matcher.consume_tokens(prefill):
             raise LooplmError("the last message does not begin an answer that the schema or the tools allow")
         return _Answer(matcher)
+
+    def _prefilled(self, turn: Turn) -> list[int]:
+        """The tokens of the grammar that the prompt already holds."""
+        answer = self._tokenizer.encode_rendered(turn.prefilled_answer.lstrip())
+        tokens = self._tokenizer.message_tokens
+        if not tokens or not turn.continues:
+            return answer
+        return [tokens.start, tokens.thinking if turn.phase(None) is Phase.REASONING else tokens.text, *answer]
 
     def _vocabulary(self, shown: Mapping[int, str]) -> llguidance.LLTokenizer:
         key = frozenset(shown)

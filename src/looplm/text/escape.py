@@ -14,7 +14,7 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers
 
-from looplm.text.tags import MODEL_TAGS, RESPONSE_TAGS
+from looplm.text.tags import MESSAGE_TAGS, MODEL_TAGS, RESPONSE_TAGS
 
 _LONG_TEXT = 50_000  # characters: about 20 ms of encoding
 
@@ -25,7 +25,7 @@ class Escaper:
         self._special = {
             token_id: token.content
             for token_id, token in added.items()
-            if token.special or token.content in MODEL_TAGS + RESPONSE_TAGS
+            if token.special or token.content in MODEL_TAGS + RESPONSE_TAGS + MESSAGE_TAGS
         }
         longest_first = sorted(self._special.values(), key=len, reverse=True)
         self._longest = max(map(len, longest_first), default=0)

@@ -11,6 +11,7 @@ from looplm.text.closing import closed
 from looplm.text.constraint import check_grammar_size
 from looplm.text.cursor import ANY_ID
 from looplm.text.tools import Schema, Tool, admits, listed_values, referred_to
+from looplm.text.typed_messages import MESSAGE_FORM, MessageTokens
 
 # Enough to indent, but bounded: with unlimited white space a weak model never reaches the next value.
 _JSON_SPACE = r" |\n[ \t]{0,24}"
@@ -43,6 +44,30 @@ def answer_grammar(
         else:
             answers.append(f"SPACE? {_literal(form.marker)} calls")
     writer.add("answer", " | ".join(answers))
+    return "\n".join(writer.rules)
+
+
+def messages_grammar(
+    tokens: MessageTokens, schema: Schema | None, tools: Sequence[Tool], required: bool, several: bool, may_think: bool
+) -> str:
+    """As `answer_grammar`, for a whole turn of typed messages, its reasoning included."""
+    writer = _Writer(MESSAGE_FORM)
+    start, thinking, text, call, end, _ = (f"<[{token}]>" for token in tokens)
+    answers = []
+    if schema is not None and not required:
+        answers.append(f"{start} {text} {writer.json(closed(schema), strict=True)} {end}")
+    if tools:
+        calls = []
+        for tool in tools:
+            head = _literal(f'{{"name":{json.dumps(tool.name)},"args":')
+            arguments = writer.json(closed(tool.parameters), tool.strict)
+            calls.append(f'{_literal(tool.name)} {call} {head} {arguments} "}}"')
+        writer.add("call", f"{start} ({' | '.join(calls)}) {end}")
+        answers.append("call+" if several else "call")
+        if schema is None and not required:
+            answers.append(f"{start} {text} TEXT {end} {'call*' if several else 'call?'}")
+    reasoning = f"({start} {thinking} TEXT {end})?" if may_think else ""
+    writer.add("answer", f"{reasoning} ({' | '.join(answers)})")
     return "\n".join(writer.rules)
 
 

@@ -16,6 +16,7 @@ from looplm.text.stops import StopFilter
 from looplm.text.tags import THINK_END, THINK_START
 from looplm.text.tokenizer import Tokenizer
 from looplm.text.tools import Tool
+from looplm.text.typed_messages import MessageTokens
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -46,6 +47,7 @@ class Turn:
     forms: Sequence[CallForm] = ()  # in which it may call them
     call_tokens: Mapping[int, str] = field(default_factory=dict)  # the hidden tokens that these forms are written with
     short_ids: bool = False  # whether the template takes back only calls whose ids have nine letters and digits
+    continues: bool = False  # whether the prompt has left a message open, even an empty one
 
     @property
     def prefilled_answer(self) -> str:
@@ -86,18 +88,25 @@ class TextStream:
         self._ends_with_reasoning = THINK_END in stop
         self._spellings = dict(self._stops.stand_ins) if self._stops else {}  # of tokens that would add nothing
         self._tags: Mapping[int, str] = {}
+        self._message_tokens = tokenizer.message_tokens if turn else None
+        self._in_header = False  # of a typed message; it holds a tool's name, which the call gives again
         self._splitter: ReasoningSplitter | None = None
         self._parser: CallParser | None = None
         if turn:
             final_tag = tokenizer.think_tag_at_end(prompt_ids)
             self._tags = tokenizer.think_ids
-            self._splitter = ReasoningSplitter(turn.phase(final_tag), bool(final_tag), spelled=not self._tags)
+            spelled = not self._tags and not self._message_tokens
+            self._splitter = ReasoningSplitter(turn.phase(final_tag), bool(final_tag), spelled)
             self._spellings |= turn.call_tokens
             if turn.tools:
                 self._parser = CallParser(turn.tools, turn.forms, turn.prefilled_answer)
 
     def push(self, token_id: int) -> Piece:
         if self.stopped:
+            return NOTHING
+        if self._message_tokens and token_id in self._message_tokens:
+            return self._push_message_token(self._message_tokens, token_id)
+        if self._in_header:
             return NOTHING
         if token_id in self._tags:
             return self._push_tag(self._tags[token_id])
@@ -115,13 +124,13 @@ class TextStream:
     def push_all(self, token_ids: Sequence[int]) -> Piece:
         """The same as `push` for each, but where no stage has to see each token, they are decoded in one go."""
         pieces = []
-        marked = self._tags.keys() | self._spellings.keys()
+        marked = self._tags.keys() | self._spellings.keys() | set(self._message_tokens or ())
         last_marked = -1
         if not marked.isdisjoint(token_ids):
             last_marked = max(index for index, token_id in enumerate(token_ids) if token_id in marked)
         for index, token_id in enumerate(token_ids):
             is_plain = not (self._starts_text or self._stops) and (self._splitter is None or self._splitter.is_idle)
-            if is_plain and index > last_marked:
+            if is_plain and index > last_marked and not self._in_header:
                 data = b"".join(map(self._bytes.__getitem__, token_ids[index:]))
                 pieces.append(self._piece(self._utf8.decode(data)))
                 break
@@ -157,6 +166,15 @@ class TextStream:
         self._splitter.tag(tag)
         self._starts_text = True
         self.stopped |= tag == THINK_END and self._ends_with_reasoning
+        return piece
+
+    def _push_message_token(self, tokens: MessageTokens, token_id: int) -> Piece:
+        self._in_header = token_id == tokens.start
+        if token_id == tokens.thinking:
+            return self._push_tag(THINK_START)
+        piece = self._push_tag(THINK_END) if self._is_reasoning() else self._finish_character()
+        if token_id == tokens.call and not self.stopped:
+            return Piece.joined([piece, self._piece(self._spellings.get(token_id, ""))])
         return piece
 
     def _split(self, splitter: ReasoningSplitter, text: str) -> Piece:

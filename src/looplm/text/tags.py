@@ -7,3 +7,11 @@ CALL_TAGS = ("<tool_call>", "</tool_call>")
 RESPONSE_TAGS = ("<tool_response>", "</tool_response>")
 MODEL_TAGS = THINK_TAGS + CALL_TAGS  # those that the model writes
 PYTHON_TAG = "<|python_tag|>"  # where a call is bare JSON, models often put this before it
+MESSAGE_TAGS = (  # see typed_messages.py
+    "<|message_model|>",
+    "<|content_thinking|>",
+    "<|content_text|>",
+    "<|content_invoke_tool_json|>",
+    "<|end_message|>",
+    "<|content_model_end_sampling|>",
+)

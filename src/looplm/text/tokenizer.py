@@ -14,6 +14,7 @@ from looplm.text.messages import Message
 from looplm.text.tags import MODEL_TAGS, THINK_END, THINK_START, THINK_TAGS
 from looplm.text.template import ChatTemplate
 from looplm.text.token_bytes import TokenBytes
+from looplm.text.typed_messages import MessageTokens
 from looplm.util.errors import LooplmError
 from looplm.util.jsons import check_nesting
 from looplm.util.memory_path import MemoryPath
@@ -29,11 +30,12 @@ class Tokenizer:
         self.template = ChatTemplate(files.templates, files.named_tokens)
         self.prefix_ids = _prefix_ids(self.backend)  # such as BOS
         self._added = self.backend.get_added_tokens_decoder()
+        self.message_tokens = MessageTokens.of(self.backend, self.template)
         # The special tokens that a reader does not see, by id.
         self.hidden = {
             token_id: token.content
             for token_id, token in self._added.items()
-            if token.special and token.content not in MODEL_TAGS
+            if (token.special and token.content not in MODEL_TAGS) or token_id in (self.message_tokens or ())
         }
         self.later_bytes = TokenBytes(self.backend, self.hidden, starts_text=False)
         self._first_bytes = TokenBytes(self.backend, self.hidden, starts_text=True)
@@ -145,6 +147,8 @@ class Tokenizer:
     @cached_property
     def end_of_turn_ids(self) -> frozenset[int]:
         """The tokens with which the chat template ends an assistant's turn."""
+        if self.message_tokens:
+            return frozenset([self.message_tokens.end_of_turn])
         probe = self.template.probe({})
         between_turns = self._opening_tags(probe.after_earlier_answer)
         if self.eos_ids.intersection(between_turns):  # a tag before it only closes a part of the turn
@@ -155,6 +159,11 @@ class Tokenizer:
         if self.template.mentions("tool_calls"):
             ends.update(self._opening_tags(probe.after_calls))
         return frozenset(ends)
+
+    @property
+    def can_think(self) -> bool:
+        """Whether its chat template has a place for reasoning."""
+        return self.message_tokens is not None or self.template.mentions(THINK_START)
 
     @property
     def has_chat_template(self) -> bool:
