@@ -14,6 +14,7 @@ class ListMemory:
     def __init__(self, stage, prompt_length):
         self.stage, self.prompt_length = stage, prompt_length
         self.entries = defaultdict(dict)  # (visit, position) -> loop -> what that visit gave
+        self.calls = defaultdict(list)  # (visit, loop, position) -> the input of each of its filters
         self.outputs = {}  # (position, loop) -> hidden
         self.position = self.loop = 0
 
@@ -36,13 +37,23 @@ class ListMemory:
             return loops[max([each for each in loops if (each - loop) % kv.slots == 0] or loops)]
         return loops[min(loop, max(loops))]
 
-    def attend(self, visit, q, k, v, local=False):
+    def attend(self, visit, q, k, v, local=False, bias=None):
         mixer = self.stage.visits[visit].mixer.cache()
         self.entries[visit, self.position][self.loop] = k, v
         window = min(mixer.window or math.inf, self.stage.kv.window if local else math.inf)
         seen = [self._entry(visit, p, local) for p in range(self.position + 1) if self.position - p < window]
         keys, values = (torch.cat(each, 1) for each in zip(*filter(None, seen), strict=True))
-        return reference.attend(q, keys, values, mixer.head_dim, torch.ones(1, keys.shape[1], dtype=torch.bool))
+        operands = q, keys, values, mixer.head_dim, torch.ones(1, keys.shape[1], dtype=torch.bool)
+        if bias:
+            distances = [back for back, entry in enumerate(seen[::-1]) if entry][::-1]
+            return reference.biased_attend(*operands, bias, torch.tensor([distances]))
+        return reference.attend(*operands)
+
+    def history(self, visit, x, count):
+        call = len(self.calls[visit, self.loop, self.position])
+        self.calls[visit, self.loop, self.position].append(x)
+        seen = [calls[call] for p in range(self.position) if (calls := self.calls[visit, self.loop, p])]
+        return torch.cat(([x * 0] * count + seen)[-count:], -1)
 
     def recur(self, visit, qkv, taps, strength, log_decay):
         self.entries[visit, self.position][self.loop] = qkv, strength, log_decay
@@ -66,7 +77,9 @@ def stepwise(model, ids, prompt_length, seed=0):
         return Rows(reference, memories[index], torch.tensor([position]), torch.tensor(loop), spec.loops, cutoff)
 
     def read(x, loop=0):
-        x = x if coda is None else model.stages[coda]({"hidden": x}, rows(coda, loop))["hidden"]
+        if coda is not None:
+            stage = model.stages[coda]
+            x = stage.finish(stage(stage.begin(x, x, rows(coda)), rows(coda, loop)), rows(coda))
         return model.logits(x, rows(0))[0, 0]
 
     for position, token in enumerate(ids):

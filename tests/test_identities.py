@@ -133,6 +133,8 @@ attention = st.fixed_dictionaries(
         "unit_output": st.booleans(),
     }
 )
+DELTANET = {"kind": "deltanet", "heads": 2, "head_dim": 16}
+RELATIVE = {"kind": "relative", "heads": 2, "kv_heads": 1, "head_dim": 16, "rank": 3, "extent": 7, "dynamic_taps": True}
 # These thresholds make a random model's tokens leave at different loops.
 HALTINGS = {"gate": 0.7, "ponder": None, "act": None, "expert-choice": None, "token-choice": None, "latent": 0.6}
 HALTINGS |= {"entropy": 0.02, "kl": 0.05, "minp-kl": 0.05, "argmax": 1}
@@ -152,7 +154,7 @@ specs = st.fixed_dictionaries(
             }
         ),
         "mixers": st.lists(
-            st.one_of(attention, attention, st.just({"kind": "deltanet", "heads": 2, "head_dim": 16})),
+            st.one_of(attention, attention, options(DELTANET, RELATIVE)),
             min_size=1,
             max_size=2,
         ),
@@ -161,11 +163,13 @@ specs = st.fixed_dictionaries(
             {"kind": "gelu", "width": 50},
             {"kind": "swiglu", "width": 40, "up_gain": True, "unit_hidden": True},
             {"kind": "experts", "width": 20, "count": 4, "top_k": 2},
+            {"kind": "experts", "width": 20, "count": 4, "top_k": 2, "sigmoid": True, "renormalize": False},
         ),
         "norms": options("before", "around-branch", "around-sum", "after-branch", "after-sum", "sphere"),
         "positions": options("rope", "learned", "none"),
         "overrides": options([], [{"blocks": [0], "norms": "after-sum", "mlp": {"kind": "gelu", "width": 24}}]),
         "tied_head": st.booleans(),
+        "branch_taps": options(None, None, 2),
         "unit_head": options(False, False, True),
         "carry": options("none", "norm", "input", "adapter", "decay", "shift", "gated", "unit-input"),
         "conditioning": options("none", "step-code", "modulation", "lora", "residual-scale"),
@@ -193,3 +197,19 @@ def test_random_design(fields):
         reject()
     for identity in IDENTITIES:
         identity(lively(spec))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"carry": "input", "halting": {"kind": "gate", "threshold": 0.7}, "kv": "active", "branch_taps": 3},
+        {"carry": {"kind": "messages", "rank": 4}, "shape": {"core": 3}, "conditioning": "lora"},
+    ],
+    ids=["leaving early", "no prelude"],
+)
+def test_pooled_residuals_with_other_parts(fields):
+    sizes = {"vocab_size": 40, "width": 32, "context": 128, "loops": 3, "shape": {"prelude": 1, "core": 2, "coda": 1}}
+    parts = {"mixers": [RELATIVE, DELTANET], "mlp": {"kind": "gelu", "width": 50}, "pooled_blocks": 2}
+    model = lively(looplm.ModelSpec(**sizes | parts | fields))
+    for identity in IDENTITIES:
+        identity(model)

@@ -44,6 +44,7 @@ for name, changes, precision in [
     ("ouro", {"halting": {"kind": "gate", "threshold": 0.5}}, {"dtype": "bfloat16"}),
     ("vanilla", {"mixers": [attention | {"qk_norm": "head", "window": 64}], "mlp": experts}, {"quantize": "int4"}),
     ("vanilla", {"mixers": [{"kind": "deltanet", "heads": 2, "head_dim": 128}]}, {"quantize": "int8"}),
+    ("vanilla", {"mixers": [attention | {"kind": "relative", "rank": 2}]}, {"dtype": "bfloat16"}),
     ("vanilla", {"positions": {"kind": "rope", "adjacent": True}}, {}),
 ]:
     llm = looplm.LLM(looplm.build(name, **base | changes), device=TritonBackend(torch.device("cpu")), **precision)

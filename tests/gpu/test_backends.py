@@ -13,6 +13,7 @@ from looplm.spec.axes import Rope
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 ATTENTION = {"kind": "attention", "heads": 2, "kv_heads": 1, "head_dim": 16}
+RELATIVE = ATTENTION | {"kind": "relative", "rank": 2, "extent": 6, "log_scale": {"start": 3, "strength": 1}}
 SMALL = {"vocab_size": 40, "width": 32, "loops": 2, "shape": {"core": 1}, "mixers": [ATTENTION]}
 SMALL |= {"mlp": {"kind": "swiglu", "width": 48}}
 DESIGNS = {
@@ -23,6 +24,11 @@ DESIGNS = {
         "shape": {"core": 1, "order": "sequence"},
         "mixers": [ATTENTION | {"qk_norm": "head"}],
         "mlp": {"kind": "experts", "width": 20, "count": 3, "top_k": 2},
+    },
+    "vanilla": {  # with those of Inkling's parts that have kernels; its pools would take the interpreter minutes
+        "loops": 1,
+        "mixers": [RELATIVE],
+        "mlp": {"kind": "experts", "width": 20, "count": 3, "top_k": 2, "sigmoid": True, "caps": (0.5, 1)},
     },
     "lt2-linear": {"mixers": [{"kind": "deltanet", "heads": 1, "head_dim": 16}]},
 }

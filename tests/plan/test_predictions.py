@@ -39,7 +39,7 @@ def test_parameters_of_presets(name, size):
     ends = sum(sizes.get(key, 0) for key in ("embedding", "positions", "head.weight", "head.gain"))
     assert count.non_embedding == count.total - ends
     experts = sum(size for key, size in sizes.items() if key.endswith(("mlp.up", "mlp.down")))
-    assert count.active == count.total - experts * 6 // 8  # the one preset with experts uses 2 of 8
+    assert count.active == count.total - experts * 6 // 8  # the presets with experts use 2 of 8
     for loops in (1, spec.loops):
         assert plan.parameters(untied(spec, loops)).total == sum(stored(untied(spec, loops).replace()).values())
     assert untied(spec, spec.loops).blocks == plan.block_applications(spec)

@@ -23,6 +23,8 @@ def unlooped(model: ModelLike, dtype: Precision) -> ModelSource:
     source = open_source(model)
     if not is_plain(source.spec):
         raise LooplmError("this model is looped already; converting starts from a plain one, such as Llama or Qwen3")
+    if source.spec.pooled_blocks:
+        raise LooplmError("this model's residuals are pooled, so its blocks cannot be rearranged")
     return replace(source, dtype=checked_dtype(dtype, source.dtype))
 
 

@@ -61,6 +61,8 @@ def unrolled(source: ModelSource, loops: int | None = None) -> ModelSource:
 
 def obstacle(spec: ModelSpec) -> str | None:
     """What happens between or across loops, if anything does."""
+    if spec.pooled_blocks:
+        return "pooled residuals"
     for loop, _ in inner_loops(spec.shape.inner):
         if not loop.carry.is_identity:
             return f"inner loop's carry '{loop.carry.kind}'"

@@ -40,9 +40,9 @@ class _Seated:
 
 
 class _SeatedStage(StagePrograms):
-    def __init__(self, stage: Stage, width: int, backend: Backend, number_bytes: int, seats: int, cells: int) -> None:
+    def __init__(self, stage: Stage, backend: Backend, number_bytes: int, seats: int, cells: int) -> None:
         pages = [Pages(store, number_bytes, backend) for store in stores(stage.spec)]
-        super().__init__(stage, pages, width, backend, max_rows=seats * cells)
+        super().__init__(stage, pages, backend, max_rows=seats * cells)
         self._cells = cells
         self._tables = {each: [self._table(each) for _ in range(seats)] for each in pages}
         self._taken = 0
@@ -86,9 +86,7 @@ class GridRunner:
         self._head = Program(backend, spec.width, length).record(network.logits)
 
         def seated(stage: Stage) -> _SeatedStage:
-            return _SeatedStage(
-                stage, spec.width, backend, number_bytes, self._seats if stage.spec.looped else 1, length
-            )
+            return _SeatedStage(stage, backend, number_bytes, self._seats if stage.spec.looped else 1, length)
 
         stages = [stage for stage in network.stages if isinstance(stage, Stage)]
         self._prelude = seated(stages.pop(0)) if spec.shape.prelude else None

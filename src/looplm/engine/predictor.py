@@ -122,7 +122,8 @@ class Predictor:
             x = runner.core.finish(x)
         if runner.coda:
             loops = [node.loop - 1 if self._logit_rule else 0 for node in nodes]
-            x = runner.visit(runner.coda, nodes + contrasted, loops + [1] * len(contrasted), x)
+            x = runner.coda.begin(x)
+            x = runner.coda.finish(runner.visit(runner.coda, nodes + contrasted, loops + [1] * len(contrasted), x))
         return x
 
     def _sample(self, nodes: list[Node], head_output: Array) -> Iterator[Prediction]:

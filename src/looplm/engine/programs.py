@@ -6,6 +6,7 @@ on as many rows as there are. So the engine knows no design, and a user's part r
 
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
@@ -16,9 +17,10 @@ from looplm.engine.node import Node
 from looplm.model.rows import Memory, Rows
 from looplm.model.stage import Stage
 from looplm.ops.backend import CANDIDATES, Array, Backend, Recorder
-from looplm.ops.interface import Ops
+from looplm.ops.interface import Ops, ScoreBias
 from looplm.ops.paging import Views
 from looplm.ops.symbol import Symbol
+from looplm.plan.cache import STATE_NUMBER_BYTES
 from looplm.spec.axes import MAX_LOOPS
 from looplm.spec.axes.mixers import KeysAndValues, RecurrentState
 from looplm.util.errors import LooplmError
@@ -44,36 +46,57 @@ class PagedMemory:
     def __init__(self, ops: Recorder, stage: Stage, stores: list[Pages]) -> None:
         self._ops = ops
         self._stage = stage.spec
-        self._pages = {(visit, pages.store.local): pages for pages in stores for visit in pages.store.sizes}
+        self._pages = {
+            (visit, pages.store.local): pages for pages in stores if pages.store.kv for visit in pages.store.sizes
+        }
+        self._states = {visit: pages for pages in stores if not pages.store.kv for visit in pages.store.sizes}
+        self._claimed = Counter[int]()  # by visit, the numbers of its state that are in use
         self.views = {pages: Views(ops.max_rows) for pages in stores if pages.store.kv}
         self.links = {pages: np.zeros((ops.max_rows, 2), np.int64) for pages in stores if not pages.store.kv}
 
-    def attend(self, visit: int, q: Symbol, k: Symbol, v: Symbol, local: bool = False) -> Symbol:
+    def attend(
+        self, visit: int, q: Symbol, k: Symbol, v: Symbol, local: bool = False, bias: ScoreBias | None = None
+    ) -> Symbol:
         kept = self._stage.visits[visit].mixer.cache()
         fits = isinstance(kept, KeysAndValues) and q.width == kept.heads * kept.head_dim
-        pages = self._claim(visit, local, fits and 2 * k.width == 2 * v.width == kept.size)
+        self._require(visit, fits and 2 * k.width == 2 * v.width == kept.size and (visit, local) in self._pages)
         assert isinstance(kept, KeysAndValues)
+        if bias:
+            widths = bias.states.shape[-1], bias.sinks.shape[-1]
+            self._require(visit, widths == (kept.heads * len(bias.profiles), kept.heads))
+        pages = self._pages.pop((visit, local))
         place = self.views[pages], pages.block_offset(visit), pages.number_bytes
-        return self._ops.attend(q, k, v, kept.head_dim, pages.store.window or kept.window or NO_WINDOW, *place)
+        return self._ops.attend(q, k, v, kept.head_dim, pages.store.window or kept.window or NO_WINDOW, *place, bias)
 
     def recur(self, visit: int, qkv: Symbol, taps: Any, strength: Symbol, log_decay: Symbol) -> Symbol:
         kept = self._stage.visits[visit].mixer.cache()
         fits = kept == RecurrentState(strength.width, qkv.width // 3 // strength.width, len(taps))
-        pages = self._claim(visit, False, fits and log_decay.width == strength.width and taps.shape[1] == qkv.width)
-        return self._ops.delta_rule(qkv, taps, strength, log_decay, self.links[pages], pages.block_offset(visit))
+        self._require(visit, fits and log_decay.width == strength.width and taps.shape[1] == qkv.width)
+        return self._ops.delta_rule(qkv, taps, strength, log_decay, *self._claim_state(visit, kept.size))
+
+    def history(self, visit: int, x: Symbol, count: int) -> Symbol:
+        return self._ops.history(x, count, *self._claim_state(visit, count * x.width))
 
     def previous(self, hidden: Symbol) -> Symbol:
         if not self._stage.carry.from_previous_position:
             raise LooplmError("the engine keeps the previous position only for a carry with from_previous_position")
         return hidden  # the host has put the previous position's there
 
-    def _claim(self, visit: int, local: bool, fits: bool) -> Pages:
+    def _claim_state(self, visit: int, numbers: int) -> tuple[np.ndarray, int]:
+        """The links, and the offset of the next part of the visit's state."""
+        pages = self._states.get(visit)
+        start = self._claimed[visit]
+        self._require(visit, pages is not None and 0 < numbers <= pages.store.sizes[visit] - start)
+        assert pages
+        self._claimed[visit] += numbers
+        return self.links[pages], pages.block_offset(visit) + start * STATE_NUMBER_BYTES
+
+    def _require(self, visit: int, fits: bool) -> None:
         """A visit writes its entry once, and in the size that was set aside. Kernels check neither."""
         mixer = self._stage.visits[visit].mixer
-        if not fits or (visit, local) not in self._pages:
+        if not fits:
             rule = "must call rows.attend or rows.recur once, in the sizes of its cache"
-            raise LooplmError(f"mixer '{mixer.kind}' {rule}, {mixer.cache()}")
-        return self._pages.pop((visit, local))
+            raise LooplmError(f"mixer '{mixer.kind}' {rule}, {mixer.cache()}, and keep no more than its history_size")
 
 
 class Program:
@@ -125,7 +148,6 @@ class StagePrograms:
         self,
         stage: Stage,
         stores: list[Pages],
-        width: int,
         backend: Backend,
         tapped: Sequence[int] = (),
         max_rows: int = PASS_ROWS,
@@ -135,6 +157,7 @@ class StagePrograms:
         self.stores = stores
         self.columns: dict[str, slice] = {}
         self.tapped: Array | None = None
+        width = stage.input_width
         takes_noise = stage.spec.carry.starts_from_noise
 
         def begin(x: Any, rows: Rows) -> Any:

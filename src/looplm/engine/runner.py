@@ -31,7 +31,7 @@ class Runner:
         self.embed = Program(backend, 1)
         self.embed.record(lambda _, rows: network.embed(self.embed.token, rows))  # type: ignore[arg-type]
         modules = [stage for stage in network.stages if isinstance(stage, Stage)]
-        stages = [StagePrograms(*pair, spec.width, backend) for pair in zip(modules, stores, strict=True)]
+        stages = [StagePrograms(*pair, backend) for pair in zip(modules, stores, strict=True)]
         self.coda = stages.pop() if spec.shape.coda else None
         self.core = stages.pop() if spec.shape.order == "cycle" else None
         self.prelude = stages
@@ -53,7 +53,7 @@ class Runner:
         length = len(self.core_module.spec.order)
         self._exposed_loops = [(visit - first) // length for visit in visits]
         within = [(visit - first) % length for visit in visits]
-        self.core = StagePrograms(self.core_module, self.core.stores, self.spec.width, self.backend, within)
+        self.core = StagePrograms(self.core_module, self.core.stores, self.backend, within)
 
     def exposed(self, node: Node) -> Array:
         """A node's exposed visits, side by side. Its deepest loop so far stands in for those that it has not run."""

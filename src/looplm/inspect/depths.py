@@ -8,6 +8,7 @@ from torch import Tensor
 from looplm.model.forward import Readout
 from looplm.model.mlp import Experts
 from looplm.model.network import Network
+from looplm.ops import reference
 
 
 @dataclass
@@ -33,5 +34,5 @@ def run_depths(model: Network, ids: Tensor, loops: int, threshold: float | None,
         for readout in model.readouts(ids, range(1, loops + 1), exit_threshold=threshold, seed=seed, prompt_mask=whole):
             readouts.append(readout)
             if isinstance(mlp, Experts):
-                experts.append(scores[-1].topk(mlp.spec.top_k).indices)
+                experts.append(mlp.ranking(scores[-1], reference).topk(mlp.spec.top_k).indices)
     return Depths(starts[0], readouts, experts)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from looplm.model.layers import Linear, Part, constant
 from looplm.model.rows import Rows
+from looplm.model.short_filter import ShortFilter
 from looplm.spec import BlockSpec, ModelSpec, StageSpec
 from looplm.spec.site import Site
 
@@ -38,6 +39,8 @@ class Block(nn.Module):
             site.norm(model.width) for _ in range(2) if self.norms_branch or self.norms_sum
         )
         self.steps: Any = nn.ModuleList(SphereStep(site) for _ in range(2) if spec.on_sphere)
+        taps = spec.branch_taps
+        self.filters = nn.ModuleList(ShortFilter(model.width, taps) for _ in range(2) if taps)
         self.modulation = stage.conditioning.build(model)
         self.scale = stage.conditioning.branch_scale(model)
 
@@ -48,7 +51,7 @@ class Block(nn.Module):
             if self.steps:
                 x = self.steps[index].norm(x, rows)
             branch = self.norms_before[index](x, rows) if self.norms_before else x
-            branch = function(branch if gain is None else branch * gain, rows)
+            branch = self.filtered(index, function(branch if gain is None else branch * gain, rows), rows)
             if self.norms_branch:
                 branch = self.norms_after[index](branch, rows)
             if self.steps:
@@ -57,6 +60,9 @@ class Block(nn.Module):
             if self.norms_sum:
                 x = self.norms_after[index](x, rows)
         return x
+
+    def filtered(self, index: int, branch: Tensor, rows: Rows) -> Tensor:
+        return self.filters[index](branch, rows) if self.filters else branch
 
     def branch_ends(self) -> list[Tensor]:
         """The parameters that set the size of what the block adds to the state."""

@@ -80,6 +80,16 @@ class UnitInputCarry(CarryModule):
         return self.norm(hidden, rows)
 
 
+class RestartCarry(CarryModule):
+    """Every loop starts from the stage's input."""
+
+    def begin(self, x: Tensor, noise: Tensor, rows: Rows) -> State:
+        return dict.fromkeys(("hidden", "source"), x)
+
+    def enter(self, state: State, rows: Rows) -> Tensor:
+        return state["source"]
+
+
 class GatedCarry(CarryModule):
     """LT2: a learned share of each loop's input skips over it."""
 

@@ -143,7 +143,7 @@ class Run:
                 hidden = latest if hidden is None else _keep(latest, hidden, active)
                 readout.hidden = hidden
             yield readout
-            may_leave = self.rule or self.cutoff != math.inf
+            may_leave = self.rule or (self.cutoff != math.inf and not self.network.spec.halting.reads_logits)
             is_due = readout.depth % self.network.spec.halting.loops_between_exits == 0
             if may_leave and is_due and readout.depth < self.loops:
                 staying = ~self.leaving(readout)
@@ -171,7 +171,9 @@ class Run:
 
     def once(self, index: int, x: Tensor, loop: int = 0, active: Tensor | None = None) -> Tensor:
         """A stage that does not loop by itself."""
-        return self.visit(index, {"hidden": x}, loop, self.real if active is None else active)["hidden"]
+        stage = self.stages[index]
+        state = self.visit(index, stage.begin(x, x, self.rows), loop, self.real if active is None else active)
+        return stage.finish(state, self.rows)
 
     def visit(self, index: int, state: State, loop: int, active: Tensor | None) -> State:
         earlier = self.entries.get(index, {}) if loop else {}

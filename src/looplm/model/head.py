@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from looplm.model.layers import Linear, Norm, Part, UnitNorm, constant
@@ -18,16 +19,20 @@ def final_norm(spec: ModelSpec) -> Part | None:
 class Head(Linear):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec.width, spec.vocab_size)
+        self.cap = spec.logit_cap
         self.has_gain = spec.unit_head
         if self.has_gain:  # it starts where the logits are as large as after an RMSNorm
             self.gain = self.declare("gain", (spec.vocab_size,), constant(spec.width**0.5))
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         logits = super().forward(x, rows)
-        return logits * self.gain.float() if self.has_gain else logits
+        return self.capped(logits * self.gain.float() if self.has_gain else logits, rows)
+
+    def capped(self, logits: Tensor, rows: Rows) -> Tensor:
+        return rows.ops.apply("tanh", logits.to(torch.float32) / self.cap) * self.cap if self.cap else logits
 
     def matrix(self) -> Tensor:
-        """The whole map, for a loss that multiplies by it itself."""
+        """The whole map but for the cap, for a loss that multiplies by it itself."""
         return _with_gain(self.weight, self.gain) if self.has_gain else self.weight
 
 

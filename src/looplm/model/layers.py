@@ -1,8 +1,9 @@
 """Linear maps and norms, shared by all loops or relaxed with a small part for each."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -183,7 +184,13 @@ def numbers_kept(module: nn.Module) -> int:
 
 def split(x: Tensor, at: int) -> tuple[Tensor, ...]:
     """The channels before `at`, and the rest. The gradient of two slices would be two padded copies, summed."""
-    return x.split([at, x.shape[-1] - at], -1) if isinstance(x, Tensor) else (x[..., :at], x[..., at:])
+    return split_into(x, [at, x.shape[-1] - at])
+
+
+def split_into(x: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
+    if isinstance(x, Tensor):
+        return x.split(list(widths), -1)
+    return tuple(x[..., start:end] for start, end in pairwise(accumulate(widths, initial=0)))
 
 
 def device_of(rows: Rows) -> torch.device:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from looplm.model.layers import Linear, Part, constant, fan_in
 from looplm.model.rows import Rows
+from looplm.ops.interface import Ops
 from looplm.spec import axes
 from looplm.spec.site import Site
 
@@ -41,6 +42,8 @@ class Experts(Part):
         super().__init__()
         self.spec = spec
         self.router = Linear(site.width, spec.count, precise=True)
+        if spec.sigmoid:
+            self.bias = self.declare("bias", (spec.count,), constant(0))
         self.up = self.declare("up", (spec.count, 2 * spec.width, site.width), fan_in(site.width))
         self.down = self.declare("down", (spec.count, site.width, spec.width), fan_in(spec.width))
 
@@ -48,19 +51,31 @@ class Experts(Part):
         return [self.down]
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        spec = self.spec
         scores = self.router(x, rows)
+        ranking = None
+        if spec.sigmoid:
+            ranking = self.ranking(scores, rows.ops)
+            # A softmax of these is each sigmoid over their sum. The bias only chooses, so its gradient is 0.
+            scores = self.bias * 0.0 - rows.ops.apply("softplus", -scores.to(torch.float32))
         if rows.balance_losses is not None:
-            rows.balance_losses.append(balance_loss(scores, self.spec.top_k, rows.real))
-        return rows.ops.experts(x, scores, self.up, self.down, self.spec.top_k, self.spec.renormalize)
+            rows.balance_losses.append(balance_loss(scores, spec.top_k, rows.real, ranking))
+        mixed = rows.ops.experts(x, scores, self.up, self.down, spec.top_k, spec.renormalize, ranking, spec.caps)
+        return mixed * spec.scale if spec.scale else mixed
+
+    def ranking(self, scores: Tensor, ops: Ops) -> Tensor:
+        """From the router's output, what the experts are chosen by."""
+        return ops.apply("sigmoid", scores.to(torch.float32)) + self.bias if self.spec.sigmoid else scores
 
 
-def balance_loss(scores: Tensor, top_k: int, real: Tensor | None) -> Tensor:
+def balance_loss(scores: Tensor, top_k: int, real: Tensor | None, ranking: Tensor | None = None) -> Tensor:
     """choices * sum(share of picks * mean probability), which is 1 when the load is even.
 
     There is one for each sequence, so it does not depend on how a batch is split over steps or ranks.
     """
     probabilities = scores.float().softmax(-1)
-    picks = torch.zeros_like(probabilities).scatter(-1, probabilities.topk(top_k).indices, 1 / top_k)
+    chosen = (probabilities if ranking is None else ranking).topk(top_k).indices
+    picks = torch.zeros_like(probabilities).scatter(-1, chosen, 1 / top_k)
     counted = torch.ones_like(picks[..., :1]) if real is None else real.unsqueeze(-1)
     tokens = counted.sum(-2).clamp(min=1)
     shares = (picks * counted).sum(-2) / tokens

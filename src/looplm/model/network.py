@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from looplm.model.forward import Output, Readout, Run
 from looplm.model.head import Head, final_norm
-from looplm.model.layers import Assembly, constant, fan_in, table_column
+from looplm.model.layers import Assembly, Norm, constant, fan_in, table_column
 from looplm.model.noise import position_key, state_noise
+from looplm.model.pooling import PooledStage
 from looplm.model.rows import Rows
 from looplm.model.stage import Stage
 from looplm.ops import reference
@@ -30,7 +31,9 @@ class Network(Assembly):
         if spec.scratch:
             self.scratch = self.declare("scratch", (spec.width,), constant(0))
         self.norm = final_norm(spec)
-        self.stages = nn.ModuleList(Stage(spec, stage, self.norm) for stage in spec.stages)
+        self.embed_norm = Norm(spec.width, spec.norm_eps) if spec.embed_norm else None
+        kind = PooledStage if spec.pooled_blocks else Stage
+        self.stages = nn.ModuleList(kind(spec, stage, self.norm) for stage in spec.stages)
         self.head = Head(spec)
         self.head.least_bits = LEAST_HEAD_BITS
         if spec.tied_head:
@@ -39,6 +42,8 @@ class Network(Assembly):
 
     def embed(self, tokens: Tensor, rows: Rows) -> Tensor:
         x = rows.ops.lookup(self.embedding, tokens)
+        if self.embed_norm:
+            x = self.embed_norm(x, rows)
         if self.spec.scratch:  # the first of those positions has a learned vector, and the others are empty
             is_cell = table_column(rows, rows.position, [0.0] * self.spec.scratch + [1.0])
             x = x * is_cell + table_column(rows, rows.position, [1.0, 0.0]) * self.scratch

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from looplm.ops import reference
+from looplm.ops.interface import ScoreBias
 from looplm.spec import StageSpec
 from looplm.spec.axes.kv import PerLoopKv
 from looplm.spec.cache import Store, stores
@@ -81,6 +82,7 @@ class VisitMemory:
         store = own[False]
         self.active = whole.active
         self.document = layout.document
+        self.position = layout.position
         self.kernel = whole.kernel
         self.head_dim = store.head_dim
         self.earlier = whole.earlier.get(visit)
@@ -93,7 +95,9 @@ class VisitMemory:
             if each.kv and each.track(whole.loop) is not None
         }
 
-    def attend(self, visit: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
+    def attend(
+        self, visit: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False, bias: ScoreBias | None = None
+    ) -> Tensor:
         if local not in self.visible:
             if not local:
                 raise LooplmError("a mixer calls rows.attend, but its cache method does not return KeysAndValues")
@@ -105,7 +109,10 @@ class VisitMemory:
                 k = k.where(self.active[..., None], self.earlier[0])
                 v = v.where(self.active[..., None], self.earlier[1])
             self.entry = (k, v) if self.keeps else None
-        return self.kernel(q, k.to(q.dtype), v.to(q.dtype), self.head_dim, self.visible[local])
+        operands = q, k.to(q.dtype), v.to(q.dtype), self.head_dim, self.visible[local]
+        if bias is None:
+            return self.kernel(*operands)
+        return reference.biased_attend(*operands, bias, self.position.unsqueeze(-1) - self.position.unsqueeze(-2))
 
     def recur(self, visit: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
         if self.active is None:
@@ -114,6 +121,13 @@ class VisitMemory:
         qkv, strength, log_decay = (x.take_along_dim(order, 1) for x in (qkv, strength, log_decay))
         document = None if self.document is None else self.document.take_along_dim(order[..., 0], 1)
         return _delta_rule(qkv, taps, strength, log_decay, document).take_along_dim(order.argsort(1), 1)
+
+    def history(self, visit: int, x: Tensor, count: int) -> Tensor:
+        if self.active is None:
+            return _history(x, count, self.document)
+        order = _marked_first(self.active)
+        document = None if self.document is None else self.document.take_along_dim(order[..., 0], 1)
+        return _history(x.take_along_dim(order, 1), count, document).take_along_dim(order.argsort(1), 1)
 
 
 class PackedMemory:
@@ -136,7 +150,7 @@ class PackedMemory:
         self.earlier = earlier
         self.exits = exits
         self.kernel = kernel
-        found = stores(stage)
+        found = stores(stage)[::-1]  # so that keys and values win over the states of the same visit
         self.visits = [
             VisitMemory(self, visit, {store.local: store for store in found if visit in store.sizes})
             for visit in range(len(stage.order))
@@ -146,8 +160,13 @@ class PackedMemory:
     def entries(self) -> Entries:
         return {visit: memory.entry for visit, memory in enumerate(self.visits) if memory.entry is not None}
 
-    def attend(self, visit: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
-        return self.visits[visit].attend(visit, q, k, v, local)
+    def attend(
+        self, visit: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False, bias: ScoreBias | None = None
+    ) -> Tensor:
+        return self.visits[visit].attend(visit, q, k, v, local, bias)
+
+    def history(self, visit: int, x: Tensor, count: int) -> Tensor:
+        return self.visits[visit].history(visit, x, count)
 
     def recur(self, visit: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
         return self.visits[visit].recur(visit, qkv, taps, strength, log_decay)
@@ -170,6 +189,14 @@ def _delta_rule(qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor, 
     filtered = torch.stack([_shift(qkv.float(), n) * (_shift(number, n) == number) * tap for n, tap in backs]).sum(0)
     log_decay = log_decay.masked_fill(_shift(number, 1) != number, _FORGET)
     return reference.delta_rule(filtered, torch.ones_like(taps[:1]), strength, log_decay).to(qkv.dtype)
+
+
+def _history(x: Tensor, count: int, document: Tensor | None) -> Tensor:
+    backs = range(count, 0, -1)
+    if document is None:
+        return torch.cat([_shift(x, back) for back in backs], -1)
+    number = document.unsqueeze(-1)
+    return torch.cat([_shift(x, back) * (_shift(number, back) == number) for back in backs], -1)
 
 
 def _shift(x: Tensor, places: int) -> Tensor:

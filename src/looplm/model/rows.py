@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from looplm.ops.interface import Ops
+from looplm.ops.interface import Ops, ScoreBias
 
 type State = dict[str, Tensor]  # what a row carries from loop to loop; "hidden" is the residual stream
 
@@ -13,8 +13,11 @@ type State = dict[str, Tensor]  # what a row carries from loop to loop; "hidden"
 class Memory(Protocol):
     """Everything that crosses positions, for one stage. It is all that differs between training and decoding."""
 
-    def attend(self, visit: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor: ...
+    def attend(
+        self, visit: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False, bias: ScoreBias | None = None
+    ) -> Tensor: ...
     def recur(self, visit: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor: ...
+    def history(self, visit: int, x: Tensor, count: int) -> Tensor: ...
     def previous(self, hidden: Tensor) -> Tensor: ...
 
 
@@ -33,11 +36,17 @@ class Rows:
     real: Tensor | None = None  # False at padding, which routers leave out of their counts
     outputs: list[Tensor] | None = None  # each visit's, collected for a tap
     visit: int = 0  # within this pass through the stage
+    sources: tuple[Tensor, ...] = ()  # of pooled residuals: those that are complete, normed
+    last_sums: tuple[Tensor, ...] = ()  # likewise the sums of the loop before, for messages
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, local: bool = False, bias: ScoreBias | None = None) -> Tensor:
         """Causal attention, scaled by head_dim ** -0.5. The heads lie side by side in the last dimension."""
-        return self.memory.attend(self.visit, q, k, v, local)
+        return self.memory.attend(self.visit, q, k, v, local, bias)
 
     def recur(self, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
         """The gated delta rule, after a short filter. `strength` and `log_decay` have a channel for each head."""
         return self.memory.recur(self.visit, qkv, taps, strength, log_decay)
+
+    def history(self, x: Tensor, count: int) -> Tensor:
+        """`x` at each of the `count` positions before, side by side and oldest first. Before the text it is 0."""
+        return self.memory.history(self.visit, x, count)

@@ -32,13 +32,17 @@ class Stage(nn.Module):
     def __init__(self, model: ModelSpec, spec: StageSpec, final_norm: Part | None) -> None:
         super().__init__()
         self.spec = spec
+        self.input_width = model.width
         self.carry: CarryModule = spec.carry.build(model)
-        self.blocks = nn.ModuleList(Block(model, spec, block) for block in spec.blocks)
+        self.blocks = nn.ModuleList(self.block(model, index) for index in range(len(spec.blocks)))
         self.inner = nn.ModuleList(InnerLoop(model, each) for each in spec.inner)
         self.steps = list(steps(range(len(spec.blocks)), spec.inner))
         self.halting: HaltingModule = spec.halting.build(model)
         norms_output = isinstance(spec.carry, axes.RandomStateCarry) and spec.carry.norm_output
         self.output_norm = final_norm if norms_output else None
+
+    def block(self, model: ModelSpec, index: int) -> Block:
+        return Block(model, self.spec, self.spec.blocks[index])
 
     def begin(self, x: Tensor, noise: Tensor, rows: Rows) -> State:
         carried = self.carry.begin(x, noise, rows)
@@ -53,7 +57,7 @@ class Stage(nn.Module):
 
     def forward(self, state: State, rows: Rows) -> State:
         hidden = self.spec.conditioning.mark(self.carry.enter(state, rows), rows)
-        hidden, state = self._run(self, hidden, state, rows, itertools.count())
+        hidden, state = self.through_blocks(hidden, state, rows)
         carried = _updated(state, self.carry.update(state, hidden, rows))
         return _updated(carried, self.halting.update(state, carried["hidden"], rows))
 
@@ -61,6 +65,9 @@ class Stage(nn.Module):
         """What the next stage sees if the rows leave with this state."""
         x = self.carry.finish(self.halting.readout(state), rows)
         return self.output_norm(x, rows) if self.output_norm else x
+
+    def through_blocks(self, hidden: Tensor, state: State, rows: Rows) -> tuple[Tensor, State]:
+        return self._run(self, hidden, state, rows, itertools.count())
 
     def _run(
         self, body: Stage | InnerLoop, hidden: Tensor, state: State, rows: Rows, visits: Iterator[int]

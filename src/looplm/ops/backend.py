@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from looplm.ops.interface import ScoreBias
 from looplm.ops.paging import Views
 from looplm.ops.symbol import Symbol
 
@@ -33,7 +34,16 @@ class Recorder(Protocol):
         """Its memory, [max_rows, width], to fill before a run or to read after one."""
 
     def attend(
-        self, q: Any, k: Any, v: Any, head_dim: int, window: int, views: Views, offset: int, size: int
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        head_dim: int,
+        window: int,
+        views: Views,
+        offset: int,
+        size: int,
+        bias: ScoreBias | None = None,
     ) -> Symbol:
         """Write every row's key and value, `size` bytes a number, at `offset` from its slot. Then attend."""
 
@@ -41,6 +51,9 @@ class Recorder(Protocol):
         self, qkv: Any, taps: Tensor, strength: Any, log_decay: Any, links: np.ndarray, offset: int
     ) -> Symbol:
         """Row by row, from the state at one address of `links` to the other. A source of 0 is the empty state."""
+
+    def history(self, x: Any, count: int, links: np.ndarray, offset: int) -> Symbol:
+        """The `count` inputs before each row's, oldest first. They pass along `links`, like the delta rule's states."""
 
     def sample(self, logits: Any, rules: np.ndarray, keys: np.ndarray) -> Array:
         """[max_rows, 2 * CANDIDATES]: each row's best tokens, as floats, then their scores. -1 stands for no token."""

@@ -8,22 +8,29 @@ from torch import Tensor
 lazy from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
 from looplm.ops.checks.cards import FLA, GROUPED_PRODUCTS, trusted
-from looplm.ops.interface import Function
+from looplm.ops.interface import Caps, Function, ScoreBias
 lazy from looplm.ops.cuda.compile_cache import guard_compile_cache
 
 _FUNCTIONS = {
     "exp": torch.exp,
     "gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "log": torch.log,
     "sigmoid": torch.sigmoid,
     "silu": F.silu,
     "softplus": F.softplus,
     "sqrt": torch.sqrt,
+    "tanh": torch.tanh,
 }
 
 
 def lookup(table: Tensor, index: Tensor) -> Tensor:
     """Rows of `table`. Past its end the last row stands, so per-loop tables serve any depth."""
     return F.embedding(index.clamp(max=len(table) - 1), table)
+
+
+def column(index: Tensor) -> Tensor:
+    """Each row's position or loop, as a float32 activation of width 1."""
+    return index.unsqueeze(-1).float()
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -36,17 +43,23 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return (F.rms_norm(runs, gain.shape[-1:], eps=eps).to(gain.dtype) * gain.unsqueeze(-2)).flatten(-2)
 
 
-def swiglu(x: Tensor) -> Tensor:
+def swiglu(x: Tensor, caps: Caps | None = None) -> Tensor:
     gate, up = x.chunk(2, -1)
-    return F.silu(gate) * up
+    if caps is None:
+        return F.silu(gate) * up
+    return soft_cap(gate, caps[0]) * gate.sigmoid() * soft_cap(up, caps[1])
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    return torch.tanh(x / cap) * cap
 
 
 def apply(function: Function, x: Tensor) -> Tensor:
     return _FUNCTIONS[function](x)
 
 
-def minimum(x: Tensor, y: Tensor) -> Tensor:
-    return torch.minimum(x, y)
+def minimum(x: Tensor, y: Tensor | float) -> Tensor:
+    return torch.minimum(x, y) if isinstance(y, Tensor) else x.clamp(max=y)
 
 
 def total(x: Tensor, parts: int = 1) -> Tensor:
@@ -100,23 +113,59 @@ def attend_to_all(q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tenso
     return attend(q, k, v, head_dim, visible, causal=False)
 
 
-def route(scores: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    """(weights, experts), best first."""
+def biased_attend(
+    q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None, bias: ScoreBias, distance: Tensor
+) -> Tensor:
+    """As `attend`. `distance` is [..., query, key]: how far back each key lies."""
+    heads = q.shape[-1] // head_dim
+    rank, extent = bias.profiles.shape
+    k, v = (x.unflatten(-1, (-1, head_dim)).repeat_interleave(q.shape[-1] // x.shape[-1], -2) for x in (k, v))
+    scores = torch.einsum("bqhc,bkhc->bhqk", q.unflatten(-1, (heads, -1)), k).float() * head_dim**-0.5
+
+    reach = min(extent, int(distance.max()) + 1)
+    states = bias.states.unflatten(-1, (heads, rank)).transpose(1, 2)
+    by_distance = F.pad(states.float() @ bias.profiles[:, :reach].float(), (0, 1))
+    distance = distance.view(-1, 1, *distance.shape[-2:])
+    scores = scores + by_distance.gather(-1, distance.where(distance >= 0, reach).clamp(max=reach).expand_as(scores))
+
+    seen = distance >= 0 if visible is None else visible.view(-1, 1, *visible.shape[-2:])
+    scores = torch.cat([scores.masked_fill(~seen, -torch.inf), bias.sinks.mT.unsqueeze(-1).float()], -1)
+    return torch.einsum("bhqk,bkhc->bqhc", scores.softmax(-1)[..., :-1].to(v.dtype), v).flatten(-2)
+
+
+def route(scores: Tensor, top_k: int, renormalize: bool, ranking: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """(weights, experts), best first: by `ranking` if there is one, and else by the scores that weigh them."""
+    if ranking is not None:
+        chosen = ranking.topk(top_k).indices
+        scores = scores.float()
+        weights = scores.gather(-1, chosen).softmax(-1) if renormalize else scores.softmax(-1).gather(-1, chosen)
+        return weights, chosen
     if renormalize:
         best, chosen = scores.float().topk(top_k)
         return best.softmax(-1), chosen
     return scores.float().softmax(-1).topk(top_k)
 
 
-def experts(x: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, top_k: int, renormalize: bool) -> Tensor:
+def experts(
+    x: Tensor,
+    scores: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    top_k: int,
+    renormalize: bool,
+    ranking: Tensor | None = None,
+    caps: Caps | None = None,
+) -> Tensor:
     """Each row's `top_k` SwiGLU experts, weighted by softmax(scores). The weights are [expert, out, in]."""
-    weights, chosen = route(scores.flatten(0, -2), top_k, renormalize)
+    weights, chosen = route(
+        scores.flatten(0, -2), top_k, renormalize, None if ranking is None else ranking.flatten(0, -2)
+    )
     ranked, order = chosen.flatten().sort(stable=True)
     ends = torch.searchsorted(ranked, torch.arange(len(down), device=x.device), right=True, out_int32=True)
     rows = order // top_k
     on_gpu = x.is_cuda or x.is_mps
     products = separate_products if on_gpu and not trusted(GROUPED_PRODUCTS, x.device) else grouped_products
-    hidden = swiglu(products(x.flatten(0, -2)[rows], gate_up, ends))
+    hidden = swiglu(products(x.flatten(0, -2)[rows], gate_up, ends), caps)
     outputs = products(hidden, down, ends)
     weighted = (outputs * weights.flatten()[order, None]).to(x.dtype)
     return torch.zeros_like(x).flatten(0, -2).index_add(0, rows, weighted).view_as(x)

@@ -47,8 +47,8 @@ def _with_scales(bits: int) -> float:
 
 def body(spec: ModelSpec) -> Count:
     """Everything between the embedding and the head."""
-    final_norm = Count(others=0 if spec.ends_in_norm or spec.unit_head else spec.width)
-    return sum((_stored(spec, stage) for stage in spec.stages), final_norm)
+    norms = spec.embed_norm + (not spec.ends_in_norm and not spec.unit_head)
+    return sum((_stored(spec, stage) for stage in spec.stages), Count(others=norms * spec.width))
 
 
 def visited(spec: ModelSpec, loops: int, reads: int) -> Count:
@@ -87,5 +87,23 @@ def _blocks(spec: ModelSpec, stage: StageSpec, blocks: Iterable[BlockSpec]) -> C
         site = spec.site(stage, block)
         branches = block.mixer.parameters(site) + block.mlp.parameters(site)
         gains = Count(others=2 * spec.width) if block.on_sphere else site.count_norm(spec.width) * block.norm_count
-        count += (branches + gains + stage.conditioning.parameters(spec)) * copies
+        filters = Count(others=2 * spec.width * (block.branch_taps or 0))
+        count += (branches + gains + filters + stage.conditioning.parameters(spec)) * copies
+    return count + _pools(spec, stage)
+
+
+def _pools(spec: ModelSpec, stage: StageSpec) -> Count:
+    """What pooled residuals add: queries, the norms of further pools, and the gates for messages."""
+    if not stage.pooling:
+        return Count()
+    query = Count(others=spec.width)
+    rank = stage.carry.message_rank
+    count = query * stage.pooling.is_last
+    for index, block in enumerate(stage.blocks):
+        site = spec.site(stage, block)
+        pools = block.mixer.pools
+        count += query * (1 + pools * (stage.pooling.sources_at(index) > 1)) + site.count_norm(spec.width) * (pools - 1)
+        if rank:
+            gate = query + site.count_linear(2 * spec.width, rank) + site.count_linear(rank, 2 * spec.width)
+            count += gate * (1 + block.mixer.inputs)
     return count

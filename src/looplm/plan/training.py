@@ -95,5 +95,10 @@ def _pass_bytes(spec: ModelSpec, stage: StageSpec, step: Step) -> int:
         stream = spec.width * (NORM_BYTES * block.norm_count + 2 * step.number_bytes)
         mixer = block.mixer.activation_bytes(site, step) + block.mixer.cache().activation_bytes(site, step)
         mlp = block.mlp.activation_bytes(site, step)
+        if block.branch_taps:
+            stream += 2 * block.branch_taps * FLOAT_BYTES * spec.width
+        if stage.pooling:
+            gates = (1 + block.mixer.inputs) * bool(stage.carry.message_rank)
+            stream += (2 * block.mixer.pools + 2 + 9 * gates) * FLOAT_BYTES * spec.width
         total += visits * (stream + mixer + mlp + stage.conditioning.activation_bytes(spec, step))
     return total

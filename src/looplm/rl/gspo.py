@@ -24,16 +24,15 @@ class Gspo:
 
     def __call__(self, model: Network, batch: Batch) -> Score:
         hidden = Replay(model, batch, self.how, self.exit_threshold).hidden()
-        tempered = hidden / self.temperature
         ratios = torch.ones_like(batch.advantages)  # of the first update, whose policy is still the old one
         if batch.old is not None:
-            ratios = (log_probabilities(model, batch, tempered) - batch.old).exp()
+            ratios = (log_probabilities(model, batch, hidden, self.temperature) - batch.old).exp()
         free = ratios * batch.advantages
         gains = torch.minimum(free, ratios.clamp(1 - self.clip_low, 1 + self.clip_high) * batch.advantages)
         clipped = gains < free
         # A ratio's gradient is the ratio times that of its mean log-probability, which weighs each token's loss.
         weights = (free * batch.counts / batch.lengths).masked_fill(clipped, 0)
-        surrogate, losses = head_loss(tempered, model.head.matrix(), batch.targets, weights[batch.owners])
+        surrogate, losses = _tempered_loss(model, hidden, batch.targets, weights[batch.owners], self.temperature)
         metrics = {"clipped": (clipped * batch.counts).sum()}
         if batch.old is None:
             now = batch.means(-losses) if self.temperature == 1 else log_probabilities(model, batch, hidden)
@@ -43,11 +42,19 @@ class Gspo:
     def remember(self, model: Network, batch: Batch) -> Score:
         """For `Learner.measure`, before the first update: gives a later update's batch its old policy."""
         hidden = Replay(model, batch, self.how, self.exit_threshold).hidden()
-        batch.old = log_probabilities(model, batch, hidden / self.temperature)
+        batch.old = log_probabilities(model, batch, hidden, self.temperature)
         return Score(batch.old.sum(), batch.counts.sum(), {})
 
 
 @torch.no_grad()
-def log_probabilities(model: Network, batch: Batch, hidden: Tensor) -> Tensor:
+def log_probabilities(model: Network, batch: Batch, hidden: Tensor, temperature: float = 1) -> Tensor:
     """The mean over each response."""
-    return batch.means(-head_loss(hidden, model.head.matrix(), batch.targets, batch.targets >= 0)[1])
+    return batch.means(-_tempered_loss(model, hidden, batch.targets, batch.targets >= 0, temperature)[1])
+
+
+def _tempered_loss(
+    model: Network, hidden: Tensor, targets: Tensor, weights: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """Dividing both the head's input and its cap divides the logits."""
+    cap = model.head.cap / temperature if model.head.cap else None
+    return head_loss(hidden / temperature, model.head.matrix(), targets, weights, cap=cap)

@@ -18,6 +18,7 @@ from looplm.model.network import Network
 from looplm.model.noise import position_key, state_noise
 from looplm.model.packed_memory import Entries, Layout, PackedMemory
 from looplm.model.stage import Stage
+from looplm.ops.interface import ScoreBias
 from looplm.train.attention import WIDENED_CONTEXT, widened_attention
 from looplm.train.unroll import Unrolled, Unrolling
 
@@ -120,8 +121,15 @@ class _SpreadMemory(PackedMemory):
         self._spread = batch.spread
         self._gathered = batch.gathered
 
-    def attend(self, block: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False) -> Tensor:
-        return self._gathered(super().attend(block, self._spread(q), self._spread(k), self._spread(v), local))
+    def attend(
+        self, block: int, q: Tensor, k: Tensor, v: Tensor, local: bool = False, bias: ScoreBias | None = None
+    ) -> Tensor:
+        if bias:
+            bias = bias._replace(states=self._spread(bias.states), sinks=self._spread(bias.sinks))
+        return self._gathered(super().attend(block, self._spread(q), self._spread(k), self._spread(v), local, bias))
+
+    def history(self, block: int, x: Tensor, count: int) -> Tensor:
+        return self._gathered(super().history(block, self._spread(x), count))
 
     def recur(self, block: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
         qkv, strength, log_decay = map(self._spread, (qkv, strength, log_decay))

@@ -17,7 +17,7 @@ class Store:
     """Visits of one stage that keep the same things for equally long. One slot serves them all, for one loop."""
 
     sizes: dict[int, int]  # visit -> numbers in a slot
-    kv: Kv | None = None  # None for recurrent states, which stand for all tokens so far
+    kv: Kv | None = None  # None for recurrent states and filters' histories, which stand for all tokens so far
     window: int | None = None
     local: bool = False  # the private window of the loops after the first
     head_dim: int = 0
@@ -70,8 +70,10 @@ def stores(stage: StageSpec) -> list[Store]:
     states = {}
     for visit, block in enumerate(stage.visits):
         kept = block.mixer.cache()
+        if block.history_size:
+            states[visit] = block.history_size
         if isinstance(kept, RecurrentState):
-            states[visit] = kept.size
+            states[visit] = block.history_size + kept.size
             continue
         recent = stage.kv.recent_window_at(visit, kept.window)
         groups.setdefault((kept.window, False, kept.head_dim, *recent), {})[visit] = kept.size

@@ -10,11 +10,11 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationError, model_validator
 
 from looplm.spec.axes import Carry, Conditioning, Halting, Kv, Mixer, Mlp, Positions, RandomStateCarry, Rope, Shape
-from looplm.spec.axes.mixers import KeysAndValues
+from looplm.spec.axes.mixers import KeysAndValues, Taps
 from looplm.spec.axes.shape import inner_loops
 from looplm.spec.choice import MAX_LOOPS, WITH_OWN_FIELDS, Frozen, Loops, Size, one_of, unused
 from looplm.spec.site import Site
-from looplm.spec.stage import BlockSpec, Norms, StageSpec
+from looplm.spec.stage import BlockSpec, Norms, Pooling, StageSpec
 from looplm.util.errors import LooplmError, LooplmWarning
 
 _AnyMixer = Annotated[Mixer, one_of(Mixer), WITH_OWN_FIELDS]
@@ -59,6 +59,10 @@ class ModelSpec(Frozen):
     plain_norms: bool = Field(default=False, exclude_if=unused)  # the blocks' RMSNorms have no gain
     in_place: bool = Field(default=False, exclude_if=unused)  # each position sees all, and predicts its own answer
     scratch: NonNegativeInt = Field(default=0, le=1024, exclude_if=unused)  # positions before a grid, with no answer
+    embed_norm: bool = Field(default=False, exclude_if=unused)  # an RMSNorm on the embedding
+    logit_cap: PositiveFloat | None = Field(default=None, exclude_if=unused)  # cap * tanh(logit / cap)
+    branch_taps: Taps | None = Field(default=None, exclude_if=unused)  # a short causal filter on each branch
+    pooled_blocks: Size | None = Field(default=None, exclude_if=unused)  # pooled residuals, in groups of so many
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -92,6 +96,8 @@ class ModelSpec(Frozen):
             yield f"carry '{self.carry.kind}' ends in the final norm, and a unit_head has its own"
         for choice in (self.conditioning, self.halting, self.carry, self.kv):
             yield from choice.objections(self)
+        if self.pooled_blocks:
+            yield from self._objections_to_pooling()
         for loop, _ in inner_loops(self.shape.inner):
             yield from loop.carry.objections_as_inner(self)
         if self.scratch and (not self.in_place or self.carry.starts_from_noise):
@@ -108,6 +114,8 @@ class ModelSpec(Frozen):
                 yield f"mixer '{block.mixer.kind}', which reads tokens in order"
             elif kept.window:
                 yield "a window, which looks back only"
+            if block.history_size:
+                yield "a short filter, which looks back only"
         if self.kv.local_window or self.kv.one_token_at_a_time:
             yield f"kv '{self.kv.kind}', which looks back only"
         if self.carry.from_previous_position:
@@ -121,6 +129,16 @@ class ModelSpec(Frozen):
         if self.halting.learned and not self.halting.judges_grid:
             yield f"a halting rule for the whole grid, such as 'solved', not '{self.halting.kind}'"
 
+    def _objections_to_pooling(self) -> Iterator[str]:
+        if any(block.norms != "before" for block in self.block_specs):
+            yield "pooled_blocks needs norms 'before'"
+        if self.shape.order == "sequence" or self.shape.inner:
+            yield "pooled_blocks needs one loop around the core, and none within it"
+        if self.carry.starts_from_noise or self.carry.from_previous_position or self.ends_in_norm:
+            yield f"pooled_blocks cannot be used with carry '{self.carry.kind}'"
+        if self.conditioning.scales_branches:
+            yield f"pooled_blocks norms every sum, which would undo conditioning '{self.conditioning.kind}'"
+
     @property
     def blocks(self) -> int:
         return self.shape.prelude + self.shape.core + self.shape.coda
@@ -128,7 +146,8 @@ class ModelSpec(Frozen):
     @property
     def block_specs(self) -> tuple[BlockSpec, ...]:
         """The choices of each stored block."""
-        usual = [BlockSpec(mixer, self.mlp, self.norms, self.positions) for mixer in self.mixers]
+        shared = self.mlp, self.norms, self.positions, self.branch_taps, self.width
+        usual = [BlockSpec(mixer, *shared) for mixer in self.mixers]
         blocks = [usual[index % len(usual)] for index in range(self.blocks)]
         for override in self.overrides:
             for index in override.blocks:
@@ -206,7 +225,16 @@ def _stages(spec: ModelSpec) -> tuple[StageSpec, ...]:
     cores = [blocks[start:end]] if spec.shape.order == "cycle" else [(block,) for block in blocks[start:end]]
     loop_axes = spec.carry, spec.conditioning, spec.halting, spec.kv, spec.shape.inner
     stages = StageSpec(blocks[:start]), *(StageSpec(core, True, *loop_axes) for core in cores), StageSpec(blocks[end:])
-    return tuple(stage for stage in stages if stage.blocks)
+    present = [stage for stage in stages if stage.blocks]
+    return tuple(_pooled(present, spec.pooled_blocks) if spec.pooled_blocks else present)
+
+
+def _pooled(stages: list[StageSpec], group: int) -> Iterator[StageSpec]:
+    sources = 1
+    for number, stage in enumerate(stages, 1):
+        pooling = Pooling(group, sources, is_last=number == len(stages))
+        sources += pooling.groups(len(stage.blocks))
+        yield replace(stage, pooling=pooling)
 
 
 def describe(error: ValidationError) -> str:

@@ -23,6 +23,7 @@ TEXT_PRESETS = (
     "loopie",
     "parcae",
     "dory",
+    "inkling",
 )
 PRESETS = (*TEXT_PRESETS, "hrm", "trm")  # those two answer in place
 DEFAULT_SIZE = 2
@@ -42,8 +43,12 @@ def preset(name: str, size: int = DEFAULT_SIZE) -> ModelSpec:
     gated = full | {"output_gate": True}
     linear = {"kind": "deltanet", "heads": heads, "head_dim": head_dim}
     unit = grouped | {"qk_norm": "unit", "output_gate": True, "gate_gain": True, "unit_output": True}
+    relative = grouped | {"kind": "relative", "extent": min(1024, width)}
+    far = relative | {"apart": True, "dynamic_taps": True, "log_scale": {"start": 8192, "strength": 0.1}}
+    group = min(6, max(2, size // 2))
     swiglu = {"kind": "swiglu", "width": 32 * round(width / 12)}
     gelu = {"kind": "gelu", "width": 4 * width}
+    experts = {"kind": "experts", "width": 32 * size, "count": 8, "top_k": 2}
     ends = max(1, size // 4)
     any_depth = {"loops": 4, "trained_loops": (1, 4)}
     recurrent = {"shape": {"prelude": ends, "core": size, "coda": ends}, "tied_head": True}
@@ -93,7 +98,7 @@ def preset(name: str, size: int = DEFAULT_SIZE) -> ModelSpec:
             "loops": 2,
             "shape": {"core": size, "order": "sequence"},
             "mixers": [grouped | {"qk_norm": "head"}],
-            "mlp": {"kind": "experts", "width": 32 * size, "count": 8, "top_k": 2},
+            "mlp": experts,
         },
         "parcae": recurrent | {"loops": 8, "trained_loops": (1, 16), "carry": "decay", "mlp": gelu},
         "dory": {
@@ -121,6 +126,18 @@ def preset(name: str, size: int = DEFAULT_SIZE) -> ModelSpec:
             "shape": {"core": 2, "inner": [{"blocks": 2, "loops": 6, "carry": "fast", "once_more": True}]},
             "halting": solved | {"segment": 3},
             "scratch": 16,
+        },
+        "inkling": {
+            "loops": 3,
+            "shape": {"prelude": ends, "core": max(2, size), "coda": ends},
+            "carry": {"kind": "messages", "rank": 32 if size < 16 else 64},
+            "pooled_blocks": group,
+            "branch_taps": 4,
+            "mixers": [relative | {"window": min(1024, width)}] * (group - 1) + [far],
+            "positions": "none",
+            "mlp": experts | {"sigmoid": True, "scale": 2, "caps": (4, 25)},
+            "embed_norm": True,
+            "logit_cap": 30,
         },
     }
     plain = {

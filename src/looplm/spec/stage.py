@@ -28,6 +28,13 @@ class BlockSpec:
     mlp: Mlp
     norms: Norms
     positions: Positions
+    branch_taps: int | None = None  # of a short filter on each branch
+    width: int = 0  # of the branches
+
+    @property
+    def history_size(self) -> int:
+        """The numbers that a visit keeps for all its filters."""
+        return self.mixer.history_size + (2 * self.width * (self.branch_taps - 1) if self.branch_taps else 0)
 
     @property
     def on_sphere(self) -> bool:
@@ -51,6 +58,22 @@ class BlockSpec:
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """A stage's place among pooled residuals. Its blocks form groups, whose sums are sources for later blocks."""
+
+    group: int  # blocks; a stage's last group may have fewer
+    sources: int  # that the stage starts with: the embedding, and the sums of earlier stages
+    is_last: bool
+
+    def groups(self, blocks: int) -> int:
+        return -(-blocks // self.group)
+
+    def sources_at(self, block: int) -> int:
+        """Those that the block's mixer reads."""
+        return self.sources + self.groups(block)
+
+
+@dataclass(frozen=True)
 class StageSpec:
     """A run of blocks. A stage that does not loop keeps the defaults of every loop axis."""
 
@@ -61,6 +84,7 @@ class StageSpec:
     halting: Halting = Fixed()  # noqa: RUF009
     kv: Kv = PerLoopKv()  # noqa: RUF009
     inner: tuple[InnerLoop, ...] = ()
+    pooling: Pooling | None = None
 
     @property
     def mixers(self) -> tuple[Mixer, ...]:

@@ -47,7 +47,7 @@ def missing_tools(device: torch.device) -> str | None:
 
 def compilable(block: Block) -> bool:
     """Experts take shapes that depend on the data, and DeltaNet's time is in products already."""
-    return isinstance(block.mixer, Attention) and isinstance(block.mlp, Dense)
+    return type(block) is Block and isinstance(block.mixer, Attention) and isinstance(block.mlp, Dense)
 
 
 def compile_blocks(network: Network, deepest: int = 1) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from looplm.ops.reference import soft_cap
 from looplm.plan.training import logit_rows
 from looplm.train.products import product
 
@@ -28,7 +29,9 @@ class _HeadLoss(torch.autograd.Function):
     """The weights are known beforehand, so each chunk's gradients are taken while its logits are at hand."""
 
     @staticmethod
-    def forward(context: Any, hidden: Tensor, head: Tensor, weights: Tensor, targets: Tensor, compiled: bool) -> Any:
+    def forward(
+        context: Any, hidden: Tensor, head: Tensor, weights: Tensor, targets: Tensor, compiled: bool, cap: float | None
+    ) -> Any:
         softmax, accumulate = _kernels(compiled)
         for_hidden, for_head = context.needs_input_grad[:2]
         losses = torch.empty_like(weights)
@@ -38,9 +41,14 @@ class _HeadLoss(torch.autograd.Function):
         for rows in (slice(start, start + step) for start in range(0, len(hidden), step)):
             wanted = targets[rows, None].clone()
             weight = weights[rows, None]
-            loss, slope = softmax(product(hidden[rows].to(head.dtype), head.T), wanted)
+            logits = product(hidden[rows].to(head.dtype), head.T)
+            if cap:
+                logits = soft_cap(logits, cap)
+            loss, slope = softmax(logits, wanted)
             losses[rows] = loss.squeeze(1)
             slope.scatter_(1, wanted, torch.expm1(-loss).to(slope.dtype))  # p - 1, exact even where p rounds to 1
+            if cap:
+                slope *= 1 - (logits / cap).square()
             if hidden_slope is not None:
                 hidden_slope[rows] = product(slope, head) * weight
             if head_slope is not None:
@@ -52,14 +60,14 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *outer: Tensor) -> Any:
-        return *(None if slope is None else slope * outer[0] for slope in context.saved_tensors), None, None
+        return *(None if slope is None else slope * outer[0] for slope in context.saved_tensors), None, None, None
 
 
 def head_loss(
-    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, compiled: bool = False
+    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, compiled: bool = False, cap: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """sum(weights * losses), and the losses without a gradient. `hidden` is [row, width], and `head` [vocab, width]."""
     if not torch.is_grad_enabled():
         hidden = hidden.detach()
         head = head.detach()
-    return _HeadLoss.apply(hidden, head, weights.float(), targets, compiled)
+    return _HeadLoss.apply(hidden, head, weights.float(), targets, compiled, cap)

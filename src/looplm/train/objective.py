@@ -45,7 +45,8 @@ class NextToken:
             weights = (losses + method.weights(run))[places]
             hidden = torch.stack([each[places] for each in readouts], 1).flatten(0, 1)
             targets = batch.targets[places].repeat_interleave(len(readouts))
-            total, of_each = head_loss(hidden, model.head.matrix(), targets, weights.flatten(), self.how.compiled)
+            head = model.head
+            total, of_each = head_loss(hidden, head.matrix(), targets, weights.flatten(), self.how.compiled, head.cap)
             losses[places] = of_each.view_as(weights)
         cost = method.cost(run, losses)
         metrics = {"loss": losses[..., -1].sum(), "state_norms": torch.stack(norms)} | _exits(run, counted)
@@ -73,7 +74,8 @@ class Validation:
         for readout in run.start(0, first_row):
             norms.append(_norm(readout.state, counted))
             if not run.layer_loops or readout.depth == self.loops:  # layer loops have no early readout
-                losses.append(head_loss(readout.hidden[counted], model.head.matrix(), targets, targets >= 0)[0])
+                hidden = readout.hidden[counted]
+                losses.append(head_loss(hidden, model.head.matrix(), targets, targets >= 0, cap=model.head.cap)[0])
         metrics = {"loss": losses[-1], "loop_losses": torch.stack(losses), "state_norms": torch.stack(norms)}
         if model.spec.in_place:  # the share of whole grids
             metrics["solved"] = ((readout.logits().argmax(-1) == batch.targets).all(1, keepdim=True) * counted).sum()

@@ -39,7 +39,9 @@ class DraftHead:
         network = self._network
         matrix = self._backend.packed(head_rows, self._bits)
         self._short_head = Program(self._backend, network.spec.width, HEAD_ROWS)
-        self._short_head.record(lambda x, rows: rows.ops.linear(network.normed(x, rows), matrix))
+        self._short_head.record(
+            lambda x, rows: network.head.capped(rows.ops.linear(network.normed(x, rows), matrix), rows)
+        )
         self._words = self._backend.upload(words.numpy().astype(np.int64))
         self._listed = frozenset(words.tolist())
 

@@ -51,21 +51,46 @@ def write(head_dim: int, size: int) -> Callable[..., None]:
 
 
 @helper
-def _gather(slots: Longs, view: Longs, start: int, window: int) -> int:
-    """List the slots that a row sees in the block of positions from `start`, and count them."""
+def _gather(slots: Longs, places: Longs, view: Longs, start: int, window: int) -> int:
+    """List the slots that a row sees in the block of positions from `start`, and their places in it. Count them."""
     table = pointer(view[TABLE], np.int64)
     tail = pointer(view[TAIL], np.int64)
     count = 0
     for position in range(max(start, view[POSITION] + 1 - window), min(start + BLOCK, view[POSITION] + 1)):
         slots[count] = table[position] if position < view[SETTLED] else tail[position - view[SETTLED]]
+        places[count] = position - start
         count += slots[count] != 0  # with no branch, a hole is overwritten by the next slot
     for spare in range(count, BLOCK):  # the tile reads whole vectors of keys, and masks their scores
         slots[spare] = slots[0]
     return count
 
 
-def attend(head_dim: int, size: int, group: int) -> Callable[..., None]:
-    """One KV head for one team. `group` query heads share each KV head."""
+def laid_out(profiles: np.ndarray) -> np.ndarray:
+    """A bias's profiles as `attend` reads them: the furthest distance first, with a BLOCK of zeros at each end."""
+    return np.pad(profiles[:, ::-1], ((0, 0), (BLOCK, BLOCK)))
+
+
+@helper
+def _bias(out: Floats, state: Floats, profiles: Floats, rank: int, extent: int, distance: int) -> None:
+    """Of one query, for each position of a block whose first lies `distance` back."""
+    for i in range(BLOCK):
+        out[i] = 0
+    if 0 <= distance < extent + BLOCK:
+        for part in range(rank):
+            profile = ahead(profiles, part * (extent + 2 * BLOCK) + BLOCK + extent - 1 - distance)
+            share = state[part]
+            for i in range(BLOCK):
+                out[i] += share * profile[i]
+
+
+def attend(head_dim: int, size: int, group: int, heads: int = 0, rank: int = 0, extent: int = 0) -> Callable[..., None]:
+    """One KV head for one team. `group` query heads share each KV head.
+
+    With a `rank` the scores have a bias, whose states and then sinks follow the queries of all `heads` in `q`.
+    """
+    biased = int(rank > 0)
+    bias_floats = heads * head_dim
+    sink_floats = heads * (head_dim + rank)
     state_floats = head_dim + STATE_EXTRA
     scale = head_dim**-0.5
     head_bytes = PAGE_SLOTS * record_bytes(head_dim, size)
@@ -84,6 +109,7 @@ def attend(head_dim: int, size: int, group: int) -> Callable[..., None]:
         out_stride: int,
         block_offset: int,
         window: int,
+        profiles: Floats,
     ) -> None:
         head = task // teams[0]
         team = task % teams[0]
@@ -95,6 +121,9 @@ def attend(head_dim: int, size: int, group: int) -> Callable[..., None]:
         states = on_stack(all_state_floats, np.float32)
         scores = on_stack(score_floats, np.float32)
         slots = on_stack(BLOCK, np.int64)
+        places = on_stack(BLOCK, np.int64)
+        by_place = on_stack(BLOCK, np.float32)
+        biases = on_stack(score_floats, np.float32)
 
         # All rows see the same slots from common_start to common_end; some row sees one from `earliest` to `latest`.
         common_start = 0
@@ -115,6 +144,10 @@ def attend(head_dim: int, size: int, group: int) -> Callable[..., None]:
             states[i] = 0
         for query in range(rows * group):
             states[query * state_floats + head_dim] = -3e38  # the largest score so far
+            if biased:  # the sink is the first key
+                own = pointer(q + (first + query // group) * q_stride, np.float32)
+                states[query * state_floats + head_dim] = own[sink_floats + head * group + query % group]
+                states[query * state_floats + head_dim + 1] = 1
 
         # With its last block it fetches the next team's first, which a short context would otherwise wait for.
         next_table = views[team_starts[(team + 1) % teams[0]] * VIEW_WORDS + TABLE]
@@ -122,15 +155,30 @@ def attend(head_dim: int, size: int, group: int) -> Callable[..., None]:
             together = rows if common_start <= start and start + BLOCK <= common_end else 1
             for row in range(0, rows, together):
                 view = ahead(views, (first + row) * VIEW_WORDS)
-                keys = _gather(slots, view, start, window)
+                keys = _gather(slots, places, view, start, window)
                 upcoming = view[TABLE] + 8 * (start + BLOCK) if start + BLOCK <= latest else next_table
                 query = row * group
                 end = (row + together) * group
                 while keys and query < end:
                     count = 4 if end - query >= 4 else 2 if end - query >= 2 else 1
+                    for each in range(query, query + count * biased):
+                        own = pointer(q + (first + each // group) * q_stride, np.float32)
+                        bias_state = ahead(own, bias_floats + (head * group + each % group) * rank)
+                        distance = views[(first + each // group) * VIEW_WORDS + POSITION] - start
+                        _bias(by_place, bias_state, profiles, rank, extent, distance)
+                        for key in range(keys):
+                            biases[(each - query) * BLOCK + key] = by_place[places[key]]
                     tile = address_of(queries) + 4 * query * head_dim, address_of(states) + 4 * query * state_floats
-                    arguments = (*tile, address_of(slots), keys, upcoming, offset, address_of(scores))
-                    attend_tile(head_dim, size, count, arguments)
+                    arguments = (
+                        *tile,
+                        address_of(slots),
+                        keys,
+                        upcoming,
+                        offset,
+                        address_of(scores),
+                        address_of(biases),
+                    )
+                    attend_tile(head_dim, size, biased, count, arguments)
                     query += count
 
         # Divide each weighted sum by its sum of weights.

@@ -41,8 +41,8 @@ def _fold(e: Emitter, values: ir.Value, operator: Any) -> ir.Value:
     return e.b.extract_element(values, I32(0))
 
 
-def _emit_tile(e: Emitter, head_dim: int, size: int, count: int, args: list[ir.Value]) -> None:
-    queries, states, records, keys, upcoming, offset, scores = args
+def _emit_tile(e: Emitter, head_dim: int, size: int, count: int, biased: int, args: list[ir.Value]) -> None:
+    queries, states, records, keys, upcoming, offset, scores, biases = args
     b = e.b
     lanes = math.gcd(LANES, head_dim)
     state_bytes = 4 * (head_dim + STATE_EXTRA)
@@ -86,7 +86,10 @@ def _emit_tile(e: Emitter, head_dim: int, size: int, count: int, args: list[ir.V
     shrinks = []
     for query in range(count):
         at = query * state_bytes + 4 * head_dim
-        score = b.select(present, e.load(block, scores, 4 * BLOCK * query), filled(block, -math.inf))
+        score = e.load(block, scores, 4 * BLOCK * query)
+        if biased:
+            score = b.fadd(score, e.load(block, biases, 4 * BLOCK * query), flags=("nsz",))  # never regrouped
+        score = b.select(present, score, filled(block, -math.inf))
         old_peak = e.load(F32, states, at)
         peak = e.larger(_fold(e, score, e.larger), old_peak)
         weights = e.exp(b.fsub(score, e.splat(peak, BLOCK)))
@@ -119,17 +122,17 @@ def _emit_tile(e: Emitter, head_dim: int, size: int, count: int, args: list[ir.V
 
 
 @intrinsic(prefer_literal=True)
-def attend_tile(_: Any, head_dim: Any, size: Any, count: Any, arguments: Any) -> Any:
+def attend_tile(_: Any, head_dim: Any, size: Any, biased: Any, count: Any, arguments: Any) -> Any:
     """Update `count` queries, one of TILE_QUERIES. `size` is the bytes of a cached value.
 
     `arguments` is (queries, states, BLOCK slots, how many of them count, BLOCK slots to prefetch, the head's offset
-    from a slot, room for scores).
+    from a slot, room for scores, and what is added to those if `biased`).
     """
 
     def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> None:
         e = Emitter(b)
-        values = [b.extract_value(args[3], index) for index in range(len(arguments))]
-        for queries in e.cases(args[2], TILE_QUERIES):
-            _emit_tile(e, head_dim.literal_value, size.literal_value, queries, values)
+        values = [b.extract_value(args[4], index) for index in range(len(arguments))]
+        for queries in e.cases(args[3], TILE_QUERIES):
+            _emit_tile(e, head_dim.literal_value, size.literal_value, queries, biased.literal_value, values)
 
-    return types.void(head_dim, size, types.int64, arguments), emit
+    return types.void(head_dim, size, biased, types.int64, arguments), emit

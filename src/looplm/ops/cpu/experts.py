@@ -10,17 +10,21 @@ from looplm.ops.cpu.kernel import Floats, Longs
 from looplm.ops.cpu.scalar import exp, f32, pointer
 
 
-def route(chosen: Longs, weights: Floats, scores: Floats, experts: int, top_k: int, renormalize: int) -> None:
-    """One row's best experts, best first, and their weights."""
+def route(
+    chosen: Longs, weights: Floats, scores: Floats, ranking: Floats, experts: int, top_k: int, renormalize: int
+) -> None:
+    """One row's best experts by `ranking`, best first, and their weights by `scores`."""
     for expert in range(experts):  # an insertion sort of the best so far
         rank = min(expert, top_k)
-        while rank > 0 and scores[expert] > scores[chosen[rank - 1]]:
+        while rank > 0 and ranking[expert] > ranking[chosen[rank - 1]]:
             if rank < top_k:
                 chosen[rank] = chosen[rank - 1]
             rank -= 1
         if rank < top_k:
             chosen[rank] = expert
     best = scores[chosen[0]]
+    for i in range(top_k if renormalize else experts):
+        best = max(best, scores[chosen[i] if renormalize else i])
     mass = f32(0)
     for i in range(top_k if renormalize else experts):
         mass += exp(scores[chosen[i] if renormalize else i] - best)

@@ -20,7 +20,7 @@ _PREFETCH_DISTANCE = 8192  # bytes
 
 
 def round_inputs(kind: Kind) -> Callable[..., None]:
-    bits = FORMATS[kind].bits
+    bits = FORMATS[kind].product_bits
     size = input_group_bytes(kind)
     as_halves = size == 2 * GROUP
 
@@ -47,7 +47,7 @@ def round_inputs(kind: Kind) -> Callable[..., None]:
 
 def multiply(kind: Kind, amx: int = 0) -> Callable[..., None]:
     """One panel of one matrix. A segment is (matrix, first row, row count): one in all, or one for each busy expert."""
-    bits = FORMATS[kind].bits
+    bits = FORMATS[kind].product_bits
     most_rows, best_rows = (AMX_ROWS, AMX_ROWS) if amx else tile_rows(bits)
     size = mean_group_bytes(kind)
     most_without_amx = 0 if bits == 16 else tile_rows(bits)[0]

@@ -31,7 +31,7 @@ _ROWS = 3 * AMX_ROWS
 def multiplier(kind: Kind) -> Any:
     plain = compiled(linear.multiply, kind)
     form = FORMATS[kind]
-    if not HAS_AMX or kind == 32 or form.block_scales or not _permitted():
+    if not HAS_AMX or kind == 32 or form.block_scales or form.is_float or not _permitted():
         return plain
     tiled = compiled(linear.multiply, kind, 1)  # first, so that the check finds it in the cache
     log = logging.getLogger("looplm")

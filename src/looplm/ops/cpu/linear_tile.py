@@ -13,7 +13,8 @@ from numba.extending import intrinsic
 
 from looplm.ops.cpu.emit import F32, I8, I32, I64, Emitter, filled, vector
 from looplm.ops.cpu.formats import BLOCK_GROUPS, FORMATS, Kind
-from looplm.ops.cpu.linear_products import Products, products_for
+from looplm.ops.cpu.linear_products import products_for
+from looplm.ops.cpu.microscaled import E4M3_SHORTFALL, e2m1_levels, e2m1_scales, e4m3
 from looplm.ops.cpu.packing import GROUP, block_scale_bytes, group_bytes, mean_group_bytes
 from looplm.ops.cpu.rounding import SPANS
 from looplm.ops.cpu.target import HAS_BF16_DOT, LANES, PATH
@@ -59,13 +60,13 @@ def tile_rows(bits: int) -> tuple[int, int]:
 
 def input_group_bytes(kind: Kind) -> int:
     """Integer weights meet the levels, their float32 scale, and a bias for each run, or for a minimum their sum."""
-    if FORMATS[kind].bits <= 8:
+    if FORMATS[kind].product_bits <= 8:
         return _input_scale_at(kind) + 4 + 4 * FORMATS[kind].runs
     return 2 * GROUP if kind == 16 and HAS_BF16_DOT else 4 * GROUP
 
 
 def _input_scale_at(kind: Kind) -> int:
-    return GROUP * PRODUCTS[FORMATS[kind].bits].input_bytes
+    return GROUP * PRODUCTS[FORMATS[kind].product_bits].input_bytes
 
 
 def _float_step(e: Emitter, bits: int, totals: Cells, weights: list[ir.Value], rows: list[ir.Value], at: int) -> None:
@@ -110,11 +111,15 @@ def _load_step(e: Emitter, group: ir.Value, wanted: ir.Value, step: int) -> list
 
 
 def _integer_steps(
-    e: Emitter, products: Products, sums: Cells, steps: list[list[ir.Value]], rows: list[ir.Value], at: int
+    e: Emitter, kind: Kind, sums: Cells, steps: list[list[ir.Value]], rows: list[ir.Value], at: int
 ) -> None:
+    form = FORMATS[kind]
+    products = PRODUCTS[form.product_bits]
     halves = []
     for half_panel in zip(*steps, strict=True):
-        levels = quads(e, products.bits, *half_panel)
+        levels = quads(e, form.bits, *half_panel)
+        if form.is_float:
+            levels = [e2m1_levels(e, codes, products.offset) for codes in levels]
         halves.append([x for quad in levels for x in products.operands(e, quad)])
     for word, operands in enumerate(zip(*halves, strict=True), at * len(halves[0])):
         for row, inputs in enumerate(rows):
@@ -127,6 +132,8 @@ def weight_scales(e: Emitter, kind: Kind, group: ir.Value, block: ir.Value = Non
     """For each half of the panel. A K type has two: those of its runs, or its scale and its minimum."""
     form = FORMATS[kind]
     tail = group_bytes(kind) - 4 * LANES
+    if kind == "E2M1":
+        return [e2m1_scales(e, group, tail + LANES * (2 * which + half)) for half in range(2)]
     if not form.is_gguf:
         return [e.load_floats(LANES, 2, group, tail + 2 * LANES * half) for half in range(2)]
     if not form.block_scales:
@@ -155,14 +162,14 @@ def _integer_group(
     e: Emitter, kind: Kind, totals: Cells, group: ir.Value, block: ir.Value, rows: list[ir.Value], wanted: ir.Value
 ) -> None:
     form = FORMATS[kind]
-    products = PRODUCTS[form.bits]
+    products = PRODUCTS[form.product_bits]
     together = 3 if form.bits == 6 else 1  # steps
     turns = form.bits // together // form.runs
     for run in range(form.runs):
         sums = {(row, half): products.start(e, input_bias(e, kind, rows[row], run)) for row, half in totals}
         for turn in range(run * turns, (run + 1) * turns):
             steps = [_load_step(e, group, wanted, turn * together + step) for step in range(together)]
-            _integer_steps(e, products, sums, steps, rows, turn)
+            _integer_steps(e, kind, sums, steps, rows, turn)
         if run == form.runs - 1:
             e.prefetch(wanted, mean_group_bytes(kind) - 2 * form.bits * VECTOR_BYTES, 2 * form.bits * VECTOR_BYTES)
         scales = weight_scales(e, kind, group, block, run)
@@ -174,6 +181,18 @@ def _integer_group(
         for row, half in totals:
             negated_sum = e.splat(e.load(F32, rows[row], _input_scale_at(kind) + 4), LANES)
             e.accumulate(totals[row, half], minimums[half], negated_sum)
+
+
+def _e4m3_group(e: Emitter, totals: Cells, group: ir.Value, rows: list[ir.Value], wanted: ir.Value) -> None:
+    scales = [e.product(scale, filled(FLOATS, E4M3_SHORTFALL)) for scale in weight_scales(e, "E4M3", group)]
+    with e.repeat(GROUP // 4) as step:
+        words = _load_step(e, e.step(group, step, 2 * VECTOR_BYTES), e.step(wanted, step, 2 * VECTOR_BYTES), 0)
+        for byte in range(4):
+            weights = [e.product(e4m3(e, word, byte), scale) for word, scale in zip(words, scales, strict=True)]
+            for row, inputs in enumerate(rows):
+                x = e.splat(e.load(F32, e.step(inputs, step, 16), 4 * byte), LANES)
+                for half, weight in enumerate(weights):
+                    e.accumulate(totals[row, half], weight, x)
 
 
 def emit_tile(e: Emitter, kind: Kind, count: int, tile: Tile) -> None:
@@ -192,7 +211,9 @@ def emit_tile(e: Emitter, kind: Kind, count: int, tile: Tile) -> None:
             group = e.step(group, b.add(blocks_before, I64(1)), block_scale_bytes(kind))
         wanted = e.step(tile.upcoming, index, b.sdiv(tile.pace, I64(split)))
         rows = [e.step(start, index, input_group_bytes(kind) // split) for start in starts]
-        if bits <= 8:
+        if kind == "E4M3":
+            _e4m3_group(e, totals, group, rows, wanted)
+        elif bits <= 8:
             _integer_group(e, kind, totals, group, block, rows, wanted)
         else:
             for step in range(bits // split):
@@ -208,7 +229,7 @@ def multiply_tile(_: Any, kind: Any, count: Any, arguments: Any) -> Any:
     def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> None:
         e = Emitter(b)
         tile = Tile.of(b, args[2])
-        for rows in e.cases(args[1], range(1, tile_rows(FORMATS[kind.literal_value].bits)[0] + 1)):
+        for rows in e.cases(args[1], range(1, tile_rows(FORMATS[kind.literal_value].product_bits)[0] + 1)):
             emit_tile(e, kind.literal_value, rows, tile)
 
     return types.void(kind, types.int64, arguments), emit
@@ -219,9 +240,9 @@ def emit_quantize(e: Emitter, kind: Kind, out: ir.Value, values: ir.Value) -> No
     floats = vector(F32, GROUP)
     words = vector(I32, GROUP)
     form = FORMATS[kind]
-    products = PRODUCTS[form.bits]
+    products = PRODUCTS[form.product_bits]
     x = e.load(floats, values)
-    for span in () if form.is_gguf else SPANS:  # as `rounding.mix` does to the weights
+    for span in SPANS if form.is_mixed else ():  # as `rounding.mix` does to the weights
         signs = floats([-1.0 if i & span else 1.0 for i in range(GROUP)])
         x = e.math("fmuladd", x, signs, e.pick(x, x, [i ^ span for i in range(GROUP)]))
     sizes = b.bitcast(e.math("fabs", x), words)  # ordered as integers, and a NaN wins

@@ -186,14 +186,15 @@ class PackedMatrix:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape[:-2]) * self.panels * self.groups * mean_group_bytes(self.kind)
+        factor_bytes = 4 if self.kind == "E2M1" else 0  # all matrices' factors follow the last one's panels
+        return math.prod(self.shape[:-2]) * (self.panels * self.groups * mean_group_bytes(self.kind) + factor_bytes)
 
     def place(self, data: np.ndarray) -> None:
         self.data = data
 
     def fill(self, weight: Tensor, pool: Pool, moments: Tensor | None = None) -> None:
         """With the `moments` of its inputs, as `Plan.of` takes them, the rounding is calibrated."""
-        assert self.data is not None and weight.shape == self.shape and not FORMATS[self.kind].is_gguf
+        assert self.data is not None and weight.shape == self.shape and FORMATS[self.kind].is_mixed
         source = weight.detach() if weight.dtype == torch.bfloat16 else weight.detach().float()
         source = source.cpu().contiguous().view(-1, *self.shape[-2:])
         plan = () if moments is None or self.bits > 8 else Plan.of(moments)

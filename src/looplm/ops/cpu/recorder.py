@@ -5,23 +5,24 @@ tasks, one for each row unless it says otherwise, and an `Each` argument moves o
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from looplm.ops.backend import CANDIDATES
-from looplm.ops.cpu import attention, experts, gguf_blocks, linear, rowwise, sampling
+from looplm.ops.cpu import attention, experts, gguf_blocks, linear, microscaled, rowwise, sampling
 from looplm.ops.cpu.delta_rule import delta_rule
 from looplm.ops.cpu.formats import Kind
 from looplm.ops.cpu.gguf_blocks import BlockTable, StackedMatrix
+from looplm.ops.cpu.history import history
 from looplm.ops.cpu.kernel import compiled
 from looplm.ops.cpu.linear_choice import multiplier
 from looplm.ops.cpu.linear_tile import input_group_bytes
 from looplm.ops.cpu.packing import PANEL, PackedMatrix
 from looplm.ops.cpu.tape import TASK, Each, Storage, Tape
-from looplm.ops.interface import Function
+from looplm.ops.interface import Caps, Function, ScoreBias
 from looplm.ops.paging import Views
 from looplm.ops.symbol import MINIMUM, Symbol
 
@@ -85,6 +86,9 @@ class Recorder:
         kernel = compiled(rowwise.lookup, table.element_size())
         return self._rowwise(kernel, table.shape[1], (index,), table.view(torch.uint8).numpy(), *table.shape)
 
+    def column(self, index: np.ndarray) -> Value:
+        return self._rowwise(compiled(rowwise.column), 1, (index,))
+
     def rms_norm(self, x: Value, gain: Value | Tensor, eps: float) -> Value:
         width = gain.shape[-1]
         return self._rowwise(compiled(rowwise.rms_norm), x.width, (x, gain, eps), x.width // width, width)
@@ -93,7 +97,7 @@ class Recorder:
         return self._rowwise(compiled(rowwise.swiglu), x.width // 2, (x,), x.width // 2)
 
     def apply(self, function: Function, x: Value) -> Value:
-        return self._rowwise(compiled(rowwise.unary, rowwise.FUNCTIONS[function]), x.width, (x,), x.width)
+        return self._rowwise(compiled(rowwise.unary, rowwise.FUNCTIONS.index(function)), x.width, (x,), x.width)
 
     def binary(self, operator: int, x: Operand, y: Operand) -> Value:
         widths = [side.width if isinstance(side, Value) else len(_constant(side)) for side in (x, y)]
@@ -101,7 +105,7 @@ class Recorder:
         kernel = compiled(rowwise.binary, operator, *(int(width == max(widths)) for width in widths))
         return self._rowwise(kernel, max(widths), (x, y), max(widths))
 
-    def minimum(self, x: Value, y: Value) -> Value:
+    def minimum(self, x: Value, y: Operand) -> Value:
         return self.binary(MINIMUM, x, y)
 
     def total(self, x: Value, parts: int = 1) -> Value:
@@ -158,6 +162,9 @@ class Recorder:
         assert weight.data is not None
         matrix = weight.data, weight.panels, weight.groups
         self.tape.add(multiplier(weight.kind), TASK, segments, *matrix, *x, out, stride, per=count, tasks=weight.panels)
+        if weight.kind == "E2M1":
+            products = microscaled.factors(weight), out, stride, weight.shape[-2]
+            self.tape.add(compiled(microscaled.apply_factor), TASK, segments, *products, per=count)
 
     def linear(self, x: Value, weight: PackedMatrix | StackedMatrix) -> Value:
         assert x.width == weight.shape[-1]
@@ -181,7 +188,15 @@ class Recorder:
         return out[..., :start]
 
     def experts(
-        self, x: Value, scores: Value, gate_up: PackedMatrix, down: PackedMatrix, top_k: int, renormalize: bool
+        self,
+        x: Value,
+        scores: Value,
+        gate_up: PackedMatrix,
+        down: PackedMatrix,
+        top_k: int,
+        renormalize: bool,
+        ranking: Value | None = None,
+        caps: Caps | None = None,
     ) -> Value:
         tape = self.tape
         count = scores.width
@@ -191,7 +206,8 @@ class Recorder:
         busy = np.zeros(1, np.int64)  # how many experts have rows
         starts = np.zeros(count, np.int64)
         settings = count, top_k, int(renormalize)
-        tape.add(compiled(experts.route), _each_row(chosen), weights.each_row, scores.each_row, *settings)
+        judged_by = scores.each_row, (scores if ranking is None else ranking).each_row
+        tape.add(compiled(experts.route), _each_row(chosen), weights.each_row, *judged_by, *settings)
         sort = compiled(experts.sort_pairs)
         tape.add(sort, places, segments, busy, starts, chosen, tape.rows, count, top_k, per=tape.once)
 
@@ -202,23 +218,41 @@ class Recorder:
         projected = self._multiply(inputs, gate_up, segments, busy, top_k)
         stride = Storage.of(4 * down.shape[-1]).stride
         hidden = Each(Storage(top_k * stride), stride)
-        tape.add(compiled(rowwise.swiglu), hidden, Each(*projected), down.shape[-1], tasks=top_k)
+        activation = compiled(rowwise.capped_swiglu if caps else rowwise.swiglu)
+        limits = [np.array(caps, np.float32)] if caps else []
+        tape.add(activation, hidden, Each(*projected), down.shape[-1], *limits, tasks=top_k)
         outputs = self._multiply(self._round(hidden, down, top_k), down, segments, busy, top_k)
 
         shares = _each_row(places), weights.each_row, top_k, x.width
         return self._rowwise(compiled(experts.combine), x.width, (), *outputs, *shares)
 
     def attend(
-        self, q: Value, k: Value, v: Value, head_dim: int, window: int, views: Views, offset: int, size: int
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        head_dim: int,
+        window: int,
+        views: Views,
+        offset: int,
+        size: int,
+        bias: ScoreBias | None = None,
     ) -> Value:
         out = self.new(q.width)
         heads = k.width // head_dim
         write = compiled(attention.write, head_dim, size)
         self.tape.add(write, _each_row(views.rows), k.each_row, v.each_row, offset, heads)
         self.tape.allow_pause()
-        kernel = compiled(attention.attend, head_dim, size, q.width // k.width)
+        shape = [head_dim, size, q.width // k.width]
+        profiles: Any = 0
+        if bias:
+            shape += [q.width // head_dim, *bias.profiles.shape]
+            profiles = attention.laid_out(_constant(bias.profiles).reshape(bias.profiles.shape))
+            q = self.concat(q, cast(Value, bias.states), cast(Value, bias.sinks))
+        kernel = compiled(attention.attend, *shape)
         teams = views.rows, views.team_starts, views.teams
-        self.tape.add(kernel, TASK, *teams, *q.all_rows, *out.all_rows, offset, window, per=views.teams, tasks=heads)
+        operands = *q.all_rows, *out.all_rows
+        self.tape.add(kernel, TASK, *teams, *operands, offset, window, profiles, per=views.teams, tasks=heads)
         return out
 
     def delta_rule(
@@ -231,6 +265,12 @@ class Recorder:
         state = self.tape.rows, links, offset, heads, _constant(taps)
         operands = *qkv.all_rows, *gates.all_rows, *out.all_rows
         self.tape.add(kernel, TASK, *state, *operands, per=self.tape.once, tasks=heads)
+        return out
+
+    def history(self, x: Value, count: int, links: np.ndarray, offset: int) -> Value:
+        out = self.new(count * x.width)
+        state = self.tape.rows, links, offset, x.width, count
+        self.tape.add(compiled(history), *state, *x.all_rows, *out.all_rows, per=self.tape.once)
         return out
 
     def sample(self, logits: Value, rules: np.ndarray, keys: np.ndarray) -> np.ndarray:

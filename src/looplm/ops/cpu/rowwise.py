@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from looplm.ops.cpu.kernel import Floats, Longs
-from looplm.ops.cpu.scalar import ahead, exp, f32, log, pointer, sigmoid, widen
+from looplm.ops.cpu.scalar import ahead, exp, f32, log, pointer, sigmoid, tanh, widen
 from looplm.ops.symbol import ADD, AT_LEAST, DIVIDE, MULTIPLY, SUBTRACT
 
 
@@ -17,6 +17,10 @@ def lookup(size: int) -> Callable[..., None]:
             out[i] = pointer(entry, np.float32)[i] if size == 4 else widen(pointer(entry, np.uint16)[i])
 
     return kernel
+
+
+def column(out: Floats, index: Longs) -> None:
+    out[0] = f32(index[0])
 
 
 def rms_norm(out: Floats, x: Floats, gain: Floats, eps: Floats, runs: int, width: int) -> None:
@@ -36,8 +40,15 @@ def swiglu(out: Floats, x: Floats, width: int) -> None:
         out[i] = x[i] * sigmoid(x[i]) * x[width + i]
 
 
-_EXP, _GELU, _SIGMOID, _SILU, _SOFTPLUS, _SQRT = range(6)
-FUNCTIONS = {"exp": _EXP, "gelu": _GELU, "sigmoid": _SIGMOID, "silu": _SILU, "softplus": _SOFTPLUS, "sqrt": _SQRT}
+def capped_swiglu(out: Floats, x: Floats, width: int, caps: Floats) -> None:
+    gate_cap = caps[0]
+    up_cap = caps[1]
+    for i in range(width):
+        out[i] = gate_cap * tanh(x[i] / gate_cap) * sigmoid(x[i]) * up_cap * tanh(x[width + i] / up_cap)
+
+
+FUNCTIONS = ("exp", "gelu", "log", "sigmoid", "silu", "softplus", "sqrt", "tanh")
+_EXP, _GELU, _LOG, _SIGMOID, _SILU, _SOFTPLUS, _SQRT, _TANH = range(len(FUNCTIONS))
 
 
 def unary(function: int) -> Callable[..., None]:
@@ -48,6 +59,10 @@ def unary(function: int) -> Callable[..., None]:
                 out[i] = exp(x)
             elif function == _GELU:
                 out[i] = x * sigmoid(f32(math.sqrt(8 / math.pi)) * (x + f32(0.044715) * x * x * x))
+            elif function == _LOG:
+                out[i] = log(x)
+            elif function == _TANH:
+                out[i] = tanh(x)
             elif function == _SIGMOID:
                 out[i] = sigmoid(x)
             elif function == _SILU:

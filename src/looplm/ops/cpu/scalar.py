@@ -86,6 +86,11 @@ def sigmoid(x: Any) -> Any:
 
 
 @helper
+def tanh(x: Any) -> Any:
+    return f32(2) * sigmoid(f32(2) * x) - f32(1)
+
+
+@helper
 def narrow(x: Any) -> Any:
     """The nearest bfloat16, ties to even."""
     bits = bits_of(x)

@@ -47,6 +47,10 @@ def _attend(
     q: tl.tensor,
     views: tl.tensor,
     offset: tl.tensor,
+    states: tl.tensor,
+    profiles: tl.tensor,
+    RANK: tl.constexpr,
+    EXTENT: tl.constexpr,
     WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -100,6 +104,10 @@ def _attend(
             values = tl.load(record + DIM, present, 0.0)
             scores = tl.dot(queries, tl.trans(operand(keys, PRECISE)), input_precision="ieee") * SCALE
             distance = own[:, None] - position[None, :]
+            for profile in tl.static_range(RANK):
+                near = (distance >= 0) & (distance < EXTENT)
+                share = tl.load(states + index * RANK + profile)[:, None]
+                scores += share * tl.load(profiles + profile * EXTENT + distance, near, 0.0)
             visible = (
                 (distance >= 0)
                 & (distance < WINDOW)
@@ -131,6 +139,7 @@ def _combine(
     peaks: tl.tensor,
     masses: tl.tensor,
     views: tl.tensor,
+    sinks: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     TILE: tl.constexpr,
@@ -145,11 +154,16 @@ def _combine(
     peak = tl.load(peaks + part, used, LOWEST)
     shares = tl.exp(peak - tl.max(peak))
     mass = tl.sum(shares * tl.load(masses + part, used, 0.0))
+    if sinks is not None:
+        mass += tl.exp(tl.load(sinks + index) - tl.max(peak))
     total = tl.sum(shares[:, None] * tl.load(sums + part[:, None] * TILE + channel[None, :], used[:, None], 0.0), 0)
     tl.store(out + index * DIM + channel, total / tl.where(mass == 0, 1.0, mass), channel < DIM)
 
 
-def attend(q: Tensor, views: Tensor, kv_heads: int, window: int, heads: Heads) -> Tensor:
+def attend(q: Tensor, views: Tensor, kv_heads: int, window: int, heads: Heads, *bias: Tensor) -> Tensor:
+    """`bias` is the fields of a `ScoreBias`, if there is one."""
+    states, profiles, sinks = [x.contiguous() for x in bias] if bias else (None, None, None)
+    bias_shape = (0, 0) if profiles is None else profiles.shape
     rows = len(q)
     dim = heads.dim
     count = q.shape[1] // heads.dim
@@ -160,6 +174,6 @@ def attend(q: Tensor, views: Tensor, kv_heads: int, window: int, heads: Heads) -
     partial = (q.new_empty(parts, tile), q.new_empty(parts), q.new_empty(parts))
     grid = rows, SPLITS.value, kv_heads * triton.cdiv(min(rows, TEAM_ROWS) * group, QUERIES.value)
     shape = min(window, 1 << 30), kv_heads, group, dim, tile, dim**-0.5, heads.precise
-    _attend[grid](*partial, q, views, heads.offset, *shape)
-    _combine[rows, count](out, *partial, views, count, dim, tile)
+    _attend[grid](*partial, q, views, heads.offset, states, profiles, *bias_shape, *shape)
+    _combine[rows, count](out, *partial, views, sinks, count, dim, tile)
     return out

@@ -15,6 +15,7 @@ from torch import Tensor
 from looplm.ops import reference
 from looplm.ops.cuda.numbers import INTERPRETED, operand
 from looplm.ops.cuda.rowwise import swiglu
+from looplm.ops.interface import Caps
 from looplm.ops.tensor.backend import FLOATS, Matrix
 
 GROUP = tl.constexpr(32)  # inputs that share a scale
@@ -130,13 +131,21 @@ def linear(
 
 
 def experts(
-    x: Tensor, scores: Tensor, gate_up: TiledMatrix, down: TiledMatrix, top_k: int, renormalize: bool
+    x: Tensor,
+    scores: Tensor,
+    gate_up: TiledMatrix,
+    down: TiledMatrix,
+    top_k: int,
+    renormalize: bool,
+    ranking: Tensor | None = None,
+    caps: Caps | None = None,
 ) -> Tensor:
     """No shape here depends on the routing, so a graph can hold it."""
-    weights, chosen = reference.route(scores, top_k, renormalize)
+    weights, chosen = reference.route(scores, top_k, renormalize, ranking)
     ranked, order = chosen.flatten().sort(stable=True)
     starts = torch.searchsorted(ranked, torch.arange(scores.shape[1] + 1, device=x.device), out_int32=True)
-    hidden = swiglu(linear(x[order // top_k], gate_up, starts, len(x)))
+    projected = linear(x[order // top_k], gate_up, starts, len(x))
+    hidden = reference.swiglu(projected, caps) if caps else swiglu(projected)
     outputs = linear(hidden, down, starts, len(x))
     weighted = torch.empty_like(outputs).index_copy_(0, order, outputs).view(len(x), top_k, -1) * weights.unsqueeze(2)
     return sum(weighted.unbind(1)[1:], weighted[:, 0])  # in a fixed order, which `Tensor.sum` does not promise

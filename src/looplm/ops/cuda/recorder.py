@@ -18,7 +18,9 @@ from looplm.ops.cpu.memory import round_up
 from looplm.ops.cuda import attention, cache_write, linear, long_prompts, rowwise, sampling
 from looplm.ops.cuda.cache_write import Heads
 from looplm.ops.cuda.delta_rule import delta_rule
+from looplm.ops.cuda.history import history
 from looplm.ops.cuda.views import DeviceViews
+from looplm.ops.interface import Caps, ScoreBias
 from looplm.ops.paging import Views
 from looplm.ops.symbol import ADD, Symbol
 from looplm.ops.tensor.recorder import TensorRecorder
@@ -114,8 +116,18 @@ class TritonRecorder(TensorRecorder):
     def linear(self, x: Symbol, weight: Any) -> Symbol:
         return self.call(linear.linear, weight.shape[0], x, weight)
 
-    def experts(self, x: Symbol, scores: Symbol, gate_up: Any, down: Any, top_k: int, renormalize: bool) -> Symbol:
-        return self.call(linear.experts, x.width, x, scores, gate_up, down, top_k, renormalize)
+    def experts(
+        self,
+        x: Symbol,
+        scores: Symbol,
+        gate_up: Any,
+        down: Any,
+        top_k: int,
+        renormalize: bool,
+        ranking: Symbol | None = None,
+        caps: Caps | None = None,
+    ) -> Symbol:
+        return self.call(linear.experts, x.width, x, scores, gate_up, down, top_k, renormalize, ranking, caps)
 
     def rms_norm(self, x: Symbol, gain: Symbol | Tensor, eps: float) -> Symbol:
         return self.call(rowwise.rms_norm, x.width, x, self.constant(gain), eps)
@@ -127,23 +139,35 @@ class TritonRecorder(TensorRecorder):
         return self.call(rowwise.total, parts, x, parts)
 
     def attend(
-        self, q: Symbol, k: Symbol, v: Symbol, head_dim: int, window: int, views: Views, offset: int, size: int
+        self,
+        q: Symbol,
+        k: Symbol,
+        v: Symbol,
+        head_dim: int,
+        window: int,
+        views: Views,
+        offset: int,
+        size: int,
+        bias: ScoreBias | None = None,
     ) -> Symbol:
         if views not in self._views:
             self._views[views] = DeviceViews(views, window)
+        if bias:  # which PyTorch's attention does not take
+            self._views[views].sees_all = False
         rows = self.fed(self._views[views].rows)
         q, k, waves, heads = _unfused(q, k, Heads(head_dim, size == 4, offset))
         q = self.call(cache_write.write, q.width, q, k, v, rows, waves, heads)
-        return self.call_after_pause(
-            self._attend, q.width, self._views[views], q, rows, k.width // head_dim, window, heads
-        )
+        shape = k.width // head_dim, window, heads
+        return self.call_after_pause(self._attend, q.width, self._views[views], q, rows, *shape, *self.operands(bias))
 
-    def _attend(self, views: DeviceViews, q: Tensor, rows: Tensor, kv_heads: int, window: int, heads: Heads) -> Tensor:
+    def _attend(
+        self, views: DeviceViews, q: Tensor, rows: Tensor, kv_heads: int, window: int, heads: Heads, *bias: Tensor
+    ) -> Tensor:
         def far_rows() -> None:
             for tile in self._tiles.get(views, ()):
                 long_prompts.attend(out, q, tile, kv_heads, heads)
 
-        out = attention.attend(q, rows, kv_heads, window, heads)
+        out = attention.attend(q, rows, kv_heads, window, heads, *bias)
         if self._has_gaps:
             self.backend.between_graphs(far_rows)
         return out
@@ -154,6 +178,9 @@ class TritonRecorder(TensorRecorder):
         filters = self.constant(taps).view(taps.shape)
         gates = self.concat(strength, log_decay)
         return self.call(delta_rule, qkv.width // 3, qkv, filters, gates, self.fed(links), offset)
+
+    def history(self, x: Symbol, count: int, links: np.ndarray, offset: int) -> Symbol:
+        return self.call(history, count * x.width, x, count, self.fed(links), offset)
 
     def sample(self, logits: Symbol, rules: np.ndarray, keys: np.ndarray) -> Tensor:
         return self.pin(self.call(sampling.sample, 2 * CANDIDATES, logits, self.fed(rules), self.fed(keys)))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from looplm.ops import reference
+from looplm.ops.interface import ScoreBias
 from looplm.ops.paging import SLOT, Views, host_words
 from looplm.ops.records import PAGE_SLOTS
 
@@ -47,7 +48,7 @@ def write(place: Place, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return q
 
 
-def attend(place: Place, q: Tensor, window: int) -> Tensor:
+def attend(place: Place, q: Tensor, window: int, *bias: Tensor) -> Tensor:
     views = place.views
     out = torch.zeros_like(q)
     for first, end in zip(views.team_starts[: views.teams[0]], views.team_starts[1:], strict=False):
@@ -57,8 +58,23 @@ def attend(place: Place, q: Tensor, window: int) -> Tensor:
             keys, values = place.numbers.unfold(0, 2 * place.dim, 1)[place.starts(slots)].float().chunk(2, 2)
             visible = place.backend.upload(np.array([np.isin(slots, own) for own in seen]))
             keys, values = (x.flatten(1)[None] for x in (keys, values))
-            out[first:end] = reference.attend(q[None, first:end], keys, values, place.dim, visible)[0]
+            operands = q[None, first:end], keys, values, place.dim, visible
+            if bias:
+                states, profiles, sinks = bias
+                own = ScoreBias(states[None, first:end], profiles, sinks[None, first:end])
+                distance = place.backend.upload(np.array([_distances(slots, each) for each in seen]))
+                out[first:end] = reference.biased_attend(*operands, own, distance)[0]
+            else:
+                out[first:end] = reference.attend(*operands)[0]
     return out
+
+
+def _distances(slots: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """How far back each of the sorted `slots` lies, for a row that sees those by position."""
+    distances = np.zeros(len(slots), np.int64)
+    (back,) = np.nonzero(seen[::-1])
+    distances[np.searchsorted(slots, seen[::-1][back])] = back
+    return distances
 
 
 def _visible_slots(view: list[int], window: int) -> np.ndarray:
@@ -94,3 +110,13 @@ def delta_rule(
         state_at(target).copy_(torch.cat([matrix, inputs[:, 3:]], 1))
         outputs.append((q @ matrix).flatten() * dim**-0.5)
     return torch.stack(outputs)
+
+
+def history(backend: TensorBackend, x: Tensor, count: int, links: np.ndarray, offset: int) -> Tensor:
+    width = x.shape[1]
+    out = x.new_zeros(len(x), count * width)
+    for own, earlier, (source, target) in zip(x, out, links.tolist(), strict=False):
+        if source:
+            earlier.copy_(backend.at(source + offset, earlier.nbytes).view(torch.float32))
+        backend.at(target + offset, earlier.nbytes).view(torch.float32).copy_(torch.cat([earlier[width:], own]))
+    return out

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from looplm.ops import reference
 from looplm.ops.backend import CANDIDATES
-from looplm.ops.interface import Function
+from looplm.ops.interface import Caps, Function, ScoreBias
 from looplm.ops.paging import Views
 from looplm.ops.symbol import MINIMUM, Symbol
 from looplm.ops.tensor import paged
@@ -127,6 +127,9 @@ class TensorRecorder:
         table = table.detach().to(self.backend.device, dtype)
         return self.call(lambda at: reference.lookup(table, at[:, 0]).float(), table.shape[1], self.fed(index))
 
+    def column(self, index: np.ndarray) -> Symbol:
+        return self.call(Tensor.float, 1, self.fed(index))
+
     def linear(self, x: Symbol, weight: Matrix) -> Symbol:
         return self.call(lambda x: reference.linear(x, weight.values).float(), weight.shape[0], x)
 
@@ -144,7 +147,7 @@ class TensorRecorder:
         y = self.constant(y)
         return self.call(_BINARY[operator], max(x.shape[1], y.shape[1]), x, y)
 
-    def minimum(self, x: Symbol, y: Symbol) -> Symbol:
+    def minimum(self, x: Symbol, y: Any) -> Symbol:
         return self.binary(MINIMUM, x, y)
 
     def total(self, x: Symbol, parts: int = 1) -> Symbol:
@@ -169,16 +172,41 @@ class TensorRecorder:
         return self.call(reference.rotate, x.width, x, waves, adjacent)
 
     def experts(
-        self, x: Symbol, scores: Symbol, gate_up: Matrix, down: Matrix, top_k: int, renormalize: bool
+        self,
+        x: Symbol,
+        scores: Symbol,
+        gate_up: Matrix,
+        down: Matrix,
+        top_k: int,
+        renormalize: bool,
+        ranking: Symbol | None = None,
+        caps: Caps | None = None,
     ) -> Symbol:
-        return self.call(reference.experts, x.width, x, scores, gate_up.values, down.values, top_k, renormalize)
+        weights = gate_up.values, down.values
+        return self.call(reference.experts, x.width, x, scores, *weights, top_k, renormalize, ranking, caps)
 
     def attend(
-        self, q: Symbol, k: Symbol, v: Symbol, head_dim: int, window: int, views: Views, offset: int, size: int
+        self,
+        q: Symbol,
+        k: Symbol,
+        v: Symbol,
+        head_dim: int,
+        window: int,
+        views: Views,
+        offset: int,
+        size: int,
+        bias: ScoreBias | None = None,
     ) -> Symbol:
         place = paged.Place(self.backend, views, k.width // head_dim, head_dim, offset, size)
         q = self.call(paged.write, q.width, place, q, k, v)
-        return self.call_after_pause(paged.attend, q.width, place, q, window)
+        return self.call_after_pause(paged.attend, q.width, place, q, window, *self.operands(bias))
+
+    def operands(self, bias: ScoreBias | None) -> tuple[Any, ...]:
+        """Its fields apart, so that each is found when a call is replayed."""
+        return bias._replace(profiles=self.constant(bias.profiles).view(bias.profiles.shape)) if bias else ()
+
+    def history(self, x: Symbol, count: int, links: np.ndarray, offset: int) -> Symbol:
+        return self.call(paged.history, count * x.width, self.backend, x, count, links, offset)
 
     def delta_rule(
         self, qkv: Symbol, taps: Tensor, strength: Symbol, log_decay: Symbol, links: np.ndarray, offset: int

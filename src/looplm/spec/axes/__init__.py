@@ -8,7 +8,7 @@ from looplm.spec.axes.carries import Carry, RandomStateCarry
 from looplm.spec.axes.conditioning import Conditioning, Lora, ResidualScale
 from looplm.spec.axes.halting import Halting
 from looplm.spec.axes.kv import Kv
-from looplm.spec.axes.mixers import Attention, DeltaNet, Mixer
+from looplm.spec.axes.mixers import Attention, DeltaNet, Mixer, RelativeAttention
 from looplm.spec.axes.mlps import Dense, Experts, Mlp
 from looplm.spec.axes.positions import LinearScaling, Llama3Scaling, PerPairScaling, Positions, Rope, Yarn
 from looplm.spec.axes.shape import InnerLoop, Shape
@@ -36,6 +36,7 @@ __all__ = [
     "PerPairScaling",
     "Positions",
     "RandomStateCarry",
+    "RelativeAttention",
     "ResidualScale",
     "Rope",
     "Shape",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import PositiveFloat
 
-from looplm.spec.choice import Buildable
+from looplm.spec.choice import Buildable, Size
 from looplm.spec.costs import Count
 lazy from looplm.model import carry as modules
 
@@ -25,6 +25,11 @@ class Carry(Buildable):
     from_previous_position: ClassVar[bool] = False  # whether a loop continues the token before, and not this one
     training_depth: ClassVar[str] = "fixed"  # how training draws the depth, unless it is told
     state_copies: ClassVar[int] = 2  # that each loop keeps for the backward pass
+
+    @property
+    def message_rank(self) -> int:
+        """Of the gates through which each block reads the loop before, if it does."""
+        return 0
 
     def parameters_before_loop(self, spec: ModelSpec) -> Count:
         """Those of its parameters that only `begin` uses."""
@@ -168,6 +173,33 @@ class FastCarry(Carry):
 
     def build(self, spec: ModelSpec) -> modules.CarryModule:
         return modules.FastCarry(spec)
+
+    def parameters(self, spec: ModelSpec) -> Count:
+        return Count()
+
+
+class MessageCarry(Carry):
+    """Inkling: each loop starts again from its input. The blocks hold the gates for messages from the loop before."""
+
+    kind: Literal["messages"] = "messages"
+    rank: Size = 64
+
+    sees_input_each_loop = True
+    state_copies = 0
+
+    @property
+    def message_rank(self) -> int:
+        return self.rank
+
+    def objections(self, spec: ModelSpec) -> Iterator[str]:
+        if not spec.pooled_blocks:
+            yield "carry 'messages' pools the sums of the loop before, so it needs pooled_blocks"
+
+    def objections_as_inner(self, spec: ModelSpec) -> Iterator[str]:
+        yield "carry 'messages' is for the outer loop alone"
+
+    def build(self, spec: ModelSpec) -> modules.CarryModule:
+        return modules.RestartCarry()
 
     def parameters(self, spec: ModelSpec) -> Count:
         return Count()

@@ -24,6 +24,7 @@ class Conditioning(Buildable):
 
     axis = "conditioning"
     is_identity: ClassVar[bool] = False
+    scales_branches: ClassVar[bool] = False
 
     @property
     def lora_rank(self) -> int:
@@ -67,6 +68,8 @@ class StepCode(Conditioning):
 class Modulation(Conditioning):
     kind: Literal["modulation"] = "modulation"
 
+    scales_branches = True
+
     def build(self, spec: ModelSpec) -> modules.Modulation:
         return modules.Modulation(spec.width)
 
@@ -95,6 +98,8 @@ class Lora(Conditioning):
 class ResidualScale(Conditioning):
     kind: Literal["residual-scale"] = "residual-scale"
     strength: PositiveFloat = 1
+
+    scales_branches = True
 
     def branch_scale(self, spec: ModelSpec) -> float:
         return self.strength / (spec.loops * math.sqrt(spec.shape.core))

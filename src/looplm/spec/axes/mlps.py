@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from looplm.spec.choice import Buildable, Size, unused
 from looplm.spec.costs import FLOAT_BYTES, NORM_BYTES, Count, Step
@@ -63,6 +63,9 @@ class Experts(Mlp):
     count: Size
     top_k: Size
     renormalize: bool = True
+    sigmoid: bool = Field(default=False, exclude_if=unused)  # weigh by sigmoids, and choose by those plus a fixed bias
+    scale: PositiveFloat | None = Field(default=None, exclude_if=unused)  # of the weights
+    caps: tuple[PositiveFloat, PositiveFloat] | None = Field(default=None, exclude_if=unused)  # see `ops.Caps`
 
     def objections(self, spec: ModelSpec) -> Iterator[str]:
         if self.top_k > self.count:
@@ -74,8 +77,10 @@ class Experts(Mlp):
     def parameters(self, site: Site) -> Count:
         expert = 3 * site.width * self.width
         idle = self.count - self.top_k
-        return Count(matrices=self.top_k * expert, precise=self.count * site.width, idle=idle * expert)
+        router = Count(precise=self.count * site.width, others=self.count if self.sigmoid else 0)
+        return router + Count(matrices=self.top_k * expert, idle=idle * expert)
 
     def activation_bytes(self, site: Site, step: Step) -> int:
-        expert = 4 * self.width * step.number_bytes + site.width * (2 * step.number_bytes + FLOAT_BYTES)
+        hidden = (7 if self.caps else 4) * self.width
+        expert = hidden * step.number_bytes + site.width * (2 * step.number_bytes + FLOAT_BYTES)
         return self.top_k * expert + 3 * self.count * FLOAT_BYTES
