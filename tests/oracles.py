@@ -27,3 +27,20 @@ def greedy(model, prompt, count, **inputs):
     options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
     output = model.generate(torch.tensor([prompt]), max_new_tokens=count, **options, **inputs)
     return output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits).log_softmax(-1)
+
+
+def random_codes(name, shape, is_nvfp4):
+    """Experts as Inkling stores them. Every code occurs, with the subnormal ones, but not E4M3's NaN."""
+    experts, outputs, inputs = shape
+    if not is_nvfp4:
+        codes = torch.randint(127, shape) + 128 * torch.randint(2, shape)
+        powers = torch.randint(115, 118, (experts, outputs, inputs // 32), dtype=torch.uint8)
+        return {name: codes.to(torch.uint8).view(torch.float8_e4m3fn), f"{name}_scale": powers}
+    return {
+        name: torch.randint(256, (experts, outputs, inputs // 2), dtype=torch.uint8),
+        f"{name}_scale": torch.randint(127, (experts, outputs, inputs // 16), dtype=torch.uint8).view(
+            torch.float8_e4m3fn
+        ),
+        f"{name}_amax": 0.1 + 0.2 * torch.rand(experts),
+        f"{name}_outer_scale_denominator": torch.tensor([1536.0]),
+    }

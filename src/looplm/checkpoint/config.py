@@ -86,6 +86,13 @@ class Config:
         self._sections.append(section)
         return section
 
+    def model_section(self, key: str) -> Config:
+        """One that is a whole model's config, as that of the text in a model that also sees."""
+        section = self.section(key)
+        section.ignore(_BOOKKEEPING)
+        section.refuse_variants()
+        return section
+
     def only(self, **implemented: Any) -> None:
         """Each key must be absent, or have the one value that is implemented."""
         for key, value in implemented.items():
@@ -109,9 +116,7 @@ class Config:
 
     def refuse_variants(self) -> None:
         """The keys that change the function in any family."""
-        if self._values.get("quantization_config"):
-            raise self.refusal("quantization_config", "give the unquantised checkpoint, and use quantize")
-        self.off("quantization_config", "per_layer_config")
+        self.off("per_layer_config")
         self.only(is_causal=True)
 
     def unread(self, prefix: str) -> list[str]:
@@ -119,6 +124,9 @@ class Config:
 
     def finish(self) -> list[str]:
         """The unknown keys. One that asks for loops is refused, since without them this is another model."""
+        if "quantization_config" in self._unread and self._values["quantization_config"]:
+            raise self.refusal("quantization_config", "give the unquantised checkpoint, and use quantize")
+        self.ignore(["quantization_config"])
         unknown = sorted(key for key in self._unread if not key.startswith("_"))
         for key in unknown:
             if _LOOP_WORDS.intersection(key.lower().split("_")) and _is_on(self._values[key]):

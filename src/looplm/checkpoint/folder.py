@@ -26,6 +26,7 @@ from looplm.checkpoint.drafter_config import describes_block_drafter
 from looplm.checkpoint.families.common import Piece, Sources, Translation
 from looplm.checkpoint.generation import GENERATION_CONFIG, gather_settings
 from looplm.checkpoint.locate import locate
+from looplm.checkpoint.microscaled import Microscaled, QuantizedRead, with_microscaled
 from looplm.checkpoint.source import ModelSource, Origin, first_few, parameter_shapes
 from looplm.checkpoint.tensors import INDEX, WEIGHTS, Stored, list_tensors, read_index, read_joined, unfused
 from looplm.checkpoint.translation import (
@@ -63,7 +64,7 @@ def folder_source(model: str | os.PathLike[str]) -> ModelSource:
 def _source(files: Snapshot, adapter: Adapter | None = None) -> ModelSource:
     with files.unchanged():
         config = read_json(files.path(CONFIG))
-        tensors = list_tensors(files, weights_file(config))
+        tensors = with_microscaled(list_tensors(files, weights_file(config)))
         translation = translate(config, tensors, files.folder)
         tensors = unfused(tensors, translation.fused)
         origin = origin_of(files, config, tensors)
@@ -89,16 +90,29 @@ def _source(files: Snapshot, adapter: Adapter | None = None) -> ModelSource:
         for piece in pieces:
             numbers[tensors[piece.name].stored_dtype] += tensors[piece.name].numbers
     dtype = numbers.most_common(1)[0][0]
-    return ModelSource(translation.spec, read, dtype, companions, origin)
+    is_quantized = any(isinstance(stored, Microscaled) for stored in tensors.values())
+    reader = QuantizedRead(read, tensors, sources, shapes) if is_quantized else read
+    return ModelSource(translation.spec, reader, dtype, companions, origin)
 
 
 def read_pieces(tensors: dict[str, Stored], pieces: Sequence[Piece], shape: torch.Size) -> Tensor:
     parts = [tensors[piece.name] for piece in pieces]
     joined = read_joined(parts)
-    if any(piece.scale != 1 for piece in pieces):  # in float32, so that nothing is rounded a second time
-        values = joined.float().split([part.numbers for part in parts])
-        joined = torch.cat([value * piece.scale for value, piece in zip(values, pieces, strict=True)])
+    if any(piece.scale != 1 or piece.arranged for piece in pieces):
+        values = joined.split([part.numbers for part in parts])
+        changed = [
+            _changed(value.view(part.shape), piece) for value, part, piece in zip(values, parts, pieces, strict=True)
+        ]
+        joined = torch.cat(changed) if len(changed) > 1 else changed[0]
     return joined[: shape.numel()].view(shape)
+
+
+def _changed(value: Tensor, piece: Piece) -> Tensor:
+    if piece.arranged:
+        value = piece.arranged(value).clone(memory_format=torch.contiguous_format)
+    if piece.scale != 1:  # in float32, so that nothing is rounded a second time
+        value = value.float() * piece.scale
+    return value.flatten()
 
 
 def weights_file(config: dict[str, Any]) -> str:

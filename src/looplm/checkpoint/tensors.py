@@ -59,9 +59,12 @@ class Stored:
 
     def read_into(self, numbers: Tensor, first: int = 0) -> None:
         """Fill a row of this tensor's `dtype`."""
+        self.read_bytes_into(numbers, first * self.dtype.itemsize)
+
+    def read_bytes_into(self, numbers: Tensor, start: int) -> None:
         path = self.files.path(self.file)
         with self.files.unchanged(self.file), reading(path), path.open("rb") as file:
-            file.seek(self.offset + first * self.dtype.itemsize)
+            file.seek(self.offset + start)
             if file.readinto(numbers.view(torch.uint8).numpy().data) != numbers.nbytes:
                 raise ValueError("it is truncated")
 

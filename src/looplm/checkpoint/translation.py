@@ -11,7 +11,19 @@ from typing import Any
 
 from looplm.checkpoint.adapter_config import ADAPTER_CONFIG, read_adapter_config
 from looplm.checkpoint.config import Config
-from looplm.checkpoint.families import dory, hrm_text, huginn, iquest, llama, nanbeige, olmo, ouro, qwen, smollm
+from looplm.checkpoint.families import (
+    dory,
+    hrm_text,
+    huginn,
+    inkling,
+    iquest,
+    llama,
+    nanbeige,
+    olmo,
+    ouro,
+    qwen,
+    smollm,
+)
 from looplm.checkpoint.families.common import Translation
 from looplm.checkpoint.families.kv_policy import with_kv_policy
 from looplm.checkpoint.gguf.finding import by_format
@@ -29,6 +41,8 @@ FAMILIES = {
     "dory": dory.dory,
     "hrm_text": hrm_text.hrm_text,
     "huginn_raven": huginn.huginn,
+    "inkling2_loop": inkling.inkling,
+    "inkling2_loop_text": inkling.inkling,
     "iquestloopcoder": iquest.loop_coder,
     "llama": llama.llama,
     "ministral": llama.mistral,

@@ -2,7 +2,7 @@
 
 Each matrix is packed, and perhaps quantised, by the backend. On a CPU they all lie in one block of memory, mapped from
 our own copy in the cache if it can be. The other parameters stay tensors. None refers to the checkpoint's files.
-What a GGUF file has quantised stays as it is wherever the CPU has a kernel for its type.
+What a file has quantised stays as it is wherever the CPU has a kernel for its type.
 """
 
 import math
@@ -238,11 +238,11 @@ class _Packer:
     def _fill(self, name: str) -> None:
         matrix = self._matrices[name]
         moments = read_moments(self._calibration, name, matrix.shape[-1]) if self._calibration else None
-        if isinstance(matrix, PackedMatrix):
-            matrix.fill(self._read(name), self._pool, moments)
-        else:
-            assert self._pieces
+        if self._pieces:
             fill_pieces(matrix, self._pieces(name), self._pool, moments)
+        else:
+            assert isinstance(matrix, PackedMatrix)
+            matrix.fill(self._read(name), self._pool, moments)
 
 
 def _with_progress(matrices: Mapping[str, Any], bits: int, largest_first: bool) -> Iterator[str]:

@@ -1,8 +1,8 @@
 """What an adapter returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from looplm.spec import ModelSpec
 
@@ -14,6 +14,7 @@ class Piece(NamedTuple):
     shape: tuple[int, ...] | None = None  # None: our parameter's
     padded: bool = False  # whether unused rows may follow
     scale: float = 1  # what its values are multiplied by
+    arranged: Callable[[Any], Any] | None = None  # takes the tensor in its stored `shape`, and gives our part of it
 
 
 type Sources = dict[str, Sequence[Piece]]  # our parameter's name -> its pieces
