@@ -16,6 +16,8 @@ BENCHMARKS = {
     "cases": "benchmarks.decode.cases",
     "designs": "benchmarks.decode.designs",
     "dory": "benchmarks.decode.dory",
+    "inkling": "benchmarks.decode.inkling",
+    "inkling-memory": "benchmarks.decode.inkling_memory",
     "real-drafts": "benchmarks.decode.real_drafts",
     "rows": "benchmarks.decode.rows",
     "gguf": "benchmarks.decode.gguf_file",
@@ -50,7 +52,7 @@ def main() -> None:
     if name in ("--help", "-h"):
         print("usage: python -m benchmarks NAME [--help]\n")
         for listed, module in BENCHMARKS.items():
-            print(f"{listed:14}{summary(module)}")
+            print(f"{listed:16}{summary(module)}")
         return
     if name not in BENCHMARKS:
         sys.exit(f"no benchmark is called {name!r}: choose from {', '.join(BENCHMARKS)}")

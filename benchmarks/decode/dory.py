@@ -29,6 +29,8 @@ RELEASED = Path(__file__).parents[2] / "tests" / "fixtures" / "released-configs"
 AGREEMENT = 0.94
 PROMPT_TOKENS = 16
 PLAIN_TOKENS = 12
+COLUMNS = ["Loops", "Tokens/s", "Passes per token", "Without speculation", "llama.cpp", "Ratio (range)"]
+COLUMNS += ["Prefill", "llama.cpp", "Ratio (range)"]
 
 
 def unrolled_llama(spec: ModelSpec, loops: int) -> ModelSpec:
@@ -43,8 +45,8 @@ def unrolled_llama(spec: ModelSpec, loops: int) -> ModelSpec:
     )
 
 
-def peer_turn(spec: ModelSpec, kind: str, work: Path, prompt: list[int]) -> dict[str, float]:
-    peer = LlamaCpp(spec, kind, usable_cores(), work)
+def peer_turn(model: ModelSpec | Path, kind: str, work: Path, prompt: list[int]) -> dict[str, float]:
+    peer = LlamaCpp(model, kind, usable_cores(), work)
     decode = (PLAIN_TOKENS - 1) / peer.run(prompt[:PROMPT_TOKENS], PLAIN_TOKENS).decode_seconds
     return {"peer decode": decode, "peer prefill": len(prompt) / peer.run(prompt, 1).prefill_seconds}
 
@@ -103,6 +105,5 @@ def main() -> None:
             rounds.append(ours | in_own_process(peer_turn, *job))
             print(f"{loops} loops: {json.dumps(rounds[-1])}", file=sys.stderr)
         rows.append(report_row(loops, rounds))
-    header = ["Loops", "Tokens/s", "Passes per token", "Without speculation", "llama.cpp", "Ratio (range)"]
     print(f"{processor()}, {usable_cores()} threads, {args.quantize} against {kind}.\n")
-    print(table([*header, "Prefill", "llama.cpp", "Ratio (range)"], rows))
+    print(table(COLUMNS, rows))

@@ -11,6 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
+from benchmarks.peers import inkling_gguf
 from looplm.export.gguf_file import architecture, describe, shapes
 from looplm.model.block_drafter import BlockDrafterSpec
 from looplm.spec import ModelSpec
@@ -50,6 +51,14 @@ def model_gguf(spec: ModelSpec, kind: str, work: Path, overlap: bool = False) ->
     if not path.exists():
         metadata = partial(describe, spec=spec)
         _write(path, architecture(spec), metadata, spec.vocab_size, shapes(spec), kind, overlap)
+    return path
+
+
+def inkling_file(spec: ModelSpec, kind: str, work: Path) -> Path:
+    path = _path(spec, kind, work)
+    if not path.exists():
+        metadata = partial(inkling_gguf.describe, spec=spec)
+        _write(path, inkling_gguf.ARCHITECTURE, metadata, spec.vocab_size, inkling_gguf.shapes(spec), kind)
     return path
 
 
@@ -122,7 +131,7 @@ def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
 
 def _type_of(name: str, shape: tuple[int, ...], kind: str, layers: int) -> Type:
     """As in llama.cpp's default mixes. Our int4 keeps a finer head too."""
-    if len(shape) == 1:
+    if len(shape) == 1 or inkling_gguf.NEVER_QUANTIZED.search(name):
         return Type.F32
     if name == "output.weight" and kind.startswith("Q4") and shape[1] % gguf.QK_K == 0:
         return Type.Q6_K
@@ -136,8 +145,6 @@ def _type_of(name: str, shape: tuple[int, ...], kind: str, layers: int) -> Type:
 def _tile(kind: Type) -> np.ndarray:
     """Bytes to repeat. A prime number of blocks, so that rows differ, and no value is small enough to be denormal."""
     random = np.random.default_rng(0)
-    if kind == Type.F32:
-        return np.ones(1, np.float32).view(np.uint8)
     if kind in (Type.Q6_K, Type.Q4_K):  # the library cannot quantise to these, but any bytes will do beside the scales
         blocks = random.integers(256, size=(8191, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
         if kind == Type.Q6_K:
@@ -180,6 +187,6 @@ def _write(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, size in sizes.items():
-            tile = tiles[types[name]]
+            tile = tiles[types[name]] if len(tensors[name]) > 1 else np.ones(1, np.float32).view(np.uint8)
             writer.write_tensor_data(np.tile(tile, size // len(tile) + 1)[:size])
         writer.close()
