@@ -18,6 +18,7 @@ BENCHMARKS = {
     "dory": "benchmarks.decode.dory",
     "inkling": "benchmarks.decode.inkling",
     "inkling-memory": "benchmarks.decode.inkling_memory",
+    "hrm-text": "benchmarks.decode.hrm_text",
     "real-drafts": "benchmarks.decode.real_drafts",
     "rows": "benchmarks.decode.rows",
     "gguf": "benchmarks.decode.gguf_file",

@@ -69,6 +69,33 @@ def dspark_gguf(spec: BlockDrafterSpec, kind: str, work: Path) -> Path:
     return path
 
 
+def hrm_text_gguf(spec: ModelSpec, kind: str, work: Path) -> Path:
+    path = _path(spec, kind, work)
+    if not path.exists():
+        _write(path, "hrm_text", partial(_describe_hrm_text, spec=spec), spec.vocab_size, _hrm_text_shapes(spec), kind)
+    return path
+
+
+def _hrm_text_llama(spec: ModelSpec, blocks: int) -> ModelSpec:
+    ungated = spec.mixers[0].replace(output_gate=False)
+    return _of_llama_blocks(spec.replace(mixers=[ungated]), shape={"core": blocks})
+
+
+def _describe_hrm_text(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
+    (low,) = spec.shape.inner
+    describe(writer, _hrm_text_llama(spec, spec.visits))  # its block count is that of the visits
+    writer.add_embedding_scale(spec.embed_scale)
+    for key, value in {"layers_per_stack": low.blocks, "h_cycles": spec.loops, "l_cycles": low.loops}.items():
+        writer.add_uint32(f"hrm_text.hrm.{key}", value)
+
+
+def _hrm_text_shapes(spec: ModelSpec) -> Shapes:
+    llama = shapes(_hrm_text_llama(spec, spec.blocks))
+    matrices = {name: shape for name, shape in llama.items() if "norm" not in name}
+    gates = {name.replace("attn_q", "attn_gate"): shape for name, shape in matrices.items() if "attn_q" in name}
+    return matrices | gates | {"hrm.z_l_init": (spec.width,)}
+
+
 def _path(spec: object, variant: str, work: Path) -> Path:
     return work / f"{hashlib.sha256(repr(spec).encode()).hexdigest()[:12]}-{variant}.gguf"
 
