@@ -9,6 +9,7 @@ from support import backend, lively, logprob_table, random_ids, with_costs
 import looplm
 from looplm.checkpoint.drafters import write_block_drafter
 from looplm.model.block_drafter import BlockDrafter, BlockDrafterSpec
+from looplm.solve import GridSolver
 from looplm.spec.axes import Rope
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -167,3 +168,13 @@ def test_a_model_that_does_not_fit_names_the_option_that_would(monkeypatch):
     monkeypatch.setattr("looplm.engine.weights.free_memory", lambda _: 300_000)
     with pytest.raises(looplm.LooplmError, match=r"needs 1\.\d+ MB of memory.* with quantize int4 it needs 0\.2"):
         looplm.LLM(lively("vanilla"))
+
+
+@pytest.mark.parametrize("kind", ["reference", pytest.param("triton", marks=pytest.mark.triton)])
+def test_grids_are_answered_in_place(kind):
+    model = lively("vanilla", **SMALL, in_place=True, scratch=1, carry="input", halting="solved")
+    grids = random_ids(2, 9, vocab=40).tolist()
+    got, want = (GridSolver(model, device=each).solve(grids, guesses=True) for each in (backend(kind), "cpu"))
+    for ours, cpu in zip(got, want, strict=True):
+        assert (ours.ids, ours.loops) == (cpu.ids, cpu.loops)
+        assert ours.guesses[-1].probabilities == pytest.approx(cpu.guesses[-1].probabilities, abs=1e-4)

@@ -54,9 +54,10 @@ def test_choices_that_have_no_meaning_in_place_are_refused(choice):
         looplm.build("vanilla", **DESIGN | choice)
 
 
-def test_segments_add_up_to_the_whole_loop_and_then_take_new_puzzles():
+@pytest.mark.parametrize("compiled", [False, True], ids=["widened attention", "short attention"])
+def test_segments_add_up_to_the_whole_loop_and_then_take_new_puzzles(compiled):
     model = looplm.build("vanilla", loops=4, trained_loops=(1, 4), **DESIGN)
-    step = SegmentLoss(Segments(per_step=2, stablemax=False), Unrolling(4), 0, 0, {})
+    step = SegmentLoss(Segments(per_step=2, stablemax=False), Unrolling(4, compiled=compiled), 0, 0, {})
     first, unused, third = map(random_batch, range(3))
     for offered, running, loops in [(first, first, 2), (unused, first, 4), (third, third, 2)]:
         logits = model(running.ids, loops).logits

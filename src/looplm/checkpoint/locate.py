@@ -18,6 +18,7 @@ from looplm.util.hub import limit_timeouts
 from looplm.util.progress import showing_progress
 
 DEMO = Path(__file__).parent.parent / "demo"
+BUNDLED = {"demo": DEMO}
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _HUB_ANSWERS = {
     401: "Hugging Face has no such model, or refuses access to it (401); if it is private, run `hf auth login`",
@@ -31,9 +32,9 @@ class NotOnHubError(LooplmError):
 
 
 def locate(model: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
-    """`demo`, a folder, or a Hugging Face id, of which the files that match `patterns` are downloaded."""
-    if model == "demo":
-        return DEMO
+    """A bundled model, a folder, or a Hugging Face id, of which the files that match `patterns` are downloaded."""
+    if isinstance(model, str) and model in BUNDLED:
+        return BUNDLED[model]
     if not isinstance(model, str | os.PathLike) or model == "":
         raise LooplmError(f"a model is a folder, a GGUF file, a Hugging Face id or 'demo', not {model!r:.60}")
     path = Path(os.path.expanduser(model))

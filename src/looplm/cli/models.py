@@ -10,6 +10,7 @@ from looplm.cli.output import note, printable
 from looplm.cli.settings import JsonOption
 from looplm.util.errors import LooplmError
 lazy from looplm.checkpoint.drafters import fetch_block_drafter, is_block_drafter
+lazy from looplm.checkpoint.locate import BUNDLED
 lazy from looplm.checkpoint.opening import open_source
 lazy from looplm.llm import LLM
 lazy from looplm.llm.inventory import Entry, find_model, list_models, remove_model
@@ -46,7 +47,7 @@ def pull(
     quantize: Annotated[str | None, Option(help="int8 or int4: also make that quantised copy.")] = None,
 ) -> None:
     """Download a model, and print its folder or GGUF file."""
-    if model == "demo" or os.path.exists(os.path.expanduser(model)):
+    if model in BUNDLED or os.path.exists(os.path.expanduser(model)):
         raise LooplmError(f"{model} is on disk already; pull takes a Hugging Face id, as in owner/name")
     if quantize not in (None, "int8", "int4"):
         raise LooplmError(f"quantize must be int8 or int4, not {quantize!r:.40}")

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from looplm.cli.output import note
 from looplm.util.errors import LooplmError
+lazy from looplm.checkpoint.locate import BUNDLED
 lazy from looplm.checkpoint.opening import open_source
 lazy from looplm.checkpoint.translation import read_spec
 lazy from looplm.data import vocabulary_size
@@ -99,7 +100,7 @@ def _spec(source: str, loops: int | None, **options: int | None) -> ModelSpec:
             changes |= {} if loops is None else {"loops": loops}
             return _as_trained(recipe.design() | changes, recipe.settings.get("tokenizer"), source if is_file else None)
         source = str(recipe.top["model"])
-    if re.fullmatch(r"[\w-]+", source) and source != "demo" and not os.path.exists(source):
+    if re.fullmatch(r"[\w-]+", source) and source not in BUNDLED and not os.path.exists(source):
         raise LooplmError(f"{source!r} is neither a design nor a folder; the designs are {', '.join(PRESETS)}")
     if changes:
         raise LooplmError(f"--{min(changes).replace('_', '-')} is for a design; a checkpoint's size is settled")

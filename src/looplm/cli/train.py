@@ -33,7 +33,7 @@ def train(
     batch: Annotated[Whole, Option(help="Rows in a step, over all ranks. By default 4096 tokens' worth.")] = None,
     context: Annotated[Whole, Option(help="Tokens in a row. By default 256, or what the examples need.")] = None,
     objective: Annotated[
-        Name, Option(help="final, per-loop, entropy, gate, ponder, act, expert-choice or token-choice.")
+        Name, Option(help="final, per-loop, entropy, gate, ponder, act, expert-choice, token-choice or segments.")
     ] = None,
     loops: Annotated[Whole, Option(help="The depth, or the mean of a random one.")] = None,
     depth: Annotated[Name, Option(help="fixed, poisson or log-normal-poisson.")] = None,

@@ -22,7 +22,7 @@ from looplm.ops.backend import Array, Backend
 from looplm.ops.paging import TABLE_SLACK
 from looplm.spec.cache import stores
 
-_PASS_ROWS = {"cpu": 512, "cuda": 16384}  # on a CPU, more would not stay in its cache
+_PASS_ROWS = 512  # more would not stay in a processor's cache
 
 
 class GridReadout(NamedTuple):
@@ -79,7 +79,7 @@ class GridRunner:
         self._scratch = spec.scratch
         self._length = length = spec.scratch + cells  # of a seat
         self._backend = backend
-        self._seats = max(1, _PASS_ROWS.get(backend.device.type, _PASS_ROWS["cpu"]) // length)
+        self._seats = max(1, _PASS_ROWS // length)
         self._embed = Program(backend, 1, length)
         self._embed.record(lambda _, rows: network.embed(self._embed.token, rows))  # type: ignore[arg-type]
         self._embed.position[:] = np.arange(length)

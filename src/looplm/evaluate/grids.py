@@ -34,6 +34,7 @@ class GridAccuracy:
             self._pairs[seed] = self._read(seed)
         for pair in self._pairs[seed]:
             _check(solver, pair)
+        solver.solve([self._pairs[seed][0].input])  # so that no timing includes compiling a kernel
         return [self._solve(solver, setting, self._pairs[seed]) for setting in settings]
 
     def _read(self, seed: int) -> list[Pair]:
@@ -46,7 +47,6 @@ class GridAccuracy:
         return pairs[: self._limit]
 
     def _solve(self, solver: GridSolver, setting: Setting, pairs: list[Pair]) -> Measurement:
-        solver.solve([pairs[0].input], setting.loops, setting.exit_threshold)  # so that no timing includes compiling
         start = perf_counter()
         answers: list[GridAnswer] = []
         for batch in in_batches(pairs, 256, "solving"):

@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub import CachedRepoInfo, HFCacheInfo, scan_cache_dir
 from huggingface_hub.errors import CacheNotFound
 
-from looplm.checkpoint.locate import DEMO
+from looplm.checkpoint.locate import BUNDLED
 from looplm.engine.stored import StoredFile, forget_folder, remembered_folders, stored_files
 from looplm.util.errors import LooplmError
 
@@ -47,13 +47,13 @@ def find_model(model: str) -> Entry:
     """By the name that `list_models` gives it, or by any path to its folder."""
     entries = {entry.name: entry for entry in list_models()}
     path = Path(os.path.expanduser(model))
-    is_path = model != "demo" and bool(model) and os.path.exists(path)
+    is_path = model not in BUNDLED and bool(model) and os.path.exists(path)
     if model in entries and not is_path:
         return entries[model]
     entry = _folder_entry(Path(os.path.realpath(path)), stored_files())
     if model and entry.stored:
         return entry
-    if is_path or model == "demo":
+    if is_path or model in BUNDLED:
         raise LooplmError(f"nothing is stored for {model}, and its folder is never deleted")
     similar = get_close_matches(model, entries, n=1)
     hint = f"did you mean {similar[0]}?" if similar else "`looplm models list` shows what is"
@@ -108,5 +108,5 @@ def _download_entry(repo: CachedRepoInfo, cache: HFCacheInfo, files: list[Stored
 
 
 def _folder_entry(folder: Path, files: list[StoredFile]) -> Entry:
-    name = "demo" if folder == DEMO.resolve() else str(folder)
+    name = next((name for name, own in BUNDLED.items() if own.resolve() == folder), str(folder))
     return Entry(name, [folder], [file for file in files if file.is_made_from(folder)])

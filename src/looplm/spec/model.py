@@ -193,7 +193,7 @@ class ModelSpec(Frozen):
             why = "this model answers a whole grid in place, and has no next token to predict"
             raise LooplmError(f"{why}; use `looplm solve MODEL GRID`, or GridSolver")
         if in_place and not self.in_place:
-            raise LooplmError("this model writes text, and grids need one that answers in place, such as demo-sudoku")
+            raise LooplmError("this model writes text, and grids need one that answers in place")
 
     def check_tokens(self, *tokens: int) -> None:
         for token in tokens:

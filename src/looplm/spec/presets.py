@@ -62,6 +62,7 @@ def preset(name: str, size: int = DEFAULT_SIZE) -> ModelSpec:
         "norm_eps": 1e-5,
         "embed_scale": width**0.5,
         "mlp": {"kind": "swiglu", "width": 3 * width},
+        "vocab_size": 256,
     }
     half = (size + 1) // 2
     solved = {"kind": "solved", "reads": "first"}

@@ -36,23 +36,27 @@ class _Tile(torch.autograd.Function):
         return scores @ k, scores.mT @ q, weights.mT @ slope, None
 
 
-def widened_attention(q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None) -> Tensor:
+def widened_attention(
+    q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None, causal: bool = True
+) -> Tensor:
     """In bfloat16 the flash kernel's backward pass has a cost for each head that short rows do not repay."""
-    return reference.attend(q.float(), k.float(), v.float(), head_dim, visible).to(q.dtype)
+    return reference.attend(q.float(), k.float(), v.float(), head_dim, visible, causal).to(q.dtype)
 
 
-def short_attention(q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None) -> Tensor:
-    """As `reference.attend`, for a `visible` that hides at least the later tokens. Plain products, to be compiled."""
+def short_attention(
+    q: Tensor, k: Tensor, v: Tensor, head_dim: int, visible: Tensor | None, causal: bool = True
+) -> Tensor:
+    """As `reference.attend`, in plain products, to be compiled. If `causal`, `visible` must hide the later tokens."""
     length = q.shape[1]
     groups = k.shape[-1] // head_dim
     if visible is None:
-        visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril()
+        visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril(0 if causal else length)
     bias = torch.where(visible, 0.0, _HIDDEN).view(-1, 1, 1, length, length)
     k, v = (x.unflatten(-1, (groups, head_dim)).transpose(1, 2) for x in (k, v))
     q = (q * head_dim**-0.5).unflatten(-1, (groups, -1, head_dim)).permute(0, 2, 3, 1, 4)  # [batch, group, head, ...]
     parts = []
     start = 0
-    for tile in q.chunk(_TILES, 3):
+    for tile in q.chunk(_TILES if causal else 1, 3):
         end = start + tile.shape[3]
         mixed = _Tile.apply(tile.flatten(2, 3), k[:, :, :end], v[:, :, :end], bias[..., start:end, :end])
         parts.append(mixed.view_as(tile).permute(0, 3, 1, 2, 4))

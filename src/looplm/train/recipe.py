@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from looplm.checkpoint.locate import BUNDLED
 from looplm.spec import PRESETS, ModelSpec, design
 from looplm.spec.recipe_file import DESIGN_SETTINGS, TRAINING_SIZE, RecipeFile, Table, read_recipe_file
 from looplm.train.settings import RunSettings, StageSettings
@@ -56,7 +57,7 @@ def _named(start: str | os.PathLike[str]) -> RecipeFile:
     name = os.fspath(start)
     if isinstance(start, str) and name in PRESETS:
         return RecipeFile({"preset": name, "size": TRAINING_SIZE})
-    if re.fullmatch(r"[\w-]+", name) and name != "demo" and not os.path.exists(name):
+    if re.fullmatch(r"[\w-]+", name) and name not in BUNDLED and not os.path.exists(name):
         raise LooplmError(f"{name!r} is neither a design nor a folder; the designs are {', '.join(PRESETS)}")
     return RecipeFile({"model": name})
 

@@ -72,8 +72,9 @@ class Unrolled(Run):
         self.layer_loops = network.spec.shape.order == "sequence"
         self.states: list[State] = []
         tiled = how.compiled and self.layout.both_ways is None  # a tile skips the keys after it
-        if ids.is_cpu and not network.spec.in_place and ids.shape[1] <= (SHORT_CONTEXT if tiled else WIDENED_CONTEXT):
-            self.attend = short_attention if tiled else widened_attention
+        if ids.is_cpu and ids.shape[1] <= (SHORT_CONTEXT if tiled else WIDENED_CONTEXT):
+            kernel = short_attention if tiled else widened_attention
+            self.attend = partial(kernel, causal=False) if network.spec.in_place else kernel
 
     def exit_as_in_inference(self, threshold: float | None) -> None:
         self.cutoff = self.network.spec.cutoff(threshold)

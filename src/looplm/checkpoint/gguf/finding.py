@@ -15,7 +15,7 @@ lazy from huggingface_hub import HfApi, HfFileSystem, constants
 lazy from huggingface_hub.file_download import repo_folder_name
 
 from looplm.checkpoint.gguf.header import MAGIC, Part
-from looplm.checkpoint.locate import HUB_ID, asking_hub, cached_file, download, is_hub_id
+from looplm.checkpoint.locate import BUNDLED, HUB_ID, asking_hub, cached_file, download, is_hub_id
 from looplm.util.atomic import Snapshot
 from looplm.util.errors import LooplmError
 from looplm.util.files import reading
@@ -85,7 +85,7 @@ def by_format[Name, T](model: Name, from_gguf: Callable[[OnDisk | OnHub], T], fr
 
 
 def _find(model: object) -> OnDisk | OnHub | None:
-    if not isinstance(model, str | os.PathLike) or model in ("", "demo"):
+    if not isinstance(model, str | os.PathLike) or model in ("", *BUNDLED):
         return None
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
