@@ -211,5 +211,5 @@ def test_pooled_residuals_with_other_parts(fields):
     sizes = {"vocab_size": 40, "width": 32, "context": 128, "loops": 3, "shape": {"prelude": 1, "core": 2, "coda": 1}}
     parts = {"mixers": [RELATIVE, DELTANET], "mlp": {"kind": "gelu", "width": 50}, "pooled_blocks": 2}
     model = lively(looplm.ModelSpec(**sizes | parts | fields))
-    for identity in IDENTITIES:
-        identity(model)
+    engine_equals_forward_and_oracle(model)
+    testing.the_plan_counts_the_parameters_and_the_flops(model)

@@ -112,6 +112,7 @@ class VisitMemory:
         operands = q, k.to(q.dtype), v.to(q.dtype), self.head_dim, self.visible[local]
         if bias is None:
             return self.kernel(*operands)
+        bias = bias._replace(profiles=bias.profiles[:, : q.shape[1]])  # no key lies further back
         return reference.biased_attend(*operands, bias, self.position.unsqueeze(-1) - self.position.unsqueeze(-2))
 
     def recur(self, visit: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:

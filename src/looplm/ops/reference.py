@@ -122,11 +122,10 @@ def biased_attend(
     k, v = (x.unflatten(-1, (-1, head_dim)).repeat_interleave(q.shape[-1] // x.shape[-1], -2) for x in (k, v))
     scores = torch.einsum("bqhc,bkhc->bhqk", q.unflatten(-1, (heads, -1)), k).float() * head_dim**-0.5
 
-    reach = min(extent, int(distance.max()) + 1)
     states = bias.states.unflatten(-1, (heads, rank)).transpose(1, 2)
-    by_distance = F.pad(states.float() @ bias.profiles[:, :reach].float(), (0, 1))
+    by_distance = F.pad(states.float() @ bias.profiles.float(), (0, 1))
     distance = distance.view(-1, 1, *distance.shape[-2:])
-    scores = scores + by_distance.gather(-1, distance.where(distance >= 0, reach).clamp(max=reach).expand_as(scores))
+    scores = scores + by_distance.gather(-1, distance.where(distance >= 0, extent).clamp(max=extent).expand_as(scores))
 
     seen = distance >= 0 if visible is None else visible.view(-1, 1, *visible.shape[-2:])
     scores = torch.cat([scores.masked_fill(~seen, -torch.inf), bias.sinks.mT.unsqueeze(-1).float()], -1)
