@@ -29,6 +29,7 @@ CASES = {
     "truncated-sharded": {"start": "huginn", "size": 1, "loops": 4, "backprop_loops": 2, "shard": True},
     "routed-uneven": {"start": "mor-token", "size": 1, "batch": 3, "micro_batch": 1},
     "experts-sharded": {"start": "loopie", "size": 2, "shard": True, "recompute": True, "micro_batch": 1},
+    "pooled-sharded": {"start": "inkling", "size": 1, "shard": True, "steps": 2},
     "stages": {"start": "stages.toml"},
     "stages-sharded": {"start": "stages.toml", "shard": True, "regather": True},
     "lora-sharded": {"start": "./base", "lora": 2, "shard": True},

@@ -187,7 +187,9 @@ class Run:
         stage = self.stages[index]
         memory = self.memory(stage, loop, active, earlier)
         losses: list[Tensor] = []
-        fresh = stage(state, replace(self.rows, memory=memory, loop=self.rows.loop + loop, balance_losses=losses))
+        fresh = stage(
+            state, replace(self.rows, memory=memory, loop=self.rows.loop + loop, note_balance_loss=losses.append)
+        )
         return Visit(fresh, memory.entries, losses)
 
     def memory(self, stage: Stage, loop: int, active: Tensor | None, earlier: Entries) -> PackedMemory:

@@ -58,8 +58,8 @@ class Experts(Part):
             ranking = self.ranking(scores, rows.ops)
             # A softmax of these is each sigmoid over their sum. The bias only chooses, so its gradient is 0.
             scores = self.bias * 0.0 - rows.ops.apply("softplus", -scores.to(torch.float32))
-        if rows.balance_losses is not None:
-            rows.balance_losses.append(balance_loss(scores, spec.top_k, rows.real, ranking))
+        if rows.note_balance_loss:
+            rows.note_balance_loss(balance_loss(scores, spec.top_k, rows.real, ranking))
         mixed = rows.ops.experts(x, scores, self.up, self.down, spec.top_k, spec.renormalize, ranking, spec.caps)
         return mixed * spec.scale if spec.scale else mixed
 

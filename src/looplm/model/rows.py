@@ -1,5 +1,6 @@
 """What a stage knows about the rows that it runs on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -31,7 +32,8 @@ class Rows:
     loop: Tensor
     loop_limit: int  # above every entry of `loop`
     cutoff: Tensor | float  # for the halting rule
-    balance_losses: list[Tensor] | None = None  # collected here, since a second visit would overwrite a module's
+    # A second visit would overwrite a module's own record. It is no list, since FSDP hands a block a copy of those.
+    note_balance_loss: Callable[[Tensor], None] | None = None
     rotations: dict[str, Tensor] = field(default_factory=dict)  # shared by the blocks that turn their heads alike
     real: Tensor | None = None  # False at padding, which routers leave out of their counts
     outputs: list[Tensor] | None = None  # each visit's, collected for a tap
