@@ -19,6 +19,7 @@ ROWS = [[int(digit) for digit in PUZZLE[start : start + 4]] for start in range(0
         ("a.csv", f"source,question,answer,rating\nweb,{DOTTED},{SOLUTION},3\n"),
         ("a.CSV", f"\ufeff\r\n Puzzle ; Solution\r\n\r\n{PUZZLE} ; {SOLUTION}\r\n;\r\n"),
         ("a.tsv", f"input\toutput\n{ROWS}\t{SOLUTION}\n"),
+        ("a.tsv", f"input\toutput\n{list(map(int, PUZZLE))}\t{json.dumps(['1234', '3412', '2143', '4321'])}\n"),
         ("a.jsonl", json.dumps({"input": ROWS, "output": ["1234", "3412", "2143", "4321"]})),
         ("a.txt", f"\ufeff# a remark\r\n\r\n00015097c6c3 {DOTTED} {SOLUTION}  7.2\r\n"),
     ],
@@ -35,6 +36,8 @@ def test_every_form_of_file_gives_the_same_grids(tmp_path, name, content):
         (f"input,output\n{PUZZLE},{SOLUTION}\n{PUZZLE},123\n", "line 3: the output has 3 cells"),
         (f"input,output\n{PUZZLE},\n", "line 2: this grid has no output"),
         ("input,output\n1é,12\n", "line 2: a cell is one ASCII character"),
+        ("input,output\n[1 0],[1 2]\n", "line 2: 'input' is text, but not JSON"),
+        ("input,output\n1,2\n", "line 2: a grid needs at least 2 cells"),
         ("input,output\n", "holds no grids"),
         ("text\nhello\n", "must name the columns"),
     ],
@@ -63,6 +66,13 @@ def test_variants_of_one_sudoku_are_sudokus_with_the_blanks_asked_for(tmp_path, 
     assert set((ids == 0).sum(1)) == set(range(3, 11))
     assert len(set(map(bytes, ids))) > 350
     assert (split.rows(300, 5).ids.numpy() == ids[200:205]).all()
+
+
+def test_symmetries_refuse_a_stray_symbol_late_in_the_file(tmp_path):
+    rows = [f"0{SOLUTION[1:]},{SOLUTION}\n"] * 70 + [f"x{SOLUTION[1:]},{SOLUTION}\n"]
+    (tmp_path / "a.csv").write_text("".join(["puzzle,solution\n", *rows]))
+    with pytest.raises(LooplmError, match="has 'x' in it"):
+        open_grids(tmp_path / "a.csv", symmetries=True)
 
 
 def test_an_epoch_has_each_grid_once_and_none_that_is_held_out(tmp_path):

@@ -22,6 +22,7 @@ _INPUTS = ("input", "puzzle", "puzzles", "question", "quizzes")
 _OUTPUTS = ("output", "solution", "solutions", "answer")
 _EXPECTED = "input and output, puzzle and solution, or question and answer"
 _DIGITS = re.compile(r"(?<![\w.])[0-9.]{16,}(?![\w.])")  # in plain text
+_LIST = re.compile(r"""\s*\[\s*(\[|["']|\d+[\s,])""")  # how one starts, in a table's cell
 
 
 class Pair(NamedTuple):
@@ -67,6 +68,8 @@ def read_pairs(source: Files) -> list[Pair]:
 def stacked(pairs: list[Pair], part: str) -> np.ndarray:
     """[grid, cell], of their "input" or their "output"."""
     cells = len(pairs[0].input)
+    if cells < 2:
+        raise LooplmError(f"{pairs[0].place}: a grid needs at least 2 cells, and this input has {cells}")
     grids = [getattr(pair, part) for pair in pairs]
     for pair, grid in zip(pairs, grids, strict=True):
         if grid is None:
@@ -111,7 +114,7 @@ def _grid(fields: dict[str, Any], names: tuple[str, ...]) -> bytes | None:
         value = fields.get(name)
         if is_empty(value):
             continue
-        if isinstance(value, str) and value.startswith("[["):  # a table holds a list as JSON
+        if isinstance(value, str) and _LIST.match(value):  # a table holds a list as JSON
             value = parsed(value, name)
         if isinstance(value, str) and _DIGITS.fullmatch(value.strip()):  # elsewhere a space may be a cell
             value = value.strip()

@@ -10,7 +10,7 @@ import torch
 
 from looplm.data.cache import digest
 from looplm.data.corpus import Corpus
-from looplm.data.grid_files import Pair, cell_ids, read_pairs, stacked
+from looplm.data.grid_files import Pair, cell_ids, cell_text, read_pairs, stacked
 from looplm.data.holdout import Division
 from looplm.data.sources import Sources, open_sources
 from looplm.data.split import Batch
@@ -138,6 +138,8 @@ def open_grids(
         raise LooplmError(f"the grids have {given.cells} cells, and those for validation {held.cells}")
     if symmetries and not given.are_sudokus:
         raise LooplmError("symmetries are for Sudokus of size 4, 6 or 9 with their solutions, and these are not")
+    if symmetries and given.largest_id > math.isqrt(given.cells):
+        raise LooplmError(f"symmetries are for Sudokus, and one of these has {cell_text([given.largest_id])!r} in it")
     reserved = set(map(bytes, held.inputs))
     train = given[np.array([bytes(each) not in reserved for each in given.inputs])]
     if not train:
