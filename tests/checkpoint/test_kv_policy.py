@@ -80,6 +80,11 @@ def test_a_long_answer_keeps_one_loop_and_the_first_visit(tmp_path):
     )
 
 
+@pytest.mark.parametrize("kind", ["shared-window", "shared-last-window"])
+def test_the_short_form_gives_the_window(kind):
+    assert read_spec(folder("ouro")).replace(kv=f"{kind}:4").kv.window == 4
+
+
 def test_dorys_keys():
     config = json.loads((FIXTURES / "released-configs/Dory1.0-4B/config.json").read_text())
     config |= SHARED | {"loopedtf_kv_window": 64, "loopedtf_kv_share_layers": "full_attention"}

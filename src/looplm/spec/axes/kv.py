@@ -20,10 +20,10 @@ class Kv(Choice):
 
     @classmethod
     def parse(cls, value: Any) -> Self:
-        """Also reads the short form, such as modulo:4."""
+        """Also reads the short form, such as modulo:4 or shared-window:16."""
         if isinstance(value, str) and ":" in value:
-            kind, _, slots = value.partition(":")
-            value = {"kind": kind, "slots": slots}
+            kind, _, number = value.partition(":")
+            value = {"kind": kind, "window" if kind.endswith("-window") else "slots": number}
         return super().parse(value)
 
     @property
