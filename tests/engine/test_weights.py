@@ -14,6 +14,7 @@ from support import edited, folder
 import looplm
 from looplm.checkpoint.tensors import Stored
 from looplm.engine.stored import stored_files
+from looplm.engine.weights_copy import map_copy
 from looplm.llm.inventory import find_model, remove_model
 from looplm.ops.cpu.packing import PackedMatrix
 from looplm.util.files import cache_root
@@ -127,6 +128,28 @@ def test_a_second_start_maps_the_copy_and_reads_no_matrix_or_table(all_large, tm
     assert sampled(first) == expected
 
 
+@pytest.mark.skipif(not hasattr(os, "geteuid"), reason="Windows gives no owner")
+def test_a_copy_is_private_in_a_shared_folder_and_anothers_is_not_mapped(monkeypatch):
+    cache_root().mkdir(mode=0o755, parents=True)
+    output(folder("ouro"))
+    (copy,) = cache_root().glob("*.weights")
+    assert copy.stat().st_mode & 0o077 == 0
+    assert map_copy(copy) is not None
+    monkeypatch.setattr(os, "geteuid", lambda: copy.stat().st_uid + 1)
+    assert map_copy(copy) is None
+    output(folder("ouro"))
+    assert copies() == ["int8", "int8"]
+
+
+def test_another_release_replaces_the_copy(monkeypatch):
+    output(folder("ouro"))
+    (old,) = stored_files()
+    monkeypatch.setattr("looplm.engine.weights.version", lambda _: "99")
+    output(folder("ouro"))
+    (new,) = stored_files()
+    assert new.path != old.path
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts mapped files as free")
 def test_mapped_weights_are_not_free_for_the_cache(all_large, monkeypatch):
     monkeypatch.setattr("looplm.engine.cache.budget.free_memory", lambda _: 10**8)
@@ -145,18 +168,26 @@ def test_the_least_recently_used_copies_make_room(all_large, monkeypatch):
     for quantize in (None, "int8", None):
         looplm.LLM(folder("ouro"), quantize=quantize).close()
     monkeypatch.setenv("LOOPLM_COPIES_BYTES", str(sum(file.size for file in stored_files())))
-    left = cache_root() / f".{stored_files()[0].path.name}.12345678.partial"
-    left.touch()
-    os.utime(left, (0, 0))
     looplm.LLM(folder("ouro"), quantize="int4")
     assert copies() == ["int4", "packed"]
-    assert not left.exists()
 
 
-@pytest.mark.parametrize("lack", ["disk", "limit", "none wanted"])
+def test_what_a_killed_process_left_goes_even_if_no_copy_is_written():
+    output(folder("ouro"))
+    left, under_way = (cache_root() / f".{stored_files()[0].path.name}.{tag}.partial" for tag in "ab")
+    left.touch()
+    under_way.touch()
+    os.utime(left, (0, 0))
+    output(folder("ouro"))
+    assert list(cache_root().glob(".*")) == [under_way]
+
+
+@pytest.mark.parametrize("lack", ["disk", "disk meanwhile", "limit", "none wanted"])
 def test_a_copy_that_does_not_fit_is_loaded_into_memory(lack, all_large, monkeypatch, recwarn):
     if lack == "disk":
         monkeypatch.setattr("looplm.engine.weights_copy.spare_disk", lambda _: 1000)
+    elif lack == "disk meanwhile":
+        monkeypatch.setattr("looplm.engine.weights_copy.spare_disk", Mock(side_effect=[10**9, 10**9, 0]))
     else:
         monkeypatch.setenv("LOOPLM_COPIES_BYTES", "1kB" if lack == "limit" else "0")
     assert sampled(looplm.LLM(folder("ouro"))) == sampled(looplm.LLM(folder("ouro"), store_quantized=False))

@@ -9,6 +9,7 @@ import math
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from torch import Tensor
 from looplm.engine.calibration_file import read_moments
 from looplm.engine.quantized_file import Pieces, fill_pieces, kept_table, stacked_matrix
 from looplm.engine.stored import stored_file, weights_source
-from looplm.engine.weights_copy import LARGE_BYTES, VERSION, map_copy, write_copy
+from looplm.engine.weights_copy import LARGE_BYTES, VERSION, map_copy, remove_abandoned, write_copy
 from looplm.model.layers import Assembly, Part
 from looplm.model.network import Network
 from looplm.ops.backend import Backend
@@ -31,7 +32,7 @@ from looplm.ops.cpu.packing import LAYOUT, PackedMatrix
 from looplm.ops.cpu.pool import Pool
 from looplm.ops.devices import SMALLER_WEIGHTS, free_memory, packed_bytes
 from looplm.util.errors import LooplmError
-from looplm.util.files import cache_root
+from looplm.util.files import cache_root, user_id
 from looplm.util.machine import in_words
 from looplm.util.progress import showing_progress
 
@@ -54,7 +55,8 @@ def cache_file(
     places = [(name, part) for name, part, attribute in network.places() if attribute in part.matrices]
     matrices = [(name, _bits_of(part, bits, precise_bits)) for name, part in places]
     source = weights_source(folder, precise_bits)
-    return stored_file(name, source, (VERSION, LAYOUT, fingerprint, calibrated_by), matrices)
+    release = version("looplm")  # another may read the same checkpoint differently
+    return stored_file(name, source, (VERSION, LAYOUT, release, fingerprint, calibrated_by), (matrices, user_id()))
 
 
 def install(
@@ -200,6 +202,7 @@ class _Packer:
         """Maps the copy, which it makes if need be, and returns its tables. None if there is to be no copy."""
         if self._size < LARGE_BYTES and not any(matrix.is_rounded for matrix in self._matrices.values()):
             return None
+        remove_abandoned(copy.parent)
         content = map_copy(copy)
         size = self._size + 2 * sum(map(math.prod, tables.values()))
         if content is None and write_copy(copy, size, self._parts(tables)):

@@ -2,6 +2,7 @@
 
 A user's file is never mapped, since it could change or shrink under a running model. A copy is only ever replaced or
 removed as a whole, which leaves a mapping as it was. It holds its content, and then a checksum of that.
+It is private, since the model may be, and the cache folder may be shared.
 """
 
 import logging
@@ -20,7 +21,7 @@ from xxhash import xxh3_128
 
 from looplm.engine.stored import stored_files, storing
 from looplm.util.errors import LooplmError, LooplmWarning
-from looplm.util.files import spare_disk
+from looplm.util.files import create_private, is_own_file, spare_disk
 from looplm.util.machine import in_words, parse_bytes
 
 VERSION = 2
@@ -39,10 +40,12 @@ def mapped_bytes() -> int:
 
 
 def map_copy(path: Path) -> np.ndarray | None:
-    """Its content, or None if it is missing or damaged. What is written to that stays in this process."""
+    """Its content, or None if it is missing, damaged or another user's. Changes to that stay in this process."""
     try:
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
+            if not is_own_file(status):
+                return None
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     except OSError, ValueError:  # the second is for an empty file
         return None
@@ -69,11 +72,11 @@ def write_copy(path: Path, size: int, parts: Iterable[np.ndarray]) -> bool:
     try:
         with storing(path, flush=False) as partial:  # after a crash the checksum tells
             _remove_oldest(path, limit - size)
-            if size > spare_disk(path.parent):
-                raise OSError(None, f"its disk has no {in_words(size)} to spare")
-            with partial.open("wb") as file:
+            _require_spare(path.parent, size)
+            with create_private(partial) as file:
                 checksum = xxh3_128()
                 for part in parts:
+                    _require_spare(path.parent, part.nbytes)  # other processes may be writing copies too
                     checksum.update(part.data)
                     file.write(part.data)
                 file.write(checksum.digest())
@@ -87,6 +90,19 @@ def write_copy(path: Path, size: int, parts: Iterable[np.ndarray]) -> bool:
     return True
 
 
+def remove_abandoned(folder: Path) -> None:
+    """The partial copies that killed processes have left, which no listing shows."""
+    for partial in folder.glob(".*-*-*.weights.*.partial"):
+        with suppress(OSError):
+            if partial.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                partial.unlink()
+
+
+def _require_spare(folder: Path, size: int) -> None:
+    if size > spare_disk(folder):
+        raise OSError(None, "its disk has too little room to spare")
+
+
 def _limit() -> int:
     try:
         return parse_bytes(os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT)
@@ -95,11 +111,7 @@ def _limit() -> int:
 
 
 def _remove_oldest(path: Path, room: int) -> None:
-    """Until the copies other than `path` fit in `room`. What a killed process has left goes too."""
-    for partial in path.parent.glob(".*-*-*.weights.*.partial"):
-        with suppress(OSError):
-            if partial.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                partial.unlink()
+    """Until the copies other than `path` fit in `room`."""
     copies = [file for file in stored_files() if file.is_weights_copy and file.path != path]
     total = sum(file.size for file in copies)
     for file in sorted(copies, key=lambda file: file.used_at):

@@ -3,10 +3,11 @@
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import platformdirs
 
@@ -44,6 +45,20 @@ def read_json(path: Path) -> dict[str, Any]:
 def is_file_name(name: object) -> bool:
     """Whether it names a file in the same folder, on every system."""
     return isinstance(name, str) and name not in ("", ".", "..") and not re.search(r"[/\\:\0]", name)
+
+
+def create_private(path: Path) -> BinaryIO:
+    """A new file that only its owner may read, whoever else can open its folder."""
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def user_id() -> int:
+    """Windows has none, and gives 0 as every file's owner."""
+    return os.geteuid() if hasattr(os, "geteuid") else 0
+
+
+def is_own_file(status: os.stat_result) -> bool:
+    return stat.S_ISREG(status.st_mode) and status.st_uid == user_id()
 
 
 def spare_disk(folder: Path) -> int:

@@ -9,7 +9,6 @@ import errno
 import logging
 import os
 import re
-import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +18,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from looplm.util.errors import LooplmError
-from looplm.util.files import spare_disk
+from looplm.util.files import create_private, is_own_file, spare_disk
 
 HEADER = b"looplm prefix 1\n"
 _CHECKSUM_BYTES = xxh3_128().digest_size
@@ -49,7 +48,7 @@ class PrefixFiles:
 
     def has(self, key: bytes) -> bool:
         try:
-            return _is_ours(self._path(key).lstat())
+            return is_own_file(self._path(key).lstat())
         except OSError:
             return False
 
@@ -85,7 +84,7 @@ class PrefixFiles:
                 self._warn("its disk is full" if spare_disk(self._folder) < size else "prefix_store_bytes is too small")
                 return False
             path.unlink(missing_ok=True)
-            with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            with create_private(path) as file:
                 checksum = xxh3_128()
                 for part in parts:
                     checksum.update(part)
@@ -123,7 +122,7 @@ class PrefixFiles:
         for entry in list(os.scandir(self._folder)):
             with suppress(FileNotFoundError):  # another process has removed it
                 status = entry.stat(follow_symlinks=False)
-                if _NAME.fullmatch(entry.name) and _is_ours(status):
+                if _NAME.fullmatch(entry.name) and is_own_file(status):
                     files.append(_File(status.st_mtime_ns, status.st_size, entry.path))
         return files
 
@@ -135,8 +134,3 @@ class PrefixFiles:
 
     def _path(self, key: bytes) -> Path:
         return self._folder / f"{key.hex()}.prefix"
-
-
-def _is_ours(status: os.stat_result) -> bool:
-    """Windows gives no owner here."""
-    return stat.S_ISREG(status.st_mode) and (not hasattr(os, "geteuid") or status.st_uid == os.geteuid())
