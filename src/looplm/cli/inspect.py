@@ -57,6 +57,8 @@ def inspect(
         with explaining_memory("shorten the prompt, or use --device cpu"):
             found = trace(loaded, given, **running)
         note(f"Running on {describe(loaded.embedding.device)}, with PyTorch's operations.")
+        if loaded.spec.prefix_lm:
+            note("This prompt attends both ways, so every token but the last has seen the one that it predicts.")
         introduce(model)
         if as_json:
             print(json.dumps(found.as_json()))
