@@ -1,16 +1,22 @@
 """A prefix LM: its prompt attends both ways, and its answer causally."""
 
+import json
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
+from chat_templates import CHATML, tokenizer_files
 from support import lively, logprob_table, random_ids, with_costs
 
 import looplm
 from looplm import testing
-from looplm.data import NO_LOSS, Batch
+from looplm.cli import app
+from looplm.data import NO_LOSS, Batch, open_data
 from looplm.engine import MAX_CHUNK
 from looplm.evaluate.depths import score_depths
 from looplm.spec import design
+from looplm.train import train
 from looplm.train.methods import own_method
 from looplm.train.objective import NextToken
 from looplm.train.unroll import Unrolling
@@ -109,6 +115,42 @@ def test_scoring_and_training_read_both_ways_up_to_the_first_target(model):
     torch.testing.assert_close(NextToken(own_method(model.spec), Unrolling(2))(model, (0, batch)).total, total)
     with pytest.raises(looplm.LooplmError, match="score and generate in two requests"):
         llm.generate([LONG[:9]], max_tokens=2, prompt_logprobs=0)
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    model = lively("nanbeige", size=1, shape={"core": 2}, prefix_lm=True, vocab_size=300)
+    model.companions = tokenizer_files(CHATML)
+    folder = tmp_path_factory.mktemp("prefix-lm") / "model"
+    model.save(folder)
+    return str(folder)
+
+
+def test_each_response_is_trained_and_scored_after_the_prompt_that_chat_reads(chat_model, tmp_path, capsys):
+    texts = ("High water?", "At noon.", "And low?", "At six.")
+    chat = [{"role": role, "content": text} for role, text in zip(("user", "assistant") * 2, texts, strict=True)]
+    data = tmp_path / "chat.jsonl"
+    data.write_text(json.dumps({"messages": chat}))
+    llm = looplm.LLM(chat_model)
+    losses = []
+    for turn in (1, 3):
+        prompt = llm.prepare(chat[:turn]).sequence.request.prompt
+        answer = llm.tokenizer.encode(texts[turn] + "<|im_end|>")
+        (result,) = llm.generate([prompt + answer], max_tokens=0, prompt_logprobs=0, score_from=len(prompt))
+        losses += [-row[token] for row, token in zip(result.prompt_logprobs, answer, strict=True)]
+    want = pytest.approx(sum(losses) / len(losses), abs=1e-4)
+
+    open_data(data, looplm.load(chat_model).companions, 128)  # a causal model's tokens are now in the cache
+    app(["eval", chat_model, "--data", str(data), "--json"], standalone_mode=False)
+    assert json.loads(capsys.readouterr().out)["loss"] == want
+    with patch("looplm.train.logs.Logs.plot"):
+        train(chat_model, tmp_path / "run", data=data, steps=1, batch=1, context=128, dtype="float32", sample=False)
+    assert json.loads((tmp_path / "run" / "log.jsonl").read_text().splitlines()[0])["loss"] == want
+
+
+def test_inspect_says_that_a_token_has_seen_the_next(chat_model, capsys):
+    app(["inspect", chat_model, "High water?", "--json"], standalone_mode=False)
+    assert "has seen the one that it predicts" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

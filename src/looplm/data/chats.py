@@ -82,7 +82,10 @@ class ChatEncoder:
             yield chat, self._run(chat, ids, spans)
 
     def _versions(self, chat: Chat) -> list[_Version]:
-        """Usually one. Some templates rewrite earlier turns, as to drop their reasoning: then each is an example."""
+        """Usually one. Some templates rewrite earlier turns, as to drop their reasoning: then each is an example.
+
+        So it is for a prefix LM, which reads the earlier turns afresh, both ways, as part of each prompt.
+        """
         versions: list[_Version] = []
         turns = [index for index, message in enumerate(chat.messages) if index and is_response(message)]
         try:
@@ -90,7 +93,7 @@ class ChatEncoder:
             for index in turns:
                 text, start = self._response(renderer, index)
                 earlier = []
-                if versions and text.startswith(versions[-1].text):
+                if versions and not self._encoder.prefix_lm and text.startswith(versions[-1].text):
                     earlier = versions.pop().responses
                 versions.append(_Version(text, [*earlier, (start, len(text))]))
             self._check_fields(chat, renderer, turns[-1])

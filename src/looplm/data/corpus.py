@@ -46,6 +46,7 @@ def open_data(
     overlong: Overlong = "refuse",
     mix: Mapping[str, float] | None = None,
     after: Sequence[Corpus] = (),
+    prefix_lm: bool = False,
 ) -> Corpus:
     """Rows of `context` positions, in the tokens of a model's `companions`. Every record is checked before it returns.
 
@@ -53,12 +54,13 @@ def open_data(
     `overlong` says what becomes of an example that does not fit in a row.
     `mix` names more sources, each with its share of the rows. `sources` share the rest as they would share all.
     `after` are the corpora of earlier stages. What they train on is left out of this one's validation.
+    For a `prefix_lm`, each response of a chat is an example of its own.
     """
     if isinstance(context, bool) or not isinstance(context, int) or context < 1:
         raise LooplmError(f"context must be a whole number above 0, not {context!r:.40}")
     if overlong not in get_args(Overlong):
         raise LooplmError(f"overlong must be refuse, truncate or drop, not {overlong!r:.40}")
-    encoder = Encoder.from_companions(companions)
+    encoder = Encoder.from_companions(companions, prefix_lm)
     given, weights = tokenised(sources, encoder)
     mixed, shares = _mixed_in(mix, given, encoder)
     others = [] if validation is None else tokenised(validation, encoder)[0]
@@ -91,9 +93,9 @@ def open_data(
     )
 
 
-def longest_example(sources: Sources, companions: Mapping[str, bytes]) -> int:
+def longest_example(sources: Sources, companions: Mapping[str, bytes], prefix_lm: bool = False) -> int:
     """The least context that holds every chat, completion and task. It is 0 for plain text, which can be cut."""
-    encoder = Encoder.from_companions(companions)
+    encoder = Encoder.from_companions(companions, prefix_lm)
     with warnings.catch_warnings(action="ignore", category=LooplmWarning):  # `open_data` gives them
         opened = tokenised(sources, encoder)[0]
     return max(task_lengths(each, encoder)[1] if isinstance(each, Task) else each.facts.longest for each in opened)

@@ -39,14 +39,16 @@ class Encoder(Tokenizer):
 
     stop_ids: frozenset[int]
     end_id: int  # of a text
+    prefix_lm: bool  # its model reads each prompt both ways
     fingerprint: str
     plain: bool  # it has only the usual files, adds nothing before a text, and stops at the ids that they name
 
     @classmethod
-    def from_companions(cls, companions: Mapping[str, bytes]) -> Encoder:
+    def from_companions(cls, companions: Mapping[str, bytes], prefix_lm: bool = False) -> Encoder:
         self = cls.from_files(dict(companions))
         if not isinstance(self, Encoder):
             raise LooplmError("data needs a tokenizer, and this model has no tokenizer.json")
+        self.prefix_lm = prefix_lm
         settings = generation_settings(companions)
         self.stop_ids = frozenset(stop_ids(self, settings))
         if not self.stop_ids:
@@ -57,7 +59,7 @@ class Encoder(Tokenizer):
 
         other_files = sorted(companions.keys() - {*TOKENIZER_FILES, GENERATION_CONFIG})
         hashes = [hashlib.sha256(companions.get(name, b"")).hexdigest() for name in (*TOKENIZER_FILES, *other_files)]
-        self.fingerprint = repr((hashes, sorted(self.stop_ids)))
+        self.fingerprint = repr((hashes, sorted(self.stop_ids))) + (" prefix_lm" if prefix_lm else "")
         named_stops = self.eos_ids | set(np.ravel(settings.get("eos_token_id") or []).tolist())
         stops_as_named = self.stop_ids == named_stops and self.end_id == min(named_stops)
         self.plain = stops_as_named and not (self.prefix_ids or self._anchor or other_files)

@@ -48,7 +48,7 @@ def read_passages(
         if (context or 0) > model.spec.context:
             raise LooplmError(f"context {context} is more than the {model.spec.context} that {name} has")
     context = context or min(map(_usual_context, models.values()))
-    encoders = [Encoder.from_companions(model.companions) for model in models.values()]
+    encoders = [Encoder.from_companions(model.companions, model.spec.prefix_lm) for model in models.values()]
     opened = [tokenised(sources, encoder)[0] for encoder in encoders]
     for model, stores in zip(models.values(), opened, strict=True):
         _check_examples_fit(stores, model.spec.context)

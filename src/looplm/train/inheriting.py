@@ -118,7 +118,8 @@ def _has_same_data(stage: StageSettings, earlier: RunRecord, number: int, compan
             if _is_in_place(earlier):
                 corpus = open_grids(stage.data, validation=settings["validation"])
             else:
-                corpus = open_data(stage.data, companions, **settings)
+                prefix_lm = bool(earlier["identity"].get("model.prefix_lm"))
+                corpus = open_data(stage.data, companions, prefix_lm=prefix_lm, **settings)
     except LooplmError:  # the earlier stage's data did open in that way
         return False
     return bool(corpus.fingerprint == stage_settings(earlier, number)["data"])

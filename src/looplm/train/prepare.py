@@ -211,7 +211,7 @@ class _Preparation:
         """For the longest example, unless it may be cut or dropped."""
         if self.in_place:
             return read_grids(stage.data).cells
-        longest = max(longest_example(sources, self.companions) for sources in stage.all_data)
+        longest = max(longest_example(sources, self.companions, self.spec.prefix_lm) for sources in stage.all_data)
         return longest if stage.overlong == "refuse" else 0
 
     def _fit(self, stage: StageSettings) -> Table:
@@ -259,6 +259,7 @@ class _Preparation:
                 validation=stage.validation,
                 overlong=stage.overlong,
                 after=[earlier.corpus for earlier in self.stages],
+                prefix_lm=self.spec.prefix_lm,
             )
 
         if self.saved:

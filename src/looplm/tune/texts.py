@@ -99,7 +99,7 @@ def _shortened(prompt: list[int], spec: ModelSpec, new_tokens: int) -> list[int]
 
 def given_texts(spec: ModelSpec, data: Sources, companions: Mapping[str, bytes], tokens: int, new_tokens: int) -> Texts:
     """About `tokens` and the held-out texts, from all over each source."""
-    encoder = Encoder.from_companions(companions)
+    encoder = Encoder.from_companions(companions, spec.prefix_lm)
     sources = tokenised(data, encoder)[0]
     runs: list[Run] = []
     count = 0
