@@ -31,6 +31,7 @@ from looplm.checkpoint.opening import open_source
 from looplm.engine.drafter_file import read_drafter
 from looplm.engine.speculation import Speculator
 from looplm.engine.speculation.tree import cache_share
+from looplm.ops.records import LOSSY_CACHES
 from looplm.tune.drafter import fit_drafter
 from looplm.util.files import cache_root
 from looplm.util.machine import usable_cores
@@ -150,7 +151,7 @@ def long(work: Path) -> Iterator[Figure]:
     seeds = range(LONG_CONTEXT // NEW_TOKENS)
     pieces = small.complete([small.prepare(PROMPTS["prose"], seed=seed, **SAMPLED) for seed in seeds])
     prompt = [token for piece in pieces for token in piece.token_ids]
-    llms = {"": in_int8(folder), ", int8 cache": in_int8(folder, cache_dtype="int8")}
+    llms = {"": in_int8(folder)} | {f", {kind} cache": in_int8(folder, cache_dtype=kind) for kind in LOSSY_CACHES}
     for llm in llms.values():
         llm.engine.prefixes.limit = 1 << 40  # one prefill serves all rounds
     for seed in range(len(PROMPTS)):

@@ -137,6 +137,20 @@ def test_pytorch_attends_for_the_far_part_of_a_prompt_and_nothing_else_changes_a
 
 
 @pytest.mark.triton
+def test_a_residual_cache_rounds_as_on_the_cpu_and_speculation_changes_no_bit(monkeypatch):
+    """Attention over it multiplies in bfloat16 here, so the match is not exact. PyTorch takes the prompt's end."""
+    monkeypatch.setattr("looplm.ops.cuda.long_prompts.TILE", 8)
+    monkeypatch.setattr("looplm.ops.cuda.backend.TritonBackend.prompts_differ_from", 4)
+    model, options = lively("nanbeige", **SMALL | {"loops": 3}), SAMPLED | {"max_tokens": 2}
+    cache_dtype = "residual"
+    llm = looplm.LLM(model, device=backend("triton"), cache_dtype=cache_dtype, speculate=False)
+    (plain,) = llm.generate([PROMPT], **options)
+    assert_alike(plain, looplm.LLM(model, device="cpu", cache_dtype=cache_dtype).generate([PROMPT], **options)[0], 0.05)
+    quick = with_costs(looplm.LLM(model, device=backend("triton"), cache_dtype=cache_dtype), 0.1)
+    assert quick.generate([PROMPT], **options) == [plain]
+
+
+@pytest.mark.triton
 def test_one_graph_serves_every_loop_and_the_host_waits_once_a_pass():
     device = backend("triton")
     llm = with_costs(looplm.LLM(lively("ouro", **SMALL | {"loops": 3}), device=device), 0.2)

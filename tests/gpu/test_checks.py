@@ -14,6 +14,7 @@ from looplm.ops.checks import cards, child, libraries, runner
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 KERNELS = "looplm.ops.checks.triton_kernels"
+CHECKS = dict.fromkeys(cards.triton_checks(4, "residual") + cards.triton_checks(8, "int8") + cards.triton_checks(16))
 
 
 def fault(check):
@@ -21,7 +22,7 @@ def fault(check):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("check", dict.fromkeys(cards.triton_checks(4) + cards.triton_checks(8)), ids=lambda c: c.title)
+@pytest.mark.parametrize("check", CHECKS, ids=lambda c: c.title)
 def test_the_kernels_pass(check):
     pytest.importorskip("triton")
     assert fault(check) is None
@@ -53,8 +54,9 @@ class Spoiled:
         ("rowwise._swiglu", lambda out: out[0, :1].fill_(math.nan), "rowwise", (), "nan"),
         ("cache_write._write", lambda out: out.neg_(), "attention", (), "differs"),
         ("long_prompts._gather", lambda out: out[:128].zero_(), "long_prompts", (), "differs"),
-        ("delta_rule._recur", lambda out: out[2].copy_(out[1]), "delta_rule", (), "differs"),
-        ("sampling._sample", lambda out: out[3, :1].copy_(out[3, 1:2]), "sampling", (), "other tokens"),
+        ("records._unmix", lambda out: out.mul_(1.5), "lossy_cache", ("residual",), "differs"),
+        ("delta_rule._recur", lambda out: out[2:3].mul_(2), "delta_rule", (), "differs"),
+        ("sampling._sample", lambda out: out[3:4, :1].copy_(out[3:4, 1:2]), "sampling", (), "other tokens"),
     ],
 )
 def test_a_broken_kernel_fails(kernel, spoil, check, arguments, cause, monkeypatch):

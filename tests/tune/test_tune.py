@@ -39,9 +39,14 @@ def prose(lines):
 
 def test_the_report_follows_each_option_through_the_loops_and_over_generated_text():
     names = ["int8", "int4", "int4-calibrated"]
-    options = [*({"quantize": name} for name in names), {"cache_dtype": "int8"}, {"exit_threshold": 0.2}]
+    options = [
+        *({"quantize": name} for name in names),
+        {"cache_dtype": "int8"},
+        {"cache_dtype": "residual"},
+        {"exit_threshold": 0.2},
+    ]
     found = tune(OURO, options=[*options, {"kv": "shared"}, {"kv": "last-loop"}], **QUICK | {"tokens": 1024})
-    int8, int4, calibrated, cache, exits, shared, last = found.costs
+    int8, int4, calibrated, cache, residual, exits, shared, last = found.costs
     assert found.scored_tokens == int8.generated["tokens"] == 512
     for loop, costs in enumerate(zip(int8.loops, calibrated.loops, int4.loops, strict=True), 1):
         assert {cost.loop for cost in costs} == {loop}
@@ -58,6 +63,8 @@ def test_the_report_follows_each_option_through_the_loops_and_over_generated_tex
     assert calibrated.weight_bytes * 8 == 4.5 * matrices + 4 * 4096 * 256  # the head keeps 8 bits
     assert [cost.cache_bytes_per_token / keys_and_values for cost in (found.baseline, shared, last)] == [8, 2, 2]
     assert 4 <= cache.cache_bytes_per_token / keys_and_values < 4.5
+    assert 5 * residual.cache_bytes_per_token < found.baseline.cache_bytes_per_token
+    assert cache.generated["kl"] < residual.generated["kl"] < int4.generated["kl"]
 
 
 def test_tuning_changes_no_output_and_only_a_calibrated_name_uses_the_calibration():

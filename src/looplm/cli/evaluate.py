@@ -37,6 +37,7 @@ def evaluate(
     halting: Annotated[_Swept, Option(help="The exit rules to sweep: latent, entropy, kl, minp-kl, argmax.")] = None,
     kv: Annotated[_Swept, Option(help="The KV rules to sweep, such as per-loop,last-loop,modulo:2.")] = None,
     quantize: Annotated[_Swept, Option(help="Any of none,int8,int4,int8-calibrated,int4-calibrated.")] = None,
+    cache_dtype: Annotated[_Swept, Option(help="The caches to sweep: any of none,int8,residual.")] = None,
     dtype: Annotated[_Swept, Option(help="By default float32 for --data, and the checkpoint's for --task.")] = None,
     strategy: Annotated[_Swept, Option(help="The ways of solve to sweep: any of none,vote,best,refine.")] = None,
     samples: Annotated[_Swept, Option(help="The numbers of samples to sweep, such as 1,4,16.")] = None,
@@ -96,6 +97,7 @@ def evaluate(
         "halting": _listed("halting", halting),
         "kv": _listed("kv", kv),
         "quantize": _listed("quantize", quantize),
+        "cache_dtype": _listed("cache-dtype", cache_dtype),
         "dtype": _listed("dtype", dtype),
     }
     if verifier and not {"best", "refine"} & set(axes["strategy"]):

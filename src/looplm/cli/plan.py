@@ -44,6 +44,7 @@ def plan(
     kv: Annotated[Name, Option(help="Another KV rule, such as shared, last-loop or modulo:4.")] = None,
     dtype: Annotated[Name, Option(help="bfloat16 (the default) or float32.")] = None,
     quantize: Annotated[Name, Option(help="int8 or int4 weights for decoding.")] = None,
+    cache_dtype: Annotated[Name, Option(help="An int8 or residual cache for decoding.")] = None,
     memory: Annotated[Name, Option(help="What it must fit in, such as 8GB. By default what is free here.")] = None,
     micro_batch: Annotated[Whole, Option(help="Sequences trained at once: 1, or a quarter of --batch.")] = None,
     recompute: Annotated[bool | None, Option(help="Recompute each loop in training. On with --match.")] = None,
@@ -58,11 +59,16 @@ def plan(
     """Parameters, FLOPs, cache and memory, from the config alone."""
 
     matching: dict[str, Any] = {"measure": measure or None, "batch": batch, "candidate": candidate or None, "out": out}
-    decoding: dict[str, Any] = {"prompt": prompt, "sequences": sequences, "quantize": quantize}
-    unused = decoding | {"loops": loops, "kv": kv, "memory": memory, "backprop-loops": backprop_loops}
+    decoding: dict[str, Any] = {
+        "prompt": prompt,
+        "sequences": sequences,
+        "quantize": quantize,
+        "cache_dtype": cache_dtype,
+    }
+    unused = decoding | {"loops": loops, "kv": kv, "memory": memory, "backprop_loops": backprop_loops}
     idle = [name for name, value in (unused if match else matching).items() if value is not None]
     if idle:
-        raise LooplmError(f"--{idle[0]} {'does not apply with' if match else 'needs'} --match")
+        raise LooplmError(f"--{idle[0].replace('_', '-')} {'does not apply with' if match else 'needs'} --match")
     if memory and re.fullmatch(r"[0-9]*\.?[0-9]+", memory.strip()) and float(memory) < 1e6:
         raise LooplmError(f"--memory {memory} needs a unit, such as {memory}GB")
     spec = _spec(source, loops, size=size, vocab_size=vocab_size).with_options(kv=kv)

@@ -65,7 +65,9 @@ class Loading:
     device: DeviceOption = "auto"
     threads: Annotated[int | None, Option(help="By default one for each core.")] = None
     cache_bytes: Annotated[str | None, Option(help="The most cache, such as 4GB. By default most that is free.")] = None
-    cache_dtype: Annotated[str | None, Option(help="int8, to halve the cache. Changes the output.")] = None
+    cache_dtype: Annotated[
+        str | None, Option(help="int8 halves the cache, and residual takes a quarter or less. Changes the output.")
+    ] = None
     prefix_cache: Annotated[bool, Option(help="Reuse the start of earlier prompts. Changes only the speed.")] = True
     prefix_store: Annotated[
         str | None, Option(metavar="DIR", help="Keep prompts' cache in this folder too, across restarts.")

@@ -52,7 +52,7 @@ class Engine:
         backend: Backend,
         *,
         weight_bits: int,
-        cache_number_bytes: int,
+        cache_number_bytes: float,
         cache_bytes: int | None,
         speculate: bool,
         chunk: int,

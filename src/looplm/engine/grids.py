@@ -40,7 +40,7 @@ class _Seated:
 
 
 class _SeatedStage(StagePrograms):
-    def __init__(self, stage: Stage, backend: Backend, number_bytes: int, seats: int, cells: int) -> None:
+    def __init__(self, stage: Stage, backend: Backend, number_bytes: float, seats: int, cells: int) -> None:
         pages = [Pages(store, number_bytes, backend) for store in stores(stage.spec)]
         super().__init__(stage, pages, backend, max_rows=seats * cells)
         self._cells = cells
@@ -72,7 +72,7 @@ class _SeatedStage(StagePrograms):
 
 
 class GridRunner:
-    def __init__(self, network: Network, backend: Backend, number_bytes: int, cells: int) -> None:
+    def __init__(self, network: Network, backend: Backend, number_bytes: float, cells: int) -> None:
         """`network` has its weights installed. `number_bytes` is the size of a key's or a value's numbers."""
         spec = network.spec
         self.cells = cells

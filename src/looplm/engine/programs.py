@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -46,12 +47,14 @@ class PagedMemory:
     def __init__(self, ops: Recorder, stage: Stage, stores: list[Pages]) -> None:
         self._ops = ops
         self._stage = stage.spec
-        self._pages = {
-            (visit, pages.store.local): pages for pages in stores if pages.store.kv for visit in pages.store.sizes
-        }
+        attended = [pages for pages in stores if pages.store.kv and pages.store.part != "differences"]
+        self._pages = {(visit, pages.store.local): pages for pages in attended for visit in pages.store.sizes}
         self._states = {visit: pages for pages in stores if not pages.store.kv for visit in pages.store.sizes}
         self._claimed = Counter[int]()  # by visit, the numbers of its state that are in use
         self.views = {pages: Views(ops.max_rows) for pages in stores if pages.store.kv}
+        for anchors, differences in pairwise(stores):
+            if anchors.store.part == "anchors":
+                self.views[anchors].differences = self.views[differences]
         self.links = {pages: np.zeros((ops.max_rows, 2), np.int64) for pages in stores if not pages.store.kv}
 
     def attend(

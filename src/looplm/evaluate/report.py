@@ -19,6 +19,7 @@ _AXES = (
     "model",
     "dtype",
     "quantize",
+    "cache_dtype",
     "kv",
     "halting",
     "exit_threshold",

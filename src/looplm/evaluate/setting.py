@@ -11,6 +11,7 @@ from looplm.checkpoint.model import precision_name
 from looplm.checkpoint.opening import open_source
 from looplm.checkpoint.source import ModelSource
 from looplm.ops.devices import named_device
+from looplm.ops.records import lossy_number_bytes
 from looplm.solve.solver import checked_strategy
 from looplm.spec import ModelSpec
 from looplm.util.errors import LooplmError
@@ -40,6 +41,7 @@ class Setting:
     device: str | None = None  # None is "auto"
     contrast: float | None = None
     adaptive_contrast: bool | None = None
+    cache_dtype: str | None = None
 
     @cached_property
     def source(self) -> ModelSource:
@@ -69,7 +71,7 @@ class Setting:
         """Whether it computes something other than the checkpoint does at this depth."""
         own = self.source.spec
         changed = self.spec != own or self.spec.cutoff(self.exit_threshold) != own.cutoff(None)
-        return changed or self.quantize is not None or self.contrasts
+        return changed or self.quantize is not None or self.cache_dtype is not None or self.contrasts
 
     @property
     def needs_engine(self) -> bool:
@@ -109,6 +111,7 @@ class Setting:
             initial_state=self.initial_state,
             halting=self.halting,
             kv=self.kv,
+            cache_dtype=self.cache_dtype,
         )
         llm.generate([[0, 0]], max_tokens=3, ignore_eos=True)  # so that no timing includes compiling a kernel
         return llm
@@ -121,6 +124,8 @@ class Setting:
         """What runs, with every default filled in. Options that cannot run are refused here."""
         if self.quantize and self.quantize not in QUANTIZED_BITS:
             raise LooplmError(f"quantize must be none, {', '.join(QUANTIZED_BITS)}, not {self.quantize!r:.40}")
+        if self.cache_dtype:
+            lossy_number_bytes(self.cache_dtype)
         named_device(self.device or "auto")
         checked_strategy(strategy=self.strategy, samples=self.samples)
         Options.merged({}, self.options)
@@ -135,6 +140,7 @@ class Setting:
             "model": self.model,
             "dtype": dtype,
             "quantize": self.quantize,
+            "cache_dtype": self.cache_dtype,
             "kv": self.kv or spec.kv.kind,
             "halting": spec.halting.kind,
             "exit_threshold": threshold if spec.halting.can_exit else None,

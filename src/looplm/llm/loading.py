@@ -26,6 +26,7 @@ from looplm.ops.backend import Backend
 from looplm.ops.cpu.backend import CpuBackend
 from looplm.ops.cpu.kernel import BUILD
 from looplm.ops.devices import describe, explaining_memory, open_backend
+from looplm.ops.records import lossy_number_bytes
 from looplm.util.atomic import FilesChangedError, FileState
 from looplm.util.errors import LooplmError, LooplmWarning
 
@@ -48,8 +49,7 @@ class LoadedModel:
         """`choices` are those of `ModelSpec.with_options`. `in_place` is the kind of model that the caller runs."""
         if quantize not in (None, *QUANTIZED_BITS):
             raise LooplmError(f"quantize must be one of {', '.join(QUANTIZED_BITS)}, not {quantize!r:.40}")
-        if cache_dtype not in (None, "int8"):
-            raise LooplmError(f"cache_dtype must be int8, not {cache_dtype!r:.40}")
+        lossy_bytes = None if cache_dtype is None else lossy_number_bytes(cache_dtype)
 
         def load_from(as_stored: ModelSource) -> None:
             as_stored.spec.require_kind(in_place)
@@ -65,8 +65,8 @@ class LoadedModel:
             stored_dtype = torch.bfloat16 if keeps_quantized else source.dtype
             precise_bits = 8 * checked_dtype(dtype, stored_dtype).itemsize
             self.bits = QUANTIZED_BITS[quantize] if quantize else precise_bits
-            if cache_dtype:
-                self.cache_number_bytes = 1
+            if lossy_bytes:
+                self.cache_number_bytes = lossy_bytes
             elif quantize and dtype is None:
                 self.cache_number_bytes = 2
             else:
@@ -75,12 +75,11 @@ class LoadedModel:
             opened = open_drafter(drafter, source)
             self.network = Network(self.spec).eval()
             calibration = _calibration_for(quantize, source)
-            needs_cpu = bool(cache_dtype or calibration)
-            chosen = "cpu" if needs_cpu and str(device).lower() == "auto" else device
+            chosen = "cpu" if calibration and str(device).lower() == "auto" else device
             numbers = sum(parameter.numel() for parameter in self.network.parameters())
-            self.backend = open_backend(chosen, threads, bool(quantize), numbers, self.bits)
-            if cache_dtype and not isinstance(self.backend, CpuBackend):
-                raise LooplmError("an int8 cache needs device cpu")
+            self.backend = open_backend(chosen, threads, bool(quantize), numbers, self.bits, cache_dtype)
+            if cache_dtype and not self.backend.keeps_rows_apart:
+                raise LooplmError(f"cache_dtype {cache_dtype} needs our own kernels: use device cpu or cuda")
             pieces = self._pieces_for_backend(source.read) if keeps_quantized else None
             self.keeps_file_types = pieces is not None
             most_bits = self.bits

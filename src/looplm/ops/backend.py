@@ -42,7 +42,7 @@ class Recorder(Protocol):
         window: int,
         views: Views,
         offset: int,
-        size: int,
+        size: float,
         bias: ScoreBias | None = None,
     ) -> Symbol:
         """Write every row's key and value, `size` bytes a number, at `offset` from its slot. Then attend."""

@@ -128,7 +128,12 @@ def can_compile(device: torch.device) -> bool:
 
 
 def open_backend(
-    device: str | torch.device | Backend, threads: int, quantized: bool, numbers: int = 0, bits: int = 32
+    device: str | torch.device | Backend,
+    threads: int,
+    quantized: bool,
+    numbers: int = 0,
+    bits: int = 32,
+    cache_dtype: str | None = None,
 ) -> Backend:
     """For the engine, with `numbers` weights of `bits` each."""
     if hasattr(device, "recorder"):
@@ -136,7 +141,7 @@ def open_backend(
     device = str(device)
     chosen = named_device(device)
     if chosen.type == "cuda":
-        chosen = _card_for_engine(device, chosen, numbers, bits)
+        chosen = _card_for_engine(device, chosen, numbers, bits, cache_dtype)
     elif chosen.type == "mps":
         if _is_auto(device):  # the CPU's kernels speculate and quantise, and MPS does neither
             chosen = CPU
@@ -147,9 +152,11 @@ def open_backend(
     return _backend(chosen, threads)
 
 
-def _card_for_engine(device: str | torch.device, card: torch.device, numbers: int, bits: int) -> torch.device:
+def _card_for_engine(
+    device: str | torch.device, card: torch.device, numbers: int, bits: int, cache_dtype: str | None
+) -> torch.device:
     """`card`, or else the CPU, whose kernels keep rows apart and speculate where PyTorch's operations would not."""
-    fault = card_fault(card, [PYTORCH]) or _lack(card) or card_fault(card, triton_checks(bits))
+    fault = card_fault(card, [PYTORCH]) or _lack(card) or card_fault(card, triton_checks(bits, cache_dtype))
     if fault:
         return _cpu_instead(device, fault)
     smaller = {option: packed_bytes(numbers, each) for option, each in SMALLER_WEIGHTS.items()}

@@ -29,6 +29,12 @@ class Views:
         self.team_starts = np.zeros(max_rows + 1, np.int64)
         self.teams = np.zeros(1, np.int64)
         self.tails = np.zeros(max_rows, np.int64)
+        self.differences: Views | None = None  # in a residual cache, the same rows' views of what follows these anchors
+
+    @property
+    def by_team(self) -> Views:
+        """Those whose teams count. Several loops share a table of anchors, and each has its own of differences."""
+        return self.differences or self
 
     def set(self, rows: list[tuple[int, int, int, int, int]], tails: list[int]) -> None:
         """Each row's TAIL is given as an index into `tails`."""

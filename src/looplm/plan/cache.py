@@ -3,22 +3,26 @@
 import functools
 from collections import Counter
 
-from looplm.ops.records import PAGE_SLOTS, record_bytes
+from looplm.ops.records import ANCHOR, DIFFERENCE, PAGE_SLOTS, record_bytes
 from looplm.spec import ModelSpec
 from looplm.spec.cache import Store, stage_loops, stores
 
 STATE_NUMBER_BYTES = 4  # a recurrent state adds up errors, so it is float32 at any precision
 
 
-def bytes_in(store: Store, numbers: int, number_bytes: int) -> int:
+def record_bytes_in(store: Store, number_bytes: float) -> int:
+    return record_bytes(store.head_dim, DIFFERENCE if store.part == "differences" else number_bytes)
+
+
+def bytes_in(store: Store, numbers: int, number_bytes: float) -> int:
     if not store.kv:
         return numbers * STATE_NUMBER_BYTES
-    return numbers // (2 * store.head_dim) * record_bytes(store.head_dim, number_bytes)
+    return numbers // (2 * store.head_dim) * record_bytes_in(store, number_bytes)
 
 
 def cache_bytes(
     spec: ModelSpec,
-    number_bytes: int,
+    number_bytes: float,
     prompt: int,
     generated: int = 0,
     loops: int | None = None,
@@ -38,22 +42,22 @@ def cache_bytes(
     return total
 
 
-def kv_bytes_per_token(spec: ModelSpec, number_bytes: int = 2, loops: int | None = None) -> int:
+def kv_bytes_per_token(spec: ModelSpec, number_bytes: float = 2, loops: int | None = None) -> int:
     """What each generated token adds to a long sequence. Windows and recurrent states have stopped growing by then."""
     return _tracks(spec, loops or spec.loops, number_bytes)[0][None, None]
 
 
 @functools.lru_cache(maxsize=64)  # the engine asks at every step while a request waits
 def _tracks(
-    spec: ModelSpec, loops: int, number_bytes: int, reads: int = 1
+    spec: ModelSpec, loops: int, number_bytes: float, reads: int = 1
 ) -> tuple[Counter[tuple[int | None, int | None]], int]:
     """Bytes per token by (window, the most slots for generated tokens), and the bytes of all recurrent states."""
     tracks = Counter[tuple[int | None, int | None]]()
     state = 0
     for stage, count in zip(spec.stages, stage_loops(spec, loops, reads), strict=True):
-        for store in stores(stage):
+        for store in stores(stage, residual=number_bytes == ANCHOR):
             size = bytes_in(store, store.size, number_bytes)
-            for track in store.tracks(1 if spec.in_place else count):  # in place, each loop uses the same slots
+            for track in store.written_tracks(1 if spec.in_place else count):  # in place, each loop uses the same slots
                 if store.kv:
                     tracks[store.window, _most_generated(store, track, count)] += size
                 else:

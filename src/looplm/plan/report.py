@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
+from looplm.ops.records import LOSSY_CACHES
 from looplm.plan.cache import cache_bytes, kv_bytes_per_token
 from looplm.plan.flops import block_applications, decoding_flops, training_flops
 from looplm.plan.parameters import parameters, weight_bytes
@@ -28,6 +29,7 @@ class Job(Frozen):
     sequences: Size = 1  # decoded at once
     dtype: Literal["bfloat16", "bf16", "float32", "fp32"] = "bfloat16"
     quantize: Literal["int8", "int4"] | None = None
+    cache_dtype: Literal["int8", "residual"] | None = None
     micro_batch: Size = 1
     recompute: bool = False
     backprop_loops: Loops | None = None
@@ -43,6 +45,10 @@ class Job(Frozen):
     @property
     def number_bytes(self) -> int:
         return _BITS[self.dtype] // 8
+
+    @property
+    def cache_number_bytes(self) -> float:
+        return LOSSY_CACHES[self.cache_dtype] if self.cache_dtype else self.number_bytes
 
     @property
     def step(self) -> dict[str, Any]:
@@ -92,12 +98,13 @@ def _figures(spec: ModelSpec, loops: int, job: Job) -> dict[str, Any]:
 
 
 def _cache(spec: ModelSpec, loops: int, job: Job, context: int) -> int:
-    return cache_bytes(spec, job.number_bytes, job.prompt_in(context), context - job.prompt_in(context), loops)
+    prompt = job.prompt_in(context)
+    return cache_bytes(spec, job.cache_number_bytes, prompt, context - prompt, loops)
 
 
 def _cache_figures(spec: ModelSpec, loops: int, job: Job) -> dict[str, int]:
     return {
-        "kv_bytes_per_token": kv_bytes_per_token(spec, job.number_bytes, loops),
+        "kv_bytes_per_token": kv_bytes_per_token(spec, job.cache_number_bytes, loops),
         "cache_bytes": _cache(spec, loops, job, job.context),
         "full_context_cache_bytes": _cache(spec, loops, job, spec.context),
     }

@@ -19,6 +19,7 @@ def report_tables(name: str, plan: dict[str, Any]) -> list[Group | str]:
     caches = {"kv_bytes_per_token": "per token", "cache_bytes": f"at {context} tokens"}
     if full != context:
         caches["full_context_cache_bytes"] = f"at {full} tokens"
+    cache = f"Cache ({plan['cache_dtype']})" if plan["cache_dtype"] else "Cache"
     whole = "{:,}".format
     recomputing = ", recomputing" if plan["recompute"] else ""
     lines: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -28,7 +29,7 @@ def report_tables(name: str, plan: dict[str, Any]) -> list[Group | str]:
         "block_applications": ("Block applications per token", whole),
         "decoding_flops_per_token": ("FLOPs per token, decoding", _flops),
         "training_flops_per_token": ("FLOPs per token, training", _flops),
-        **{key: (f"Cache {label}", _bytes) for key, label in caches.items()},
+        **{key: (f"{cache} {label}", _bytes) for key, label in caches.items()},
         "decoding_bytes": (f"Memory to decode {plan['sequences']} x {context}", _bytes),
         "weight_bytes": (f"  weights in {plan['quantize'] or plan['dtype']}", _bytes),
         "decoding_fits": (f"  fits in {memory}", _yes_or_no),

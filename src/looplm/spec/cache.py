@@ -3,13 +3,19 @@
 A visit is numbered by its place in one pass through the stage. Without inner loops, that is its block's number.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Literal
 
 from looplm.spec.axes import Kv
+from looplm.spec.axes.kv import PerLoopKv
 from looplm.spec.axes.mixers import RecurrentState
 from looplm.spec.model import ModelSpec
 from looplm.spec.stage import StageSpec
+
+# In a residual cache each run of this many loops shares an anchor, written by the first of them. Runs start at the
+# second loop: the very first sees embeddings where the others see states, and its entries say little about theirs.
+ANCHOR_SPAN = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +29,7 @@ class Store:
     head_dim: int = 0
     recent_window: int | None = None  # see `Kv.recent_window`
     first_recent_loop: int = 0
+    part: Literal["anchors", "differences"] | None = None  # in a residual cache, where two stores make one
 
     @property
     def size(self) -> int:
@@ -35,11 +42,15 @@ class Store:
         """Which of a sequence's lists of slots `loop` reads, if any."""
         if self.local:
             return loop or None
+        if self.part == "anchors":
+            return (loop - 1) // ANCHOR_SPAN + 1
         return self.kv.track(loop) if self.kv else loop
 
     def writes(self, loop: int) -> bool:
         if self.local:
             return loop > 0
+        if self.part == "differences":
+            return loop > 0 and (loop - 1) % ANCHOR_SPAN > 0
         return self.kv is None or self.kv.writes(loop)
 
     @property
@@ -64,8 +75,12 @@ class Store:
         tracks = {self.track(loop) for loop in range(loops)}
         return sorted(track for track in tracks if track is not None)
 
+    def written_tracks(self, loops: int) -> list[int]:
+        """Those that have slots of their own."""
+        return [track for track in self.tracks(loops) if self.part != "differences" or self.writes(track)]
 
-def stores(stage: StageSpec) -> list[Store]:
+
+def stores(stage: StageSpec, residual: bool = False) -> list[Store]:
     groups: dict[tuple[int | None, bool, int, int | None, int], dict[int, int]] = {}  # by a store's other fields
     states = {}
     for visit, block in enumerate(stage.visits):
@@ -81,6 +96,8 @@ def stores(stage: StageSpec) -> list[Store]:
             window = local_window(kept.window, stage.kv.local_window)
             groups.setdefault((window, True, kept.head_dim, None, 0), {})[visit] = kept.size
     found = [Store(sizes, stage.kv, *fields) for fields, sizes in groups.items()]
+    if residual and stage.looped and isinstance(stage.kv, PerLoopKv):
+        found = [replace(store, part=part) for store in found for part in ("anchors", "differences")]
     return [*found, Store(states)] if states else found
 
 

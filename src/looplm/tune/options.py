@@ -7,6 +7,7 @@ from typing import Any
 from looplm.checkpoint.opening import open_source
 from looplm.checkpoint.source import ModelSource
 from looplm.engine.weights import QUANTIZED_BITS
+from looplm.ops.records import LOSSY_CACHES
 from looplm.spec import ModelSpec
 from looplm.util.errors import LooplmError
 
@@ -29,7 +30,7 @@ def usual_options(spec: ModelSpec) -> list[Option]:
 def _candidates(spec: ModelSpec) -> Iterator[Option]:
     yield from ({"quantize": name} for name in ("int8", "int4-calibrated", "int4", "int8-calibrated"))
     if any(not mixer.recurrent for mixer in spec.mixers):
-        yield {"cache_dtype": "int8"}
+        yield from ({"cache_dtype": name} for name in LOSSY_CACHES)
     if spec.loops == 1:
         return
     if spec.halting.can_exit and spec.halting.learned:
@@ -50,7 +51,7 @@ def check(option: Option, source: ModelSource) -> None:
     """So that a slip shows now, and not after minutes of work."""
     if not isinstance(option, Mapping) or not option or not set(option) <= set(_NAMES):
         raise LooplmError(f"an option sets some of {', '.join(_NAMES)}, not {option!r:.60}")
-    for name, known in (("quantize", tuple(QUANTIZED_BITS)), ("cache_dtype", ("int8",))):
+    for name, known in (("quantize", tuple(QUANTIZED_BITS)), ("cache_dtype", tuple(LOSSY_CACHES))):
         if option.get(name) not in (None, *known):
             raise LooplmError(f"{name} must be {' or '.join(known)}, not {option[name]!r:.40}")
     open_source(source.folder, **_rules(option)).spec.cutoff(option.get("exit_threshold"))

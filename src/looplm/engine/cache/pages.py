@@ -9,8 +9,8 @@ from collections import Counter
 
 from looplm.ops.backend import Array, Backend, Slab
 from looplm.ops.cpu.memory import round_up
-from looplm.ops.records import PAGE_SLOTS, record_bytes
-from looplm.plan.cache import bytes_in
+from looplm.ops.records import ANCHOR, PAGE_SLOTS
+from looplm.plan.cache import bytes_in, record_bytes_in
 from looplm.spec import ModelSpec
 from looplm.spec.cache import Store, stores
 
@@ -22,11 +22,11 @@ DRAFTER_SLACK = 160  # slots of a second model for guesses, and positions that i
 class Pages:
     """The memory of one store, for all sequences and loops."""
 
-    def __init__(self, store: Store, number_bytes: int, backend: Backend) -> None:
+    def __init__(self, store: Store, number_bytes: float, backend: Backend) -> None:
         self.store = store
         self.number_bytes = number_bytes
         self.slots = PAGE_SLOTS if store.kv else 1
-        self.slot_stride = record_bytes(store.head_dim, number_bytes) if store.kv else 1
+        self.slot_stride = record_bytes_in(store, number_bytes) if store.kv else 1
         self.page_bytes = self.slots * bytes_in(store, store.size, number_bytes)
         self.slot_shape = (
             self.page_bytes // self.slots // self.slot_stride,
@@ -131,11 +131,12 @@ class Pages:
 class Cache:
     """The pages of each store of each stage."""
 
-    def __init__(self, spec: ModelSpec, number_bytes: int, backend: Backend) -> None:
+    def __init__(self, spec: ModelSpec, number_bytes: float, backend: Backend) -> None:
         self.spec = spec
         self.number_bytes = number_bytes
         self.backend = backend
-        self.stages = [[Pages(store, number_bytes, backend) for store in stores(stage)] for stage in spec.stages]
+        kept = [stores(stage, residual=number_bytes == ANCHOR) for stage in spec.stages]
+        self.stages = [[Pages(store, number_bytes, backend) for store in stage] for stage in kept]
         self.all_pages = [pages for stage in self.stages for pages in stage]
         self.drafter_stores: dict[Pages, int] = {}  # a second model's, each with how many loops it runs
 

@@ -65,9 +65,9 @@ class SequenceCache:
             if not pages.store.fills_holes or len(self.visits[pages]) <= node.loop:
                 continue
             deepest, _ = self.visits[pages][node.loop - 1]
-            for track in self.kv[pages].values():
+            for track, _ in self.visits[pages][node.loop :]:
                 if node.is_guess:
-                    node.slots.setdefault(track, node.slots[deepest])
+                    node.slots.setdefault(track, node.slots.get(deepest, 0))
                 elif not track.entries[node.position]:
                     track.entries[node.position] = deepest.entries[node.position]
 

@@ -20,18 +20,21 @@ FLA = Check("flash-linear-attention", "looplm.ops.checks.libraries:flash_linear_
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 
-def triton_checks(bits: int) -> list[Check]:
+def triton_checks(bits: int, cache_dtype: str | None = None) -> list[Check]:
     """For an engine whose weights have `bits` each. A quantised one keeps some matrices in floats."""
     module = "looplm.ops.checks.triton_kernels"
     widths = sorted({32, 16, bits}, reverse=True)
+    lossy = [Check(f"the {cache_dtype} cache", f"{module}:lossy_cache", (cache_dtype,))] if cache_dtype else []
     return [
         *(Check(f"the {width}-bit linear kernel", f"{module}:linear", (width,)) for width in widths),
+        Check("products of many rows", f"{module}:many_rows", (bits,)),
         Check("the kernels for norms, sums and SwiGLU", f"{module}:rowwise"),
         Check("the experts' kernel", f"{module}:experts", (bits,)),
         Check("the attention kernels", f"{module}:attention"),
         Check("attention for long prompts", f"{module}:long_prompts"),
         Check("the DeltaNet kernel", f"{module}:delta_rule"),
         Check("the sampling kernel", f"{module}:sampling"),
+        *lossy,
     ]
 
 

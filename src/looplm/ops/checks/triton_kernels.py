@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from looplm.ops import reference
+from looplm.ops.backend import Slab
 from looplm.ops.checks.child import Disagreement
 from looplm.ops.checks.compare import TOLERANCES, require_close, require_same_bits
 from looplm.ops.cuda.backend import TritonBackend
 from looplm.ops.cuda.linear import GROUP
 from looplm.ops.paging import TABLE_SLACK, Views
-from looplm.ops.records import PAGE_SLOTS, record_bytes
+from looplm.ops.records import ANCHOR, DIFFERENCE, LOSSY_CACHES, PAGE_SLOTS, record_bytes
 from looplm.ops.tensor.backend import TensorBackend
 
 type Recording = Callable[..., Any]  # of a recorder, then a symbol for each input
@@ -28,16 +29,30 @@ _NO_WINDOW = 1 << 40
 
 
 def linear(device: str, bits: int) -> None:
-    x = _random(19, 200).bfloat16().float()
-    # A card takes each size in tiles of another width.
-    for outputs in (130,) if device == "cpu" else (130, 4100, 16400):
+    # A card takes many rows, and many outputs, in other tiles.
+    rows, sizes = (19, [130]) if device == "cpu" else (35, [130, 16400])
+    x = _random(rows, 200).bfloat16().float()
+    for outputs in sizes:
         weight = _random(outputs, 200)
 
         def product(ops: Any, x: Any, residual: Any, weight: Tensor = weight) -> Any:
             matrix = _matrix(ops.backend, weight, bits)
             return ops.concat(ops.linear(x, matrix), residual + ops.linear(x, matrix))
 
-        _compare_rows(device, product, [x, _random(19, outputs)], 5 * _EXACT if bits == 4 else _EXACT)
+        _compare_rows(device, product, [x, _random(rows, outputs)], 5 * _EXACT if bits == 4 else _EXACT)
+
+
+def many_rows(device: str, bits: int) -> None:
+    """A card takes them in larger tiles than a few rows, on other instructions, which must give the same bits."""
+    rows, width = (17, 64) if device == "cpu" else (70, 1024)
+    gain = _random(width)
+    weights = _random(2 * width, width), _random(width, width)
+
+    def mlp(ops: Any, x: Any) -> Any:
+        up, down = (_matrix(ops.backend, weight / width**0.5, bits) for weight in weights)
+        return x + ops.linear(ops.swiglu(ops.linear(ops.rms_norm(x, gain, 1e-5), up)), down)
+
+    _compare_rows(device, mlp, [_random(rows, width)], TOLERANCES[torch.bfloat16])
 
 
 def rowwise(device: str) -> None:
@@ -70,6 +85,35 @@ def attention(device: str) -> None:
 def long_prompts(device: str) -> None:
     for dtype in TOLERANCES:
         _compare_attention(device, dtype, _NO_WINDOW, settled=1154, length=1154)  # the rows cross a tile's edge
+
+
+def lossy_cache(device: str, cache_dtype: str) -> None:
+    """Four rows at two loops, the second of which a residual cache keeps as differences, against an exact cache."""
+    q, *entries = _random(5, 4, 2 * _HEAD_DIM)
+    first_loop = [q / 4, *entries[:2]]
+    second_loop = [q / 4, *(entries[part] + entries[2 + part] / 2 for part in range(2))]
+
+    def result(backend: TensorBackend, size: float) -> Tensor:
+        tables = np.zeros((2, 4 + TABLE_SLACK), np.int64)
+        slabs = [backend.allocate(2 * PAGE_SLOTS * record_bytes(_HEAD_DIM, 4)) for _ in tables]
+        views = Views(_MAX_ROWS)
+
+        def point(views: Views, table: np.ndarray, slab: Slab, size: float) -> None:
+            table[:4] = slab.address + np.arange(4) * record_bytes(_HEAD_DIM, size)
+            views.set([(table.ctypes.data, at + 1, 0, at, table[at]) for at in range(4)], [])
+
+        def layer(ops: Any, q: Any, k: Any, v: Any) -> Any:
+            return ops.attend(q, k, v, _HEAD_DIM, _NO_WINDOW, views, 0, size)
+
+        point(views, tables[0], slabs[0], size)
+        first = _run(backend, layer, first_loop)
+        if size == ANCHOR:
+            views.differences = Views(_MAX_ROWS)
+            point(views.differences, tables[1], slabs[1], DIFFERENCE)
+        return torch.cat([first, _run(backend, layer, second_loop)])
+
+    tolerance = {"int8": TOLERANCES[torch.bfloat16], "residual": 0.3}[cache_dtype]
+    require_close(result(_kernels(device), LOSSY_CACHES[cache_dtype]), result(_oracle(), 4), tolerance)
 
 
 def delta_rule(device: str) -> None:
@@ -128,7 +172,7 @@ def _matrix(backend: TensorBackend, weight: Tensor, bits: int) -> Any:
 
 def _run(backend: TensorBackend, recording: Recording, inputs: list[Tensor]) -> Tensor:
     rows = len(inputs[0])
-    ops = backend.recorder(_MAX_ROWS)
+    ops = backend.recorder(max(rows, _MAX_ROWS))
     symbols = [ops.new(x.shape[1]) for x in inputs]
     buffers = [ops.pin(symbol) for symbol in symbols]
     result = recording(ops, *symbols)

@@ -4,7 +4,8 @@
 of one sequence. It walks their positions a BLOCK at a time, gathers that block's slots, and folds it into each query's
 running softmax, as FlashAttention does. Where all rows see the same slots, they share the reading.
 
-`size` is the bytes of a cached number: 4, 2 for bfloat16, or 1 for int8 with a scale.
+`size` is the bytes of a cached number: see `ops.records`. Of a residual cache, each block of records is unpacked
+on the stack, once for all the queries that read it.
 """
 
 from collections.abc import Callable
@@ -13,9 +14,10 @@ import numpy as np
 
 from looplm.ops.cpu.attention_tile import BLOCK, STATE_EXTRA, attend_tile
 from looplm.ops.cpu.kernel import Floats, Longs, helper
-from looplm.ops.cpu.scalar import address_of, ahead, bits_of, f32, from_bits, narrow, on_stack, pointer
+from looplm.ops.cpu.residual_cache import mix, unpack
+from looplm.ops.cpu.scalar import address_of, ahead, bits_of, f32, from_bits, narrow, on_stack, pointer, prefetch
 from looplm.ops.paging import POSITION, SETTLED, SLOT, TABLE, TAIL, TEAM_ROWS, VIEW_WORDS
-from looplm.ops.records import PAGE_SLOTS, record_bytes
+from looplm.ops.records import ANCHOR, DIFFERENCE, PAGE_SLOTS, mixed_together, record_bytes
 
 
 @helper
@@ -51,13 +53,18 @@ def write(head_dim: int, size: int) -> Callable[..., None]:
 
 
 @helper
+def _slot(view: Longs, position: int) -> int:
+    if position < view[SETTLED]:
+        return pointer(view[TABLE], np.int64)[position]
+    return pointer(view[TAIL], np.int64)[position - view[SETTLED]]
+
+
+@helper
 def _gather(slots: Longs, places: Longs, view: Longs, start: int, window: int) -> int:
     """List the slots that a row sees in the block of positions from `start`, and their places in it. Count them."""
-    table = pointer(view[TABLE], np.int64)
-    tail = pointer(view[TAIL], np.int64)
     count = 0
     for position in range(max(start, view[POSITION] + 1 - window), min(start + BLOCK, view[POSITION] + 1)):
-        slots[count] = table[position] if position < view[SETTLED] else tail[position - view[SETTLED]]
+        slots[count] = _slot(view, position)
         places[count] = position - start
         count += slots[count] != 0  # with no branch, a hole is overwritten by the next slot
     for spare in range(count, BLOCK):  # the tile reads whole vectors of keys, and masks their scores
@@ -83,7 +90,9 @@ def _bias(out: Floats, state: Floats, profiles: Floats, rank: int, extent: int, 
                 out[i] += share * profile[i]
 
 
-def attend(head_dim: int, size: int, group: int, heads: int = 0, rank: int = 0, extent: int = 0) -> Callable[..., None]:
+def attend(
+    head_dim: int, size: float, group: int, heads: int = 0, rank: int = 0, extent: int = 0
+) -> Callable[..., None]:
     """One KV head for one team. `group` query heads share each KV head.
 
     With a `rank` the scores have a bias, whose states and then sinks follow the queries of all `heads` in `q`.
@@ -97,6 +106,12 @@ def attend(head_dim: int, size: int, group: int, heads: int = 0, rank: int = 0, 
     all_query_floats = TEAM_ROWS * group * head_dim
     all_state_floats = TEAM_ROWS * group * state_floats
     score_floats = 4 * BLOCK
+    is_packed = size == ANCHOR
+    tile_size = 4 if is_packed else size
+    unpacked_floats = BLOCK * 2 * head_dim if is_packed else 1
+    anchor_bytes = record_bytes(head_dim, size)
+    difference_bytes = record_bytes(head_dim, DIFFERENCE) if is_packed else 0
+    mixed_channels = mixed_together(head_dim)
 
     def kernel(
         task: int,
@@ -110,12 +125,14 @@ def attend(head_dim: int, size: int, group: int, heads: int = 0, rank: int = 0, 
         block_offset: int,
         window: int,
         profiles: Floats,
+        differences: Longs,
     ) -> None:
         head = task // teams[0]
         team = task % teams[0]
         first = team_starts[team]
         rows = team_starts[team + 1] - team_starts[team]
         offset = block_offset + head * head_bytes
+        difference_offset = offset // anchor_bytes * difference_bytes
         column = 4 * head * group * head_dim
         queries = on_stack(all_query_floats, np.float32)
         states = on_stack(all_state_floats, np.float32)
@@ -124,6 +141,7 @@ def attend(head_dim: int, size: int, group: int, heads: int = 0, rank: int = 0, 
         places = on_stack(BLOCK, np.int64)
         by_place = on_stack(BLOCK, np.float32)
         biases = on_stack(score_floats, np.float32)
+        unpacked = on_stack(unpacked_floats, np.float32)
 
         # All rows see the same slots from common_start to common_end; some row sees one from `earliest` to `latest`.
         common_start = 0
@@ -140,6 +158,8 @@ def attend(head_dim: int, size: int, group: int, heads: int = 0, rank: int = 0, 
             source = pointer(q + (first + row) * q_stride + column, np.float32)
             for i in range(group * head_dim):
                 queries[row * group * head_dim + i] = source[i] * f32(scale)
+        if is_packed:
+            mix(queries, rows * group * head_dim, mixed_channels)
         for i in range(rows * group * state_floats):
             states[i] = 0
         for query in range(rows * group):
@@ -157,6 +177,23 @@ def attend(head_dim: int, size: int, group: int, heads: int = 0, rank: int = 0, 
                 view = ahead(views, (first + row) * VIEW_WORDS)
                 keys = _gather(slots, places, view, start, window)
                 upcoming = view[TABLE] + 8 * (start + BLOCK) if start + BLOCK <= latest else next_table
+                if is_packed:
+                    later = ahead(differences, (first + row) * VIEW_WORDS)
+                    for key in range(keys):
+                        prefetch(pointer(upcoming, np.int64)[key] + offset, anchor_bytes)
+                        difference = 0
+                        if later[TABLE]:
+                            prefetch(
+                                pointer(later[TABLE], np.int64)[start + BLOCK + key] + difference_offset,
+                                difference_bytes,
+                            )
+                            difference = _slot(later, start + places[key])
+                        record = address_of(unpacked) + key * 8 * head_dim
+                        unpack(head_dim, record, slots[key] + offset, difference and difference + difference_offset)
+                        slots[key] = record - offset
+                    for spare in range(keys, BLOCK):
+                        slots[spare] = slots[0]
+                    upcoming = address_of(slots)
                 query = row * group
                 end = (row + together) * group
                 while keys and query < end:
@@ -178,7 +215,7 @@ def attend(head_dim: int, size: int, group: int, heads: int = 0, rank: int = 0, 
                         address_of(scores),
                         address_of(biases),
                     )
-                    attend_tile(head_dim, size, biased, count, arguments)
+                    attend_tile(head_dim, tile_size, biased, count, arguments)
                     query += count
 
         # Divide each weighted sum by its sum of weights.
@@ -186,6 +223,8 @@ def attend(head_dim: int, size: int, group: int, heads: int = 0, rank: int = 0, 
             state = ahead(states, query * state_floats)
             target = pointer(out + (first + query // group) * out_stride + column, np.float32)
             share = f32(1) / state[head_dim + 1] if state[head_dim + 1] != 0 else f32(0)
+            if is_packed:
+                mix(state, head_dim, mixed_channels)
             for i in range(head_dim):
                 target[query % group * head_dim + i] = state[i] * share
 

@@ -63,7 +63,7 @@ class _Announcer(event.Listener):
 
 
 @functools.cache
-def compiled(function: Callable[..., Any], *constants: int | str) -> Any:
+def compiled(function: Callable[..., Any], *constants: float | str) -> Any:
     """Compile `function`, or with `constants` the specialised function that it returns for them."""
     kernel = function(*constants) if constants else function
     # Numba names a kernel's file after its function. With this name it is never stale, nor shared between variants.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from looplm.ops.backend import CANDIDATES
-from looplm.ops.cpu import attention, experts, gguf_blocks, linear, microscaled, rowwise, sampling
+from looplm.ops.cpu import attention, experts, gguf_blocks, linear, microscaled, residual_cache, rowwise, sampling
 from looplm.ops.cpu.delta_rule import delta_rule
 from looplm.ops.cpu.formats import Kind
 from looplm.ops.cpu.gguf_blocks import BlockTable, StackedMatrix
@@ -24,6 +24,7 @@ from looplm.ops.cpu.packing import PANEL, PackedMatrix
 from looplm.ops.cpu.tape import TASK, Each, Storage, Tape
 from looplm.ops.interface import Caps, Function, ScoreBias
 from looplm.ops.paging import Views
+from looplm.ops.records import ANCHOR, difference_offset
 from looplm.ops.symbol import MINIMUM, Symbol
 
 
@@ -235,13 +236,19 @@ class Recorder:
         window: int,
         views: Views,
         offset: int,
-        size: int,
+        size: float,
         bias: ScoreBias | None = None,
     ) -> Value:
         out = self.new(q.width)
         heads = k.width // head_dim
-        write = compiled(attention.write, head_dim, size)
-        self.tape.add(write, _each_row(views.rows), k.each_row, v.each_row, offset, heads)
+        differences = views.differences.rows if views.differences else np.zeros_like(views.rows)
+        if size == ANCHOR:
+            slots = _each_row(views.rows), _each_row(differences)
+            offsets = offset, difference_offset(offset, head_dim)
+            self.tape.add(compiled(residual_cache.write, head_dim), *slots, k.each_row, v.each_row, *offsets, heads)
+        else:
+            write = compiled(attention.write, head_dim, size)
+            self.tape.add(write, _each_row(views.rows), k.each_row, v.each_row, offset, heads)
         self.tape.allow_pause()
         shape = [head_dim, size, q.width // k.width]
         profiles: Any = 0
@@ -250,9 +257,9 @@ class Recorder:
             profiles = attention.laid_out(_constant(bias.profiles).reshape(bias.profiles.shape))
             q = self.concat(q, cast(Value, bias.states), cast(Value, bias.sinks))
         kernel = compiled(attention.attend, *shape)
-        teams = views.rows, views.team_starts, views.teams
-        operands = *q.all_rows, *out.all_rows
-        self.tape.add(kernel, TASK, *teams, *operands, offset, window, profiles, per=views.teams, tasks=heads)
+        teams = views.by_team
+        operands = *q.all_rows, *out.all_rows, offset, window, profiles, differences
+        self.tape.add(kernel, TASK, views.rows, teams.team_starts, teams.teams, *operands, per=teams.teams, tasks=heads)
         return out
 
     def delta_rule(

@@ -44,6 +44,12 @@ def on_stack(_: Any, count: Any, dtype: Any) -> Any:
     return types.CPointer(dtype.instance_type)(count, dtype), emit
 
 
+@intrinsic(prefer_literal=True)
+def prefetch(_: Any, address: Any, size: Any) -> Any:
+    """A constant number of bytes. No address can fault."""
+    return types.void(types.int64, size), lambda _context, b, _, args: Emitter(b).prefetch(args[0], size.literal_value)
+
+
 @intrinsic
 def bits_of(_: Any, value: Any) -> Any:
     return types.int32(types.float32), lambda _context, b, _, args: b.bitcast(args[0], I32)

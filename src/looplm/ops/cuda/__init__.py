@@ -4,5 +4,5 @@
 them. Each kernel's file has the kernel, whose capital parameters are fixed at compile time, then the function that
 launches it. A *program* is one instance of a kernel, and works on one *tile* of the result.
 
-Tiles and the order of sums do not depend on the number of rows, so a row's result never depends on the other rows.
+The order of sums does not depend on the number of rows, so a row's result never depends on the other rows.
 """

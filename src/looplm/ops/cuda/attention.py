@@ -5,11 +5,13 @@ length, and the order of a row's sums depends on its own position alone. `_atten
 split's blocks, and `_combine` merges the splits, as Flash-Decoding does.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from looplm.ops.cuda.cache_write import SLOTS, Heads
+from looplm.ops.cuda import records
+from looplm.ops.cuda.cache_write import Heads
 from looplm.ops.cuda.numbers import (
     LOWEST,
     POSITION,
@@ -19,10 +21,11 @@ from looplm.ops.cuda.numbers import (
     TEAM_FIRST,
     TEAM_SIZE,
     WORDS,
-    floats_at,
     only_if,
     operand,
+    store_rounded,
 )
+from looplm.ops.cuda.overlap import OVERLAPS, let_next_start, wait_for_inputs
 from looplm.ops.paging import TEAM_ROWS
 
 QUERIES = tl.constexpr(16)  # of a tile
@@ -39,14 +42,16 @@ def _slots(view: tl.tensor, position: tl.tensor, oldest: tl.tensor, newest: tl.t
     return in_table + tl.load(tail + (position - settled), seen & (position >= settled), 0)
 
 
-@triton.jit(do_not_specialize=["offset"])
+@triton.jit(do_not_specialize=["offset", "later_offset"])
 def _attend(
     sums: tl.tensor,
     peaks: tl.tensor,
     masses: tl.tensor,
     q: tl.tensor,
     views: tl.tensor,
+    differences: tl.tensor,
     offset: tl.tensor,
+    later_offset: tl.tensor,
     states: tl.tensor,
     profiles: tl.tensor,
     RANK: tl.constexpr,
@@ -57,9 +62,12 @@ def _attend(
     DIM: tl.constexpr,
     TILE: tl.constexpr,
     SCALE: tl.constexpr,
-    PRECISE: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> None:
     """One split of one KV head, for QUERIES of a team's queries."""
+    let_next_start()
+    wait_for_inputs()
+    PRECISE: tl.constexpr = BITS == 32
     team = views + tl.program_id(0) * WORDS
     split = tl.program_id(1)
     head = tl.program_id(2) % KV_HEADS
@@ -97,12 +105,11 @@ def _attend(
             newest = tl.where(together, latest, tl.load(view + POSITION).to(tl.int32))
             in_table = tl.where(together, latest + 1, tl.load(view + SETTLED).to(tl.int32))
             slots = _slots(view, position, earliest, newest, in_table)
-            first_head = tl.multiple_of(floats_at(slots + offset, PRECISE), 16)[:, None]
-            record = first_head + head * (SLOTS * 2 * DIM) + channel
-            present = (slots != 0)[:, None] & (channel < DIM)
-            keys = tl.load(record, present, 0.0)
-            values = tl.load(record + DIM, present, 0.0)
-            scores = tl.dot(queries, tl.trans(operand(keys, PRECISE)), input_precision="ieee") * SCALE
+            later = tl.zeros_like(slots)
+            if differences is not None:
+                later = _slots(differences + reader * WORDS, position, earliest, newest, in_table)
+            keys, values = records.keys_and_values(slots, later, offset, later_offset, head, channel, DIM, BITS)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
             distance = own[:, None] - position[None, :]
             for profile in tl.static_range(RANK):
                 near = (distance >= 0) & (distance < EXTENT)
@@ -118,7 +125,7 @@ def _attend(
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights = tl.exp(scores - higher[:, None])
             shrink = tl.exp(peak - higher)
-            mixed = tl.dot(operand(weights, PRECISE), operand(values, PRECISE), total * shrink[:, None], "ieee")
+            mixed = tl.dot(operand(weights, PRECISE), values, total * shrink[:, None], "ieee")
             # A row that sees nothing here must keep its bits, whatever these slots hold.
             total = tl.where((tl.max(visible.to(tl.int32), 1) > 0)[:, None], mixed, total)
             peak = higher
@@ -144,6 +151,8 @@ def _combine(
     DIM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    let_next_start()
+    wait_for_inputs()
     row = tl.program_id(0)
     split = tl.arange(0, SPLITS)
     channel = tl.arange(0, TILE)
@@ -157,10 +166,19 @@ def _combine(
     if sinks is not None:
         mass += tl.exp(tl.load(sinks + index) - tl.max(peak))
     total = tl.sum(shares[:, None] * tl.load(sums + part[:, None] * TILE + channel[None, :], used[:, None], 0.0), 0)
-    tl.store(out + index * DIM + channel, total / tl.where(mass == 0, 1.0, mass), channel < DIM)
+    store_rounded(out + index * DIM + channel, total / tl.where(mass == 0, 1.0, mass), channel < DIM)
 
 
-def attend(q: Tensor, views: Tensor, kv_heads: int, window: int, heads: Heads, *bias: Tensor) -> Tensor:
+def attend(
+    q: Tensor,
+    views: Tensor,
+    differences: Tensor | None,
+    kv_heads: int,
+    window: int,
+    heads: Heads,
+    *bias: Tensor,
+    dtype: torch.dtype,
+) -> Tensor:
     """`bias` is the fields of a `ScoreBias`, if there is one."""
     states, profiles, sinks = [x.contiguous() for x in bias] if bias else (None, None, None)
     bias_shape = (0, 0) if profiles is None else profiles.shape
@@ -170,10 +188,11 @@ def attend(q: Tensor, views: Tensor, kv_heads: int, window: int, heads: Heads, *
     group = count // kv_heads
     tile = max(16, triton.next_power_of_2(dim))
     parts = rows * count * SPLITS.value
-    out = q.new_empty(q.shape)
+    out = q.new_empty(q.shape, dtype=dtype)
     partial = (q.new_empty(parts, tile), q.new_empty(parts), q.new_empty(parts))
     grid = rows, SPLITS.value, kv_heads * triton.cdiv(min(rows, TEAM_ROWS) * group, QUERIES.value)
-    shape = min(window, 1 << 30), kv_heads, group, dim, tile, dim**-0.5, heads.precise
-    _attend[grid](*partial, q, views, heads.offset, states, profiles, *bias_shape, *shape)
-    _combine[rows, count](out, *partial, views, sinks, count, dim, tile)
+    shape = min(window, 1 << 30), kv_heads, group, dim, tile, dim**-0.5, heads.bits
+    cache = views, differences, *heads.offsets
+    _attend[grid](*partial, q, *cache, states, profiles, *bias_shape, *shape, launch_pdl=OVERLAPS)
+    _combine[rows, count](out, *partial, views, sinks, count, dim, tile, launch_pdl=OVERLAPS)
     return out

@@ -6,20 +6,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from looplm.ops.cuda.numbers import SLOT, WORDS, floats_at, only_if, operand
-from looplm.ops.records import PAGE_SLOTS
+from looplm.ops.cuda import records
+from looplm.ops.cuda.numbers import SLOT, WORDS, only_if
+from looplm.ops.cuda.overlap import OVERLAPS, let_next_start, wait_for_inputs
+from looplm.ops.records import difference_offset
 
 HEADS = tl.constexpr(8)  # of a tile
-SLOTS = tl.constexpr(PAGE_SLOTS)
 
 
 class Heads(NamedTuple):
     dim: int
-    precise: bool  # whether the cache holds float32
+    bits: int  # of a number in the cache
     offset: int  # of this block, in bytes from a slot
     adjacent: bool = False
     gains: tuple[Tensor, Tensor] | None = None  # of the norms of q and k
     eps: float = 0.0
+
+    @property
+    def offsets(self) -> tuple[int, int]:
+        """Of this block's records, and of its differences in a residual cache."""
+        return self.offset, difference_offset(self.offset, self.dim) if self.bits == 4 else 0
 
 
 @triton.jit
@@ -55,7 +61,7 @@ def _prepared(
     return own
 
 
-@triton.jit(do_not_specialize=["offset"])
+@triton.jit(do_not_specialize=["offset", "later_offset"])
 def _write(
     out: tl.tensor,
     q: tl.tensor,
@@ -65,7 +71,9 @@ def _write(
     k_stride: tl.tensor,
     v_stride: tl.tensor,
     views: tl.tensor,
+    differences: tl.tensor,
     offset: tl.tensor,
+    later_offset: tl.tensor,
     waves: tl.tensor,
     q_gain: tl.tensor,
     k_gain: tl.tensor,
@@ -75,8 +83,10 @@ def _write(
     DIM: tl.constexpr,
     TILE: tl.constexpr,
     ADJACENT: tl.constexpr,
-    PRECISE: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> None:
+    let_next_start()
+    wait_for_inputs()
     row = tl.program_id(0)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     channel = tl.arange(0, TILE)[None, :]
@@ -85,21 +95,29 @@ def _write(
         waves += row * DIM
     inside = (head < Q_HEADS) & (channel < DIM)
     queries = _prepared(q + row * q_stride + head * DIM, inside, channel, q_gain, eps, waves, DIM, ADJACENT)
+    if BITS == 4:
+        queries = records.mix(queries, channel, DIM)
     tl.store(out + (row * Q_HEADS + head) * DIM + channel, queries, inside)
-    inside = only_if(slot != 0, (head < KV_HEADS) & (channel < DIM))
+    wanted = only_if(slot != 0, head < KV_HEADS)
+    inside = wanted & (channel < DIM)
     keys = _prepared(k + row * k_stride + head * DIM, inside, channel, k_gain, eps, waves, DIM, ADJACENT)
     values = tl.load(v + row * v_stride + head * DIM + channel, inside, 0.0)
-    record = floats_at(slot + offset, PRECISE) + head * (SLOTS * 2 * DIM) + channel
-    tl.store(record, operand(keys, PRECISE), inside)
-    tl.store(record + DIM, operand(values, PRECISE), inside)
+    later = 0 * slot if differences is None else tl.load(differences + row * WORDS + SLOT)
+    record, difference = records.addresses(slot + offset, later + later_offset, head, DIM, BITS)
+    records.write(record, wanted, difference, later != 0, keys, channel, 0, DIM, BITS)
+    records.write(record, wanted, difference, later != 0, values, channel, 1, DIM, BITS)
 
 
-def write(q: Tensor, k: Tensor, v: Tensor, views: Tensor, waves: Tensor | None, heads: Heads) -> Tensor:
+def write(
+    q: Tensor, k: Tensor, v: Tensor, views: Tensor, differences: Tensor | None, waves: Tensor | None, heads: Heads
+) -> Tensor:
     """Returns the queries, normed and rotated."""
     out = q.new_empty(q.shape)
     dim = heads.dim
     strides = q.stride(0), k.stride(0), v.stride(0)
-    shape = q.shape[1] // dim, k.shape[1] // dim, dim, triton.next_power_of_2(dim), heads.adjacent, heads.precise
+    shape = q.shape[1] // dim, k.shape[1] // dim, dim, triton.next_power_of_2(dim), heads.adjacent, heads.bits
     grid = len(q), triton.cdiv(shape[0], HEADS.value)
-    _write[grid](out, q, k, v, *strides, views, heads.offset, waves, *heads.gains or (None, None), heads.eps, *shape)
+    gains = heads.gains or (None, None)
+    cache = views, differences, *heads.offsets
+    _write[grid](out, q, k, v, *strides, *cache, waves, *gains, heads.eps, *shape, launch_pdl=OVERLAPS)
     return out

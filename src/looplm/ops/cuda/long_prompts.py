@@ -14,9 +14,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from looplm.ops.cuda.cache_write import SLOTS, Heads
-from looplm.ops.cuda.numbers import floats_at
-from looplm.ops.paging import POSITION, TABLE, host_words
+from looplm.ops.cuda.cache_write import Heads
+from looplm.ops.cuda.records import keys_and_values
+from looplm.ops.paging import POSITION, TABLE, Views, host_words
 from looplm.ops.tensor.backend import TensorBackend
 
 TILE = 128
@@ -28,6 +28,7 @@ class Tile:
     rows: slice  # of the pass
     places: Tensor  # of those rows in the tile
     slots: Tensor  # by position
+    later_slots: Tensor  # of the differences, in a residual cache
     _biases: dict[int, Tensor] = field(default_factory=dict)
 
     def bias(self, group: int, dtype: torch.dtype) -> Tensor:
@@ -39,51 +40,58 @@ class Tile:
         return self._biases[group]
 
 
-def tiles(views: np.ndarray, chosen: np.ndarray, backend: TensorBackend) -> list[Tile]:
+def tiles(views: Views, chosen: np.ndarray, backend: TensorBackend) -> list[Tile]:
     """Of the `chosen` rows. Neighbours share one while they read one table at rising positions."""
     index = np.flatnonzero(chosen)
     if not len(index):
         return []
-    table = views[index, TABLE]
-    position = views[index, POSITION]
+    table = views.by_team.rows[index, TABLE]
+    position = views.rows[index, POSITION]
     apart = (np.diff(index) > 1) | (np.diff(table) != 0) | (np.diff(position) <= 0) | (np.diff(position // TILE) != 0)
     found = []
     for rows in np.split(index, 1 + np.flatnonzero(apart)):
-        positions = views[rows, POSITION]
-        slots = np.zeros((positions[-1] // TILE + 1) * TILE, np.int64)
-        slots[: positions[-1] + 1] = host_words(int(views[rows[0], TABLE]), int(positions[-1]) + 1)
-        found.append(Tile(slice(rows[0], rows[-1] + 1), backend.upload(positions % TILE), backend.upload(slots)))
+        positions = views.rows[rows, POSITION]
+        count = int(positions[-1]) + 1
+        slots = np.zeros((2, (positions[-1] // TILE + 1) * TILE), np.int64)
+        slots[0, :count] = host_words(int(views.rows[rows[0], TABLE]), count)
+        if views.differences:
+            slots[1, :count] = host_words(int(views.differences.rows[rows[0], TABLE]), count)
+        found.append(Tile(slice(rows[0], rows[-1] + 1), backend.upload(positions % TILE), *backend.upload(slots)))
     return found
 
 
-@triton.jit(do_not_specialize=["offset"])
+@triton.jit(do_not_specialize=["offset", "later_offset"])
 def _gather(
     out: tl.tensor,
     slots: tl.tensor,
+    later_slots: tl.tensor,
     offset: tl.tensor,
+    later_offset: tl.tensor,
     KEYS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
-    PRECISE: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> None:
     position = (tl.program_id(0) * KEYS + tl.arange(0, KEYS)).to(tl.int64)
     head = tl.program_id(1)
-    slot = tl.load(slots + position)
     channel = tl.arange(0, TILE_WIDTH)[None, :]
-    record = tl.multiple_of(floats_at(slot + offset, PRECISE), 16)[:, None] + head * (SLOTS * WIDTH) + channel
-    numbers = tl.load(record, (slot != 0)[:, None] & (channel < WIDTH), 0.0)
-    tl.store(out + (position[:, None] * KV_HEADS + head) * WIDTH + channel, numbers, channel < WIDTH)
+    slot = tl.load(slots + position)
+    later = tl.load(later_slots + position)
+    keys, values = keys_and_values(slot, later, offset, later_offset, head, channel, DIM, BITS)
+    record = out + (position[:, None] * KV_HEADS + head) * 2 * DIM + channel
+    tl.store(record, keys, channel < DIM)
+    tl.store(record + DIM, values, channel < DIM)
 
 
 def attend(out: Tensor, q: Tensor, tile: Tile, kv_heads: int, heads: Heads) -> None:
     """Writes the tile's rows of `out`. A KV head's queries stand as more rows, so that no key is repeated."""
     dim = heads.dim
-    dtype = torch.float32 if heads.precise else torch.bfloat16
+    dtype = torch.float32 if heads.bits == 32 else torch.bfloat16
     group = q.shape[1] // (kv_heads * dim)
     records = q.new_empty(len(tile.slots), kv_heads, 2 * dim, dtype=dtype)
-    shape = TILE // 4, kv_heads, 2 * dim, triton.next_power_of_2(2 * dim), heads.precise
-    _gather[len(records) // shape[0], kv_heads](records, tile.slots, heads.offset, *shape)
+    shape = TILE // 4, kv_heads, dim, triton.next_power_of_2(dim), heads.bits
+    _gather[len(records) // shape[0], kv_heads](records, tile.slots, tile.later_slots, *heads.offsets, *shape)
     queries = records.new_zeros(kv_heads, TILE, group * dim)
     queries.index_copy_(1, tile.places, q[tile.rows].unflatten(1, (kv_heads, -1)).transpose(0, 1).to(dtype))
     keys, values = records.transpose(0, 1)[None].chunk(2, -1)
@@ -91,4 +99,4 @@ def attend(out: Tensor, q: Tensor, tile: Tile, kv_heads: int, heads: Heads) -> N
         mixed = F.scaled_dot_product_attention(
             queries.view(1, kv_heads, -1, dim), keys, values, tile.bias(group, dtype)
         )
-    out[tile.rows] = mixed[0].unflatten(1, (TILE, group)).transpose(0, 1)[tile.places].flatten(1)
+    out[tile.rows] = mixed[0].unflatten(1, (TILE, group)).transpose(0, 1)[tile.places].flatten(1).to(out.dtype)

@@ -27,6 +27,12 @@ def operand(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def store_rounded(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """To float32 or to bfloat16."""
+    tl.store(pointers, operand(x, pointers.dtype.element_ty == tl.float32), mask)
+
+
+@triton.jit
 def floats_at(address: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     return address.to(tl.pointer_type(tl.float32)) if PRECISE else address.to(tl.pointer_type(tl.bfloat16))
 

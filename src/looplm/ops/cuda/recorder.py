@@ -15,15 +15,16 @@ from torch import Tensor
 from looplm.ops import reference
 from looplm.ops.backend import CANDIDATES
 from looplm.ops.cpu.memory import round_up
-from looplm.ops.cuda import attention, cache_write, linear, long_prompts, rowwise, sampling
+from looplm.ops.cuda import attention, cache_write, linear, long_prompts, records, rowwise, sampling
 from looplm.ops.cuda.cache_write import Heads
 from looplm.ops.cuda.delta_rule import delta_rule
 from looplm.ops.cuda.history import history
 from looplm.ops.cuda.views import DeviceViews
 from looplm.ops.interface import Caps, ScoreBias
 from looplm.ops.paging import Views
+from looplm.ops.records import ANCHOR
 from looplm.ops.symbol import ADD, Symbol
-from looplm.ops.tensor.recorder import TensorRecorder
+from looplm.ops.tensor.recorder import Step, TensorRecorder
 
 if TYPE_CHECKING:
     from looplm.ops.cuda.backend import TritonBackend
@@ -49,6 +50,7 @@ class TritonRecorder(TensorRecorder):
     def seal(self) -> None:
         """Put all that the host feeds in one buffer, so that a run needs one transfer."""
         super().seal()
+        self._narrow_inputs_of_products()
         self.is_sealed = True
         sizes = [round_up(array.nbytes, 16) for array, _ in self.feeds.values()]
         ends = list(accumulate(sizes, initial=0))
@@ -57,6 +59,16 @@ class TritonRecorder(TensorRecorder):
         for start, (array, symbol) in zip(self._starts, self.feeds.values(), strict=True):
             kind = torch.float32 if array.dtype == np.float32 else torch.int64
             symbol.storage.buffer = self._fed[start : start + array.nbytes].view(kind).view(array.shape)
+
+    def _narrow_inputs_of_products(self) -> None:
+        """A product rounds its input to bfloat16. Where nothing else reads it, its maker does so once for all tiles."""
+        wide = {step for step in self.steps if step.buffer is not None}
+        for step in self.steps:
+            rounds = _kernel(step) is linear.linear and step.operands[1].bits < 32
+            wide.update(step.sources[1:] if rounds else step.sources)
+        for step in self.steps:
+            if step not in wide and _kernel(step) in (rowwise.rms_norm, linear.linear, self._attend):
+                step.function = partial(step.function, dtype=torch.bfloat16)
 
     def capture_all(self) -> None:
         """Every graph that a run can need. The largest comes first, so that the others fit in its memory."""
@@ -109,8 +121,8 @@ class TritonRecorder(TensorRecorder):
         """A product or a norm adds its own residual, since a launch costs as much as reading some megabytes."""
         if operator == ADD and isinstance(x, Symbol) and isinstance(y, Symbol) and y.recorder is self:
             step = y.storage
-            if step.function in (linear.linear, rowwise.rms_norm) and x.width == y.width == step.width:
-                return self.call(partial(_with_residual, step.function), x.width, x, *step.operands)
+            if _adds_residual(step) and x.width == y.width == step.width:
+                return self.call(step.function, x.width, *step.operands, x)
         return super().binary(operator, x, y)
 
     def linear(self, x: Symbol, weight: Any) -> Symbol:
@@ -133,6 +145,9 @@ class TritonRecorder(TensorRecorder):
         return self.call(rowwise.rms_norm, x.width, x, self.constant(gain), eps)
 
     def swiglu(self, x: Symbol) -> Symbol:
+        step = x.storage
+        if step.function is linear.linear and len(step.operands) == 2 and x.width == step.width:
+            return self.call(partial(linear.linear, gated=True), x.width // 2, *step.operands)
         return self.call(rowwise.swiglu, x.width // 2, x)
 
     def total(self, x: Symbol, parts: int = 1) -> Symbol:
@@ -147,27 +162,40 @@ class TritonRecorder(TensorRecorder):
         window: int,
         views: Views,
         offset: int,
-        size: int,
+        size: float,
         bias: ScoreBias | None = None,
     ) -> Symbol:
+        rows = self._fed_views(views, window, may_leave_far_rows=not bias)  # PyTorch's attention takes no bias
+        later = views.differences and self._fed_views(views.differences, window, may_leave_far_rows=False)
+        q, k, waves, heads = _unfused(q, k, Heads(head_dim, int(8 * size), offset))
+        q = self.call(cache_write.write, q.width, q, k, v, rows, later, waves, heads)
+        operands = self._views[views], q, rows, later, k.width // head_dim, window, heads, *self.operands(bias)
+        out = self.call_after_pause(self._attend, q.width, *operands)
+        return self.call(records.unmix, q.width, out, head_dim) if size == ANCHOR else out
+
+    def _fed_views(self, views: Views, window: int, may_leave_far_rows: bool) -> Symbol:
         if views not in self._views:
             self._views[views] = DeviceViews(views, window)
-        if bias:  # which PyTorch's attention does not take
-            self._views[views].sees_all = False
-        rows = self.fed(self._views[views].rows)
-        q, k, waves, heads = _unfused(q, k, Heads(head_dim, size == 4, offset))
-        q = self.call(cache_write.write, q.width, q, k, v, rows, waves, heads)
-        shape = k.width // head_dim, window, heads
-        return self.call_after_pause(self._attend, q.width, self._views[views], q, rows, *shape, *self.operands(bias))
+        self._views[views].sees_all &= may_leave_far_rows
+        return self.fed(self._views[views].rows)
 
     def _attend(
-        self, views: DeviceViews, q: Tensor, rows: Tensor, kv_heads: int, window: int, heads: Heads, *bias: Tensor
+        self,
+        views: DeviceViews,
+        q: Tensor,
+        rows: Tensor,
+        later: Tensor | None,
+        kv_heads: int,
+        window: int,
+        heads: Heads,
+        *bias: Tensor,
+        dtype: torch.dtype = torch.float32,
     ) -> Tensor:
         def far_rows() -> None:
             for tile in self._tiles.get(views, ()):
                 long_prompts.attend(out, q, tile, kv_heads, heads)
 
-        out = attention.attend(q, rows, kv_heads, window, heads, *bias)
+        out = attention.attend(q, rows, later, kv_heads, window, heads, *bias, dtype=dtype)
         if self._has_gaps:
             self.backend.between_graphs(far_rows)
         return out
@@ -186,8 +214,17 @@ class TritonRecorder(TensorRecorder):
         return self.pin(self.call(sampling.sample, 2 * CANDIDATES, logits, self.fed(rules), self.fed(keys)))
 
 
-def _with_residual(function: Callable[..., Tensor], residual: Tensor, *operands: Any) -> Tensor:
-    return function(*operands, residual=residual)
+def _kernel(step: Step) -> Any:
+    return step.function.func if isinstance(step.function, partial) else step.function
+
+
+def _adds_residual(step: Step) -> bool:
+    """Whether it can take one as a further operand, and has none yet."""
+    return (step.function, len(step.operands)) in ((linear.linear, 2), (rowwise.rms_norm, 3))
+
+
+def _is_plain_norm(step: Step) -> bool:
+    return step.function is rowwise.rms_norm and _adds_residual(step)
 
 
 def _unfused(q: Symbol, k: Symbol, heads: Heads) -> tuple[Symbol, Symbol, Symbol | None, Heads]:
@@ -199,7 +236,7 @@ def _unfused(q: Symbol, k: Symbol, heads: Heads) -> tuple[Symbol, Symbol, Symbol
         k = both[..., k.start : k.start + k.width]
         heads = heads._replace(adjacent=adjacent)
     if q.storage is k.storage and q.storage.function is reference.concat:
-        norms = [part.storage.operands for part in q.storage.operands if part.storage.function is rowwise.rms_norm]
+        norms = [part.storage.operands for part in q.storage.operands if _is_plain_norm(part.storage)]
         if [isinstance(gain, Tensor) and gain.shape[1] == heads.dim for _, gain, _ in norms] == [True, True]:
             (q, q_gain, eps), (k, k_gain, _) = norms
             heads = heads._replace(gains=(q_gain, k_gain), eps=eps)

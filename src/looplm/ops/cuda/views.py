@@ -29,7 +29,7 @@ class DeviceViews:
         rows = self.rows[:count]
         rows[:, : paging.VIEW_WORDS] = views.rows[:count]
         rows[:, paging.VIEW_WORDS :] = 0
-        starts = views.team_starts[: views.teams[0] + 1]
+        starts = views.by_team.team_starts[: views.by_team.teams[0] + 1]
         in_prompt = rows[:, paging.SETTLED] > rows[:, paging.POSITION]
         position = rows[:, paging.POSITION]
         far = in_prompt & (position >= backend.prompts_differ_from) & self.sees_all
@@ -51,4 +51,4 @@ class DeviceViews:
         self._entries = backend.upload(np.concatenate(parts))
         rows[:, paging.TABLE] += self._entries.data_ptr()
         rows[:, paging.TAIL] += self._entries.data_ptr() - views.tails.ctypes.data
-        return tiles(views.rows, far, backend)
+        return tiles(views, far, backend)

@@ -194,7 +194,7 @@ class TensorRecorder:
         window: int,
         views: Views,
         offset: int,
-        size: int,
+        size: float,
         bias: ScoreBias | None = None,
     ) -> Symbol:
         place = paged.Place(self.backend, views, k.width // head_dim, head_dim, offset, size)
