@@ -48,6 +48,7 @@ def newest_first(store):
     [
         ("ouro", {}, {"exit_threshold": 0.5}),
         ("huginn", {"kv": "last-loop"}, {"contrast": 0.5}),
+        ("mor-token", {"kv": "per-loop", "cache_dtype": "residual"}, {}),
         ("plt", {}, {}),
         ("lt2-hybrid", {}, {}),
     ],

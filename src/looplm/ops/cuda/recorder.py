@@ -68,6 +68,7 @@ class TritonRecorder(TensorRecorder):
             wide.update(step.sources[1:] if rounds else step.sources)
         for step in self.steps:
             if step not in wide and _kernel(step) in (rowwise.rms_norm, linear.linear, self._attend):
+                assert step.function
                 step.function = partial(step.function, dtype=torch.bfloat16)
 
     def capture_all(self) -> None:

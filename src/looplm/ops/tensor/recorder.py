@@ -197,7 +197,7 @@ class TensorRecorder:
         size: float,
         bias: ScoreBias | None = None,
     ) -> Symbol:
-        place = paged.Place(self.backend, views, k.width // head_dim, head_dim, offset, size)
+        place = paged.Place(self.backend, views, k.width // head_dim, head_dim, offset, int(size))
         q = self.call(paged.write, q.width, place, q, k, v)
         return self.call_after_pause(paged.attend, q.width, place, q, window, *self.operands(bias))
 
