@@ -144,6 +144,7 @@ def small_machine(monkeypatch):
         return 4_000_000 - others[0] - sum(llm.engine.cache.bytes_allocated for llm in llms)
 
     monkeypatch.setattr("looplm.engine.cache.budget.free_memory", free)
+    monkeypatch.setattr("looplm.engine.cache.budget.mapped_bytes", lambda: 0)  # earlier tests' weights may linger
     return llms, others, free
 
 
