@@ -25,6 +25,7 @@ from looplm.tune.texts import given_texts
 from looplm.util.files import cache_root
 
 OURO, NANBEIGE = folder("trained-ouro"), folder("trained-nanbeige")
+CACHES = ["--cache-dtype int8", "--cache-dtype residual"]
 QUICK = {"tokens": 512, "threads": 1, "device": "cpu"}
 
 
@@ -163,10 +164,10 @@ def test_a_calibration_that_is_stale_or_damaged_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("vanilla", ["--cache-dtype int8"]),
-        ("nanbeige", ["--cache-dtype int8", "--kv last-loop", "--kv shared"]),
+        ("vanilla", CACHES),
+        ("nanbeige", [*CACHES, "--kv last-loop", "--kv shared"]),
         ("lt2-linear", ["--halting latent", "--halting kl"]),
-        ("plt", ["--cache-dtype int8"]),
+        ("plt", CACHES),
     ],
 )
 def test_only_options_that_suit_the_design_are_tried(name, flags):
@@ -177,7 +178,7 @@ def test_only_options_that_suit_the_design_are_tried(name, flags):
 def test_other_designs_and_models_without_a_tokenizer(name, tmp_path):
     lively(name, loops=3).save(tmp_path / name)
     options = [option for option in usual_options(looplm.load(tmp_path / name).spec) if "quantize" not in option]
-    found = tune(tmp_path / name, options=[{"quantize": "int8-calibrated"}, *options[1:3]], **QUICK)
+    found = tune(tmp_path / name, options=[{"quantize": "int8-calibrated"}, *options[2:4]], **QUICK)
     assert [cost.skipped for cost in found.costs] == [None] * 3
     assert 0 < found.costs[0].generated["kl"] < 0.01
     assert all(math.isfinite(each.kl) for cost in found.costs for each in cost.loops)
