@@ -150,7 +150,8 @@ def small_machine(monkeypatch):
 
 def test_two_llms_share_the_free_memory(small_machine):
     llms, _, free = small_machine
-    llms += [looplm.LLM(folder("ouro"), prefix_cache=False) for _ in range(2)]
+    # Guesses take slots by the clock, which would move what the first leaves to the second.
+    llms += [looplm.LLM(folder("ouro"), prefix_cache=False, speculate=False) for _ in range(2)]
     held = [llms[0].stream([index] * 90, **OPTIONS) for index in range(4)]  # over half of it
     for stream in held:
         next(stream)
