@@ -31,7 +31,14 @@ def chat(
     lines: Annotated[bool, Option("--lines", help="Take each line of stdin as a message or a command.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Chat, or answer one question."""
+    """Chat, or answer one question.
+
+    A full context drops the oldest turns, to leave the answer --max-tokens, or else a quarter of it (4,096 at most).
+
+    /save writes JSON (format, version, messages), and overwrites only the file that this conversation came from or went
+    to. History is private, in the user's state folder or the file $LOOPLM_HISTORY (empty for none), and omits pastes of
+    over 4,000 characters.
+    """
     if lines and question is not None:
         raise LooplmError("--lines takes its messages from stdin, so give no question")
     options: dict[str, Any] = asdict(sampling) | {"enable_thinking": enable_thinking}

@@ -59,7 +59,22 @@ def evaluate(
     plot: Annotated[Path | None, Option(help="Draw quality against time in this .png, .svg or .pdf file.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure loss or accuracy. Lists of settings are swept in every combination."""
+    """Measure loss or accuracy. Lists of settings are swept in every combination.
+
+    Text is read in windows that do not overlap, and each document starts a new one. Models in one table get the same
+    passages, in the shortest of their contexts. Harness tasks use the harness's own few-shot examples at seed 0.
+
+    Intervals are 95%: for a loss from the means of 20 stretches of the data, and for an accuracy Wilson's. Scoring
+    reads each depth on the way to the deepest where the design allows; its seconds are what it would take alone.
+
+    Lossy settings are judged on 8 texts that each writes at temperature 1. The time is then the median for a token. The
+    exact model reads them as prompts, so KL includes the effect of a checkpoint's own shared-last rule. It is left out
+    if the exact model does not fit in memory.
+
+    With --json, each object has its setting, mean_depth, and seconds without loading. Each name in metrics is a key,
+    with NAME_interval beside it. A sweep adds change, a strategy equal_time, and generated text generated. The
+    harness's accuracy is its first acc, acc_norm or exact_match, and harness holds all its metrics.
+    """
 
     if (data is None) == (task is None):
         raise BadParameter("give either --data FILE or --task NAME")

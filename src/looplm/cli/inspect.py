@@ -38,7 +38,11 @@ def inspect(
         bool, Option("--json", help="Print the whole trace as JSON. The page then needs --out.")
     ] = False,
 ) -> None:
-    """Show what each loop makes of each token: a summary here, and the whole of it in an HTML page."""
+    """Show what each loop makes of each token: a summary here, and the whole of it in an HTML page.
+
+    A prompt has at most 2,048 tokens, and tokens times loops is at most 65,536. The keys of --json are the fields of
+    looplm.inspect.Trace, with their means as summary.
+    """
 
     if out:
         out = out.expanduser()

@@ -56,7 +56,18 @@ def plan(
     out: Annotated[Path | None, Option(help="With --match: a new TOML file for the match.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the figures as one line of JSON.")] = False,
 ) -> None:
-    """Parameters, FLOPs, cache and memory, from the config alone."""
+    """Parameters, FLOPs, cache and memory, from the config alone.
+
+    FLOPs count matrix products, a multiply-add as two, with every token running every loop. Those of decoding are for
+    the context's last token; those of training are the mean over it, forward and backward.
+
+    The weights for decoding leave out an untied embedding. Windows and recurrent states add no cache for a token.
+    Training's memory is a micro-batch's activations, float32 weights, gradients, the optimiser's state and a chunk of
+    logits. A retrofitted OLMo's query and key norms are not in its config, and are not counted.
+
+    --match tries six widths, each at the depth at which a step takes as long as the reference's. Of those within 3%, it
+    picks the nearest in proportions to the halved model. Its columns are relative to the reference.
+    """
 
     matching: dict[str, Any] = {"measure": measure or None, "batch": batch, "candidate": candidate or None, "out": out}
     decoding: dict[str, Any] = {

@@ -28,7 +28,7 @@ def rl(
     group: Annotated[Whole, Option(help="Responses to each prompt. 8 by default.")] = None,
     max_groups: Annotated[Whole, Option(help="The most that a step samples. By default 8 times the batch.")] = None,
     max_tokens: Annotated[Whole, Option(help="In a response. By default the task's, or 512.")] = None,
-    temperature: Annotated[Number, Option(help="1 by default.")] = None,
+    temperature: Annotated[Number, Option(help="1 by default. No other sampling setting applies.")] = None,
     chat: Annotated[Switch, Option(help="Use the chat template. By default for files, and not for tasks.")] = None,
     validation: Annotated[Name, Option(help="Problems to validate on. A generated task has its own.")] = None,
     loops: Annotated[Whole, Option(help="The depth, or the mean of a random one.")] = None,
@@ -40,7 +40,7 @@ def rl(
     clip_high: Annotated[Number, Option(help="How far it may rise: 0.0004 by default.")] = None,
     lora: Annotated[Whole, Option(help="Freeze the MODEL, and learn updates of this rank.")] = None,
     optimizer: Annotated[Name, Option(help="muon or adamw.")] = None,
-    lr: Annotated[Number, Option(help="The peak learning rate. By default it follows the width.")] = None,
+    lr: Annotated[Number, Option(help="The peak rate: 8 / width^2, at most 0.001; 10 times that with LoRA.")] = None,
     test_seconds: Annotated[Number, Option(help="The time for a program and its tests. 10 by default.")] = None,
     test_megabytes: Annotated[Whole, Option(help="The memory for them. 1024 by default.")] = None,
     micro_batch: Annotated[Whole, Option(help="Responses trained on at once. By default as many as fit.")] = None,
@@ -53,7 +53,24 @@ def rl(
     eval_every: Annotated[Whole, Option(help="Steps between validations.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as one line of JSON.")] = False,
 ) -> None:
-    """Improve a MODEL by reinforcement learning (GSPO). The same command again resumes."""
+    """Improve a MODEL by reinforcement learning (GSPO). The same command again resumes.
+
+    The maths reward reads a row's answer, final_answer, ground_truth, solution, completion, response, output or last
+    assistant turn; write numbers with a decimal point. The code reward reads tests, test, test_list, test_cases,
+    unit_tests, test_code or input_output. verl's reward_model.ground_truth may hold either.
+
+    The program is the last fenced block that defines what the tests use, or else the whole response. Its names are in
+    the tests' scope, and in the module `solution`. Install pytest for fixtures and marks. HumanEval's check needs an
+    entry_point, and MBPP's test_imports and test_setup_code run first. Cases for stdin are [{"input", "output"}] or
+    {"inputs", "outputs"}, and ignore spacing within a line. Tests that assert nothing, never run, pass without a
+    program, or need another package or thread are refused.
+
+    Validation is greedy, on at most 256 problems, every 25 steps or tenth of the run. The rate warms up over 0.03 of
+    the first stage, and decays over 0.3 of the last. A loop that starts from noise takes gradients through 8 loops.
+
+    In log.jsonl, useful is the share of groups that disagreed, clipped that of responses clipped, and replay_error the
+    trainer's distance from the sampler. The rewards before and after are both on the last stage's problems.
+    """
     settings: dict[str, Any] = {name: value for name, value in locals().items() if name != "as_json"}
 
     settings["cache_bytes"] = parse_bytes(cache_bytes) if cache_bytes else None

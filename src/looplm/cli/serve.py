@@ -25,7 +25,7 @@ def serve(
     name: Annotated[str | None, Option(help="The model's name, which requests must then give.")] = None,
     max_queue: Annotated[int, Option(min=1, help="The most answers running or waiting.")] = Settings.max_queue,
     max_loops: Annotated[int | None, Option(min=1, help="By default four times the trained depth.")] = None,
-    loops: Annotated[int | None, Option(help="The depth for requests that give none, as are the next five.")] = None,
+    loops: Annotated[int | None, Option(help="The depth. It and the sampling options are only defaults.")] = None,
     exit_threshold: Annotated[float | None, Option(help="Let tokens leave the loop early. Changes the output.")] = None,
     contrast: ContrastOption = None,
     adaptive_contrast: AdaptiveContrastOption = False,
@@ -35,7 +35,21 @@ def serve(
         bool, Option("--append-system", help="Put system messages after the template's own, not in its place.")
     ] = False,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs, and a chat page. Prints the URL once it is ready."""
+    """Serve OpenAI's and Anthropic's APIs, and a chat page. Prints the URL once it is ready.
+
+    A body must be UTF-8, and arrive within 60 s (408). It may have 8 MiB, 100,000 arrays and objects, 500,000 strings
+    and 2,000,000 values (413).
+
+    A request may have 128 levels of nesting, 10,000 messages, 512 tools, 20 top_logprobs, 128 choices with 4,000,000
+    prompt tokens in all, and 4,000,000 log probabilities. An enforced schema may have about 500 kB, 20,000 objects, and
+    a multipleOf of 100,000 without its decimal point (400).
+
+    Requests in progress may hold 64 MiB in all, beyond 64 KiB each (429). A stream that is not read for 2 s gives up
+    its place, and after 60 s is closed. Tokens are counted up to the context or 200,000, whichever is more.
+
+    SIGTERM or Ctrl-C lets requests finish, gives stalled readers 10 s, and exits with 0. A second one ends it at once.
+    In the log, a client that left early has the status 499, or finish=cancelled.
+    """
     defaults = {"loops": loops, "exit_threshold": exit_threshold, "temperature": temperature, "max_tokens": max_tokens}
     defaults |= {"contrast": contrast, "adaptive_contrast": adaptive_contrast or None}
     folder = Path(model).expanduser()

@@ -16,7 +16,7 @@ lazy from looplm.util.machine import parse_bytes
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A folder, a GGUF file, a Hugging Face id, or demo.")]
 DeviceOption = Annotated[str, Option(help="cpu, cuda, cuda:N, mps, or auto for a GPU if there is one.")]
 ContrastOption = Annotated[
-    float | None, Option(help="Move the logits this far away from the first loop's, such as 0.5. Changes the output.")
+    float | None, Option(help="LoopCD: sample from z + this * (z - the first loop's z). Changes the output.")
 ]
 AdaptiveContrastOption = Annotated[
     bool, Option("--adaptive-contrast", help="Lower the contrast as far as the likeliest token leads.")
@@ -37,7 +37,7 @@ class Sampling:
     presence_penalty: Annotated[float | None, Option(help="Taken once from the logit of a token generated.")] = None
     frequency_penalty: Annotated[float | None, Option(help="Taken from it each time that it is generated.")] = None
     seed: Annotated[int | None, Option(help="The same seed gives the same text. By default a fresh one.")] = None
-    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None
+    stop: Annotated[list[str] | None, Option(help="End before this text, outside reasoning. May be repeated.")] = None
     stop_token_ids: Annotated[list[int] | None, Option(help="End at this token. May be repeated.")] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end of the text.")] = False
     logprobs: Annotated[int | None, Option(help="With --json, report this many of the likeliest tokens.")] = None

@@ -39,7 +39,15 @@ def solve(
     trace: Annotated[Path | None, Option(help="Save every prompt, response and verdict in this JSON file.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result and its trace as one line of JSON.")] = False,
 ) -> None:
-    """Answer a problem with more compute: vote, keep the best of n, or verify and refine. Or fill in a grid."""
+    """Answer a problem with more compute: vote, keep the best of n, or verify and refine. Or fill in a grid.
+
+    Where the checkpoint's temperature is 0, the default is 0.7. A response that was cut off votes only if none has
+    ended, and the model's verdict on it is 0. The model accepts from a score of 0.5, and a function from 1.
+
+    Responses start in waves that could all reach --max-tokens within --budget, so a lower one gives larger batches.
+
+    A trace lists each draft, critique, verdict and revision in steps; chosen, and a step's of, are indices into it.
+    """
 
     choices: dict[str, Any] = {"samples": samples, "budget": budget, "rounds": rounds, "passes": passes}
     checked_strategy(strategy=strategy, **choices)

@@ -26,7 +26,7 @@ def train(
     steps: Annotated[Whole, Option(help="300 by default. A recipe's stages share them in proportion.")] = None,
     seed: Annotated[Whole, Option(help="0 by default.")] = None,
     size: Annotated[Whole, Option(help="A design's one dial: the width is 64 times it. 3 by default.")] = None,
-    vocab_size: Annotated[Whole, Option(help="Of a design and its new tokenizer.")] = None,
+    vocab_size: Annotated[Whole, Option(help="Of a design and its new tokenizer: by default up to 4096.")] = None,
     tokenizer: Annotated[Name, Option(help="Take the tokenizer of this MODEL, rather than train one.")] = None,
     validation: Annotated[list[str] | None, Option(help="Data to validate on. By default some is held out.")] = None,
     overlong: Annotated[Name, Option(help="For examples over the context: refuse (default), truncate or drop.")] = None,
@@ -40,7 +40,7 @@ def train(
     ramp: Annotated[Number, Option(help="The share of the steps over which the depth grows from 1.")] = None,
     backprop_loops: Annotated[Whole, Option(help="Take gradients through only this many last loops.")] = None,
     lora: Annotated[Whole, Option(help="Freeze the MODEL, and learn updates of this rank. 0 turns it off.")] = None,
-    optimizer: Annotated[Name, Option(help="muon or adamw.")] = None,
+    optimizer: Annotated[Name, Option(help="muon, which is the default without LoRA, or adamw.")] = None,
     lr: Annotated[Number, Option(help="The peak learning rate, on AdamW's scale.")] = None,
     warmup: Annotated[Number, Option(help="The share of the steps over which the rate rises.")] = None,
     decay: Annotated[Number, Option(help="The share of the steps over which it falls.")] = None,
@@ -58,7 +58,16 @@ def train(
     sample: Annotated[bool, Option(help="End with a sample of the model's text.")] = True,
     as_json: Annotated[bool, Option("--json", help="Print the result as one line of JSON.")] = False,
 ) -> None:
-    """Train a design or a recipe, or fine-tune a MODEL. The same command again resumes."""
+    """Train a design or a recipe, or fine-tune a MODEL. The same command again resumes.
+
+    The rate rises over 0.03 of the steps, and falls over the last 0.6. Its peak is 0.1 / sqrt(width) for a design, and
+    for a MODEL 0.1 / width, or 1 / width with LoRA. A longer run or a smaller batch does better with less. Muon takes
+    the blocks' matrices, and AdamW (betas 0.8 and 0.95) the rest. LoRA leaves experts, norms, gates, the embedding and
+    the head frozen. A MODEL's context is what it was trained at, or 512.
+
+    poisson draws max(1, Poisson(loops)). log-normal-poisson draws 1 + Poisson(e^t), with t normal around
+    ln(loops) - 1/8 and a deviation of 1/2. With a random depth and state, --backprop-loops is half of loops, 4 to 8.
+    """
     settings: dict[str, Any] = {name: value for name, value in locals().items() if name != "as_json"}
 
     summary = run_training(**settings)

@@ -38,7 +38,13 @@ def tune(
     threads: Annotated[int | None, Option(help="By default one for each core.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Fit or train a drafter, calibrate quantisation, and measure the lossy options. It changes no output."""
+    """Fit or train a drafter, calibrate quantisation, and measure the lossy options. It changes no output.
+
+    --data needs 1,024 tokens or more; without it the model writes its own text. Calibration takes up to 4,096 of them.
+
+    --train-drafter reports tokens_per_round at temperature 0.7, on prompts that it did not train on. It keeps the
+    text's states in memory: up to 10 bytes a token for each channel of width.
+    """
     shared = _given(tokens=tokens, dtype=dtype, quantize=quantize, device=device, threads=threads)
     found: tuning.Tuning | training.TrainedDrafter
     if train_drafter is None:

@@ -56,11 +56,11 @@ class LLM:
         threads: int | None = None,
         cache_bytes: int | None = None,
         cache_dtype: str | None = None,
-        prefill_chunk: int = 128,
+        prefill_chunk: int = 128,  # prompt tokens in one pass, 160 at most
         prefix_cache: bool = True,
         prefix_store: str | os.PathLike[str] | None = None,
         prefix_store_bytes: int | None = None,
-        store_quantized: bool = True,
+        store_quantized: bool = True,  # False keeps no packed copy of the weights on disk
     ) -> None:
         threads = checked_threads(threads)
         _check_range("prefill_chunk", prefill_chunk, MAX_CHUNK)

@@ -1,4 +1,4 @@
-"""The settings of one request. docs/usage.md says what each does."""
+"""The settings of one request. `keywords.py` and `looplm generate --help` say what each does."""
 
 from typing import Annotated, Any, Literal, Self
 

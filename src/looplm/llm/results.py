@@ -19,7 +19,7 @@ class Result:
     reasoning: str = ""  # in a chat, what stood between the think tags
     token_ids: list[int] = field(default_factory=list)
     loops: list[int] = field(default_factory=list)  # how many were run for each token
-    logprobs: list[dict[int, float]] | None = None  # for each token: its own, then the likeliest tokens'
+    logprobs: list[dict[int, float]] | None = None  # each token's own, then the likeliest; before penalties
     finish_reason: str | None = None  # "stop", "length" or "tool_calls"
     prompt_tokens: int = 0
     prompt_logprobs: list[dict[int, float]] | None = None  # as `logprobs`, for prompt tokens from `score_from` on

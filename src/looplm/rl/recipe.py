@@ -1,4 +1,4 @@
-"""What a run may be told, in a recipe, on the command line and in Python alike. docs/rl.md says what each does."""
+"""What a run may be told, in a recipe, on the command line and in Python alike. `looplm rl --help` has each."""
 
 import os
 from typing import Annotated, Any, NamedTuple

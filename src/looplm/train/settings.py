@@ -26,21 +26,24 @@ def _rising(ends: tuple[int, int] | None) -> tuple[int, int] | None:
     return ends
 
 
+_Range = Annotated[tuple[Size, Size] | None, AfterValidator(_rising)]
+
+
 class Optimising(Frozen):
     """What a stage of any kind of run has."""
 
-    name: str | None = None
+    name: str | None = None  # of the stage
     steps: Steps = 300
     loops: Loops | None = None  # the depth, or what random depths are drawn around
     depth: Literal["fixed", "poisson", "log-normal-poisson"] | None = None
-    max_loops: Loops | None = None  # of a random depth
+    max_loops: Loops | None = None  # of a random depth: by default 4 times `loops`
     backprop_loops: Loops | None = None
 
     lr: PositiveFloat | None = None
     warmup: Share | None = None
     decay: Share | None = None
     weight_decay: NonNegativeFloat | None = None
-    clip: PositiveFloat = 1
+    clip: PositiveFloat = 1  # the gradient's largest norm
 
     micro_batch: Size | None = None  # the most rows that a rank runs at once
     recompute: bool | None = None
@@ -56,10 +59,10 @@ class StageSettings(Optimising):
     objective: MethodChoice | None = None
     average: float = Field(default=0, ge=0, lt=1, exclude_if=unused)  # the decay of the weights' moving average
     symmetries: bool = Field(default=False, exclude_if=unused)  # each grid is a random variant of its Sudoku
-    blanks: Annotated[tuple[Size, Size] | None, AfterValidator(_rising)] = Field(default=None, exclude_if=unused)
+    blanks: _Range = Field(default=None, exclude_if=unused)  # [fewest, most]: fill in a grid until so many are left
 
     ramp: Share = 0  # of the stage, over which `loops` grows from 1
-    ramp_curve: Literal["linear", "sqrt"] = "linear"
+    ramp_curve: Literal["linear", "sqrt"] = "linear"  # the depth grows as x, or as 1 - sqrt(1 - x)
     regather: bool | None = None  # with `shard`: gather a looped block for each visit, and not once for the step
 
     @property

@@ -1,4 +1,8 @@
-"""RoPE settings, in the spellings of transformers 4 and 5."""
+"""RoPE settings, in the spellings of transformers 4 and 5.
+
+The context is `max_position_embeddings`. With `linear` and `yarn` it is the factor times the original context, if that
+is more. With `dynamic` and `longrope` it ends where the frequencies would begin to depend on the text's length.
+"""
 
 import math
 from typing import Any, NamedTuple
