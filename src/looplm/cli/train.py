@@ -33,8 +33,17 @@ def train(
     batch: Annotated[Whole, Option(help="Rows in a step, over all ranks. By default 4096 tokens' worth.")] = None,
     context: Annotated[Whole, Option(help="Tokens in a row. By default 256, or what the examples need.")] = None,
     objective: Annotated[
-        Name, Option(help="final, per-loop, entropy, gate, ponder, act, expert-choice, token-choice or segments.")
+        Name,
+        Option(
+            help="final, per-loop, self-distill (early loops learn from the last), entropy, gate, ponder, act, "
+            "expert-choice, token-choice or segments."
+        ),
     ] = None,
+    teacher: Annotated[
+        Name, Option(metavar="MODEL", help="Learn its predictions. It needs the same vocabulary.")
+    ] = None,
+    teacher_weight: Annotated[Number, Option(help="The teacher's share of the loss. 0.9 by default.")] = None,
+    teacher_temperature: Annotated[Number, Option(help="Softens the teacher and the student. 1 by default.")] = None,
     loops: Annotated[Whole, Option(help="The depth, or the mean of a random one.")] = None,
     depth: Annotated[Name, Option(help="fixed, poisson or log-normal-poisson.")] = None,
     ramp: Annotated[Number, Option(help="The share of the steps over which the depth grows from 1.")] = None,

@@ -1,7 +1,8 @@
-"""Cross-entropy through the head, a chunk of rows at a time, so that only one chunk's logits ever exist."""
+"""A loss through the head, a chunk of rows at a time, so that only one chunk's logits ever exist."""
 
 import functools
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -25,28 +26,54 @@ def _kernels(compiled: bool) -> list[Any]:
     return [torch.compile(kernel, dynamic=True) if compiled else kernel for kernel in (_softmax, _accumulate)]
 
 
+class Criterion(Protocol):
+    @property
+    def group(self) -> int:
+        """So many successive rows always share a chunk."""
+
+    def __call__(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        """The loss of each of `rows`, and its gradient in that row's logits."""
+
+
+@dataclass(frozen=True)
+class _CrossEntropy:
+    targets: Tensor
+    compiled: bool
+    group: int = 1
+
+    def __call__(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        softmax, _ = _kernels(self.compiled)
+        wanted = self.targets[rows, None].clone()
+        loss, slope = softmax(logits, wanted)
+        slope.scatter_(1, wanted, torch.expm1(-loss).to(slope.dtype))  # p - 1, exact even where p rounds to 1
+        return loss.squeeze(1), slope
+
+
 class _HeadLoss(torch.autograd.Function):
     """The weights are known beforehand, so each chunk's gradients are taken while its logits are at hand."""
 
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, head: Tensor, weights: Tensor, targets: Tensor, compiled: bool, cap: float | None
+        context: Any,
+        hidden: Tensor,
+        head: Tensor,
+        weights: Tensor,
+        criterion: Criterion,
+        compiled: bool,
+        cap: float | None,
     ) -> Any:
-        softmax, accumulate = _kernels(compiled)
+        _, accumulate = _kernels(compiled)
         for_hidden, for_head = context.needs_input_grad[:2]
         losses = torch.empty_like(weights)
         hidden_slope = torch.empty_like(hidden) if for_hidden else None
         head_slope = torch.zeros_like(head, dtype=torch.float32) if for_head else None
-        step = logit_rows(len(head), on_gpu=not head.is_cpu)
+        step = criterion.group * max(1, logit_rows(len(head), on_gpu=not head.is_cpu) // criterion.group)
         for rows in (slice(start, start + step) for start in range(0, len(hidden), step)):
-            wanted = targets[rows, None].clone()
             weight = weights[rows, None]
             logits = product(hidden[rows].to(head.dtype), head.T)
             if cap:
                 logits = soft_cap(logits, cap)
-            loss, slope = softmax(logits, wanted)
-            losses[rows] = loss.squeeze(1)
-            slope.scatter_(1, wanted, torch.expm1(-loss).to(slope.dtype))  # p - 1, exact even where p rounds to 1
+            losses[rows], slope = criterion(logits, rows)
             if cap:
                 slope *= 1 - (logits / cap).square()
             if hidden_slope is not None:
@@ -63,11 +90,23 @@ class _HeadLoss(torch.autograd.Function):
         return *(None if slope is None else slope * outer[0] for slope in context.saved_tensors), None, None, None
 
 
-def head_loss(
-    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, compiled: bool = False, cap: float | None = None
+def through_head(
+    hidden: Tensor,
+    head: Tensor,
+    criterion: Criterion,
+    weights: Tensor,
+    compiled: bool = False,
+    cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """sum(weights * losses), and the losses without a gradient. `hidden` is [row, width], and `head` [vocab, width]."""
     if not torch.is_grad_enabled():
         hidden = hidden.detach()
         head = head.detach()
-    return _HeadLoss.apply(hidden, head, weights.float(), targets, compiled, cap)
+    return _HeadLoss.apply(hidden, head, weights.float(), criterion, compiled, cap)
+
+
+def head_loss(
+    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, compiled: bool = False, cap: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """`through_head`, for the cross-entropy of each row's target."""
+    return through_head(hidden, head, _CrossEntropy(targets, compiled), weights, compiled, cap)

@@ -28,12 +28,17 @@ class Objective(Choice):
     reads_every_loop: ClassVar[bool] = False  # or the last alone
     trains_network: ClassVar[bool] = True
 
+    @property
+    def last_loop_share(self) -> float | None:
+        """If early readouts learn from the last one, and not from the data alone: the share of their loss."""
+        return None
+
     def loops_in_a_step(self, spec: ModelSpec, loops: int) -> int:
         """At a depth of `loops`."""
         return loops
 
     def weights(self, run: Unrolled) -> Tensor | float:
-        """[batch, position, readout], summing to 1."""
+        """[batch, position, readout]. They sum to 1 where the readouts are alternatives."""
         return 1.0
 
     def cost(self, run: Unrolled, losses: Tensor) -> Tensor | float:
@@ -52,6 +57,26 @@ class PerLoop(Objective):
 
     def weights(self, run: Unrolled) -> float:
         return 1 / len(run.states)
+
+
+class SelfDistill(Objective):
+    """The last loop learns the data, and the earlier ones learn to predict as it does, which makes them good drafts."""
+
+    kind: Literal["self-distill"] = "self-distill"
+    weight: PositiveFloat = 0.5  # of all the early loops together, against the last one's 1
+    labels: Annotated[float, Field(ge=0, le=1)] = 0  # the share of an early loop's loss that comes from the data
+
+    reads_every_loop = True
+
+    @property
+    def last_loop_share(self) -> float:
+        return 1 - self.labels
+
+    def weights(self, run: Unrolled) -> Tensor:
+        early = len(run.states) - 1
+        weights = torch.full((early + 1,), self.weight / max(1, early), device=run.ids.device)
+        weights[-1] = 1
+        return weights
 
 
 class _ExitWeighted(Objective):

@@ -10,9 +10,11 @@ from looplm.data import NO_LOSS, Batch
 from looplm.model.network import Network
 from looplm.model.packed_memory import prompt_mask
 from looplm.model.rows import State
-from looplm.train.head_loss import head_loss
+from looplm.train.head_loss import head_loss, through_head
 from looplm.train.learner import Score
 from looplm.train.methods import Objective
+from looplm.train.soft_targets import Lesson, SoftTargets
+from looplm.train.teacher import Teacher
 from looplm.train.unroll import Unrolled, Unrolling
 
 type Numbered = tuple[int, Batch]  # with the index of its first row in the run
@@ -23,12 +25,15 @@ class NextToken:
     method: Objective
     how: Unrolling
     seed: int = 0
+    teacher: Teacher | None = None
 
     def __call__(self, model: Network, numbered: Numbered) -> Score:
         first_row, batch = numbered
         method = self.method
         counted = batch.targets != NO_LOSS
         places = counted.nonzero(as_tuple=True)  # the one wait for a GPU; indexing by the mask would wait each time
+        # The teacher runs first, so that its activations are gone before the student's pile up.
+        lesson = self._lesson(numbered, places, model.spec.vocab_size)
         run = _unrolled(model, batch, self.how)
         with torch.set_grad_enabled(method.trains_network):
             norms = []
@@ -43,13 +48,11 @@ class NextToken:
             readouts = [each.hidden for each in tracked] if method.reads_every_loop else [last]
             losses = torch.zeros(*counted.shape, len(readouts), device=counted.device)
             weights = (losses + method.weights(run))[places]
-            hidden = torch.stack([each[places] for each in readouts], 1).flatten(0, 1)
-            targets = batch.targets[places].repeat_interleave(len(readouts))
-            head = model.head
-            total, of_each = head_loss(hidden, head.matrix(), targets, weights.flatten(), self.how.compiled, head.cap)
-            losses[places] = of_each.view_as(weights)
+            hidden = torch.stack([each[places] for each in readouts], 1)
+            total, losses[places], distilled = self._loss(model, hidden, batch.targets[places], weights, lesson)
         cost = method.cost(run, losses)
         metrics = {"loss": losses[..., -1].sum(), "state_norms": torch.stack(norms)} | _exits(run, counted)
+        metrics |= distilled
         if method.reads_every_loop:
             metrics["loop_losses"] = losses.sum((0, 1))
         if uneven is not None:
@@ -57,12 +60,37 @@ class NextToken:
             metrics["balance_loss"] = (uneven * counted).sum()
         return Score(total + (cost * counted).sum(), counted.sum(), metrics)
 
+    def _lesson(self, numbered: Numbered, places: tuple[Tensor, ...], vocab_size: int) -> Lesson | None:
+        if self.teacher is None:
+            return None
+        first_row, batch = numbered
+        network = self.teacher.model
+        run = _unrolled(network, batch, Unrolling(network.spec.loops))
+        return self.teacher.lesson(run, first_row, places, vocab_size)
+
+    def _loss(
+        self, model: Network, hidden: Tensor, targets: Tensor, weights: Tensor, lesson: Lesson | None
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """The weighted sum, each cross-entropy, and distillation's figures. `hidden` is [token, readout, width]."""
+        readouts = hidden.shape[1]
+        rows = hidden.flatten(0, 1)
+        head = model.head
+        compiled = self.how.compiled
+        if lesson is None and self.method.last_loop_share is None:
+            repeated = targets.repeat_interleave(readouts)
+            total, losses = head_loss(rows, head.matrix(), repeated, weights.flatten(), compiled, head.cap)
+            return total, losses.view_as(weights), {}
+        soft = SoftTargets(targets, readouts, lesson, self.method.last_loop_share)
+        total, _ = through_head(rows, head.matrix(), soft, weights.flatten(), compiled, head.cap)
+        return total, soft.cross_entropy, soft.sums
+
 
 @dataclass(frozen=True)
 class Validation:
     """The loss as inference would have it, and that of stopping after each loop."""
 
     loops: int
+    compares_loops: bool = False  # whether to measure how far each early loop agrees with the last
 
     def __call__(self, model: Network, numbered: Numbered) -> Score:
         first_row, batch = numbered
@@ -71,12 +99,17 @@ class Validation:
         run = _unrolled(model, batch, Unrolling(self.loops))
         norms = []
         losses = []
+        compared = []
         for readout in run.start(0, first_row):
             norms.append(_norm(readout.state, counted))
             if not run.layer_loops or readout.depth == self.loops:  # layer loops have no early readout
                 hidden = readout.hidden[counted]
                 losses.append(head_loss(hidden, model.head.matrix(), targets, targets >= 0, cap=model.head.cap)[0])
+                if self.compares_loops:
+                    compared.append(hidden)
         metrics = {"loss": losses[-1], "loop_losses": torch.stack(losses), "state_norms": torch.stack(norms)}
+        if compared:
+            metrics |= _agreement(model, torch.stack(compared, 1), targets)
         if model.spec.in_place:  # the share of whole grids
             metrics["solved"] = ((readout.logits().argmax(-1) == batch.targets).all(1, keepdim=True) * counted).sum()
         return Score(losses[-1], counted.sum(), metrics | _exits(run, counted))
@@ -85,6 +118,14 @@ class Validation:
 def _unrolled(model: Network, batch: Batch, how: Unrolling) -> Unrolled:
     prompt = prompt_mask(batch.targets != NO_LOSS, batch.positions) if model.spec.prefix_lm else None
     return Unrolled(model, batch.ids, batch.positions, batch.real, how, prompt)
+
+
+def _agreement(model: Network, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """Of each early readout with the last. `hidden` is [token, readout, width]."""
+    soft = SoftTargets(targets, hidden.shape[1], lesson=None, last_loop_share=0)
+    rows = hidden.flatten(0, 1)
+    through_head(rows, model.head.matrix(), soft, rows.new_ones(len(rows)), cap=model.head.cap)
+    return soft.sums
 
 
 def _norm(state: State, counted: Tensor) -> Tensor:

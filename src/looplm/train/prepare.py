@@ -37,6 +37,7 @@ from looplm.train.record import (
 from looplm.train.rows import next_span, rows_read, stage_spans
 from looplm.train.schedule import CONTEXT, Schedule, default_ramps, filled, scheduled, trained_spec
 from looplm.train.settings import RunSettings, StageSettings
+from looplm.train.teacher import Teacher, Teachers
 from looplm.train.tokenizer import run_companions, trained_context, with_trained_context
 from looplm.util.errors import LooplmError, LooplmWarning
 
@@ -50,6 +51,7 @@ class Stage:
     schedule: Schedule
     corpus: Corpus
     rows: RowSpan
+    teacher: Teacher | None
 
 
 @dataclass
@@ -85,6 +87,7 @@ class _Preparation:
         self.recipe = inheriting.with_inherited(recipe, inherited)
         self.in_place = (source.spec if source else recipe.spec()).in_place
         self.spec = self._spec()
+        self.teachers = Teachers(self.spec, self.companions, ranks.device, compute_dtype(self.recipe.run, ranks))
         self.stages: list[Stage] = []
         self.record = RunRecord(
             identity=self._run_identity(),
@@ -196,11 +199,13 @@ class _Preparation:
             # Its examples have gained tokens that the old release left out.
             overlong = "truncate" if needed > self.spec.context else stage.overlong
             stage = stage.model_copy(update={"context": min(needed, self.spec.context), "overlong": overlong})
+        teacher = self.teachers.of(stage)  # before fitting, which then sees the memory that it takes
+        fields["teacher"] = teacher and teacher.digest
         fit = self._fit(stage)
         fields |= fit
         schedule = scheduled(stage.model_copy(update=fit), self.spec)
         corpus, rows = self._open_rows(index, stage, schedule)
-        self.stages.append(Stage(schedule, corpus, rows))
+        self.stages.append(Stage(schedule, corpus, rows, teacher))
 
         deciding = {key: value for key, value in fields.items() if key not in _NOT_THE_RESULT}
         self.record["identity"] |= flat(f"stage {index + 1}", deciding | {"data": self._data_identity(index, corpus)})
@@ -282,6 +287,9 @@ class _Preparation:
 
 
 def _refuse_idle_settings(stage: StageSettings, in_place: bool) -> None:
+    for key in ("teacher_weight", "teacher_temperature"):
+        if key in stage.model_fields_set and stage.teacher is None:
+            raise LooplmError(f"'{key}' would do nothing without a teacher; give --teacher MODEL")
     for key in ("context", "mix") if in_place else ("symmetries", "blanks"):
         if getattr(stage, key):
             kind = "text, and this model answers in place" if in_place else "grids, which need a design with in_place"

@@ -36,7 +36,9 @@ class Display:
         if "validation" in entry:
             validation = entry["validation"]
             solved = f", {validation['solved']:.1%} of grids solved" if "solved" in validation else ""
-            self.note(f"step {step}: validation loss {validation['loss']:.3f}{solved}")
+            agreement = validation.get("loop_agreement")
+            agrees = f", the first loop agrees with the last on {agreement[0]:.1%}" if agreement else ""
+            self.note(f"step {step}: validation loss {validation['loss']:.3f}{solved}{agrees}")
 
     def show_count(self, unit: str, done: int, total: int, text: str, seconds_each: float) -> None:
         text = f"{text}, {timedelta(seconds=round(seconds_each * (total - done)))} left"

@@ -127,7 +127,7 @@ def refuse_another(old: Table, new: Table, folder: Path, one_stage: bool) -> Non
         if old.get(key) == new.get(key):
             continue
         name = key.removeprefix("stage 1.") if one_stage else key
-        if key.endswith((".data", "starting weights")):  # digests would tell the reader nothing
+        if key.endswith((".data", ".teacher", "starting weights")):  # digests would tell the reader nothing
             differences.append(f"other {name}")
         else:
             differences.append(f"{name} was {old.get(key)!s:.40} and is now {new.get(key)!s:.40}")

@@ -106,7 +106,8 @@ def scheduled(stage: StageSettings, spec: ModelSpec) -> Schedule:
     if spec.shape.order == "sequence" and (method.reads_every_loop or truncated):
         what = "backprop_loops" if truncated else f"objective '{kind}'"
         raise LooplmError(f"{what} needs one loop around the core, but in sequence order each block has its own")
-    if not method.trains_network and min(schedule.deepest, schedule.backprop_loops) < 2:
+    compares_loops = not method.trains_network or method.last_loop_share is not None
+    if compares_loops and min(schedule.deepest, schedule.backprop_loops) < 2:
         raise LooplmError(f"objective '{kind}' compares successive loops, so it needs at least 2")
     if schedule.warmup + schedule.decay > 1:
         raise LooplmError(f"warmup {schedule.warmup} and decay {schedule.decay} are more than the whole stage")

@@ -3,6 +3,7 @@
 None stands for a default that depends on the model, the data or the machine; `prepare.py` has it filled in.
 """
 
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat
@@ -27,6 +28,10 @@ def _rising(ends: tuple[int, int] | None) -> tuple[int, int] | None:
 
 
 _Range = Annotated[tuple[Size, Size] | None, AfterValidator(_rising)]
+
+
+def _path_as_text(name: object) -> object:
+    return os.fspath(name) if isinstance(name, os.PathLike) else name
 
 
 class Optimising(Frozen):
@@ -57,6 +62,9 @@ class StageSettings(Optimising):
     batch: Annotated[int, Field(gt=0, le=1 << 20)] | None = None  # rows in a step, over all ranks
     context: Annotated[int, Field(ge=2, le=1 << 24)] | None = None
     objective: MethodChoice | None = None
+    teacher: Annotated[str | None, BeforeValidator(_path_as_text)] = None  # a MODEL whose predictions are learned
+    teacher_weight: Annotated[float, Field(gt=0, le=1)] = 0.9  # its share of the loss; the data's tokens have the rest
+    teacher_temperature: Annotated[float, Field(ge=0.1, le=100)] = 1
     average: float = Field(default=0, ge=0, lt=1, exclude_if=unused)  # the decay of the weights' moving average
     symmetries: bool = Field(default=False, exclude_if=unused)  # each grid is a random variant of its Sudoku
     blanks: _Range = Field(default=None, exclude_if=unused)  # [fewest, most]: fill in a grid until so many are left

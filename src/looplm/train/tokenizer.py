@@ -10,13 +10,14 @@ from looplm.checkpoint.source import ModelSource
 from looplm.data import MIN_VOCAB, read_grids, train_tokenizer
 from looplm.spec.recipe_file import TRAINING_VOCAB, Table
 from looplm.train.recipe import Recipe
+from looplm.train.teacher import blaming_teacher
 from looplm.util.errors import LooplmError, LooplmWarning
 
 _TOKENIZER = "tokenizer.json"
 
 
 def run_companions(recipe: Recipe, source: ModelSource | None, resumed: Path | None) -> dict[str, bytes]:
-    """Those asked for, the checkpoint's, those that this run made before it was stopped, or new ones."""
+    """Those asked for, the checkpoint's, the teacher's, those that this run made before it stopped, or new ones."""
     if (source.spec if source else recipe.spec()).in_place:
         if recipe.run.tokenizer:
             raise LooplmError("a model that answers in place reads cells, and not text, so it takes no --tokenizer")
@@ -30,6 +31,8 @@ def run_companions(recipe: Recipe, source: ModelSource | None, resumed: Path | N
         if _TOKENIZER not in files:
             raise LooplmError(f"--tokenizer {recipe.run.tokenizer} has no {_TOKENIZER}")
         return dict(files) if source else _without_context(files)
+    if teachers_files := _teachers_companions(recipe):  # a student must read what its teacher reads
+        return teachers_files if source else _without_context(teachers_files)
     size = _new_vocabulary_size(recipe, source)
     if resumed:
         saved = open_source(resumed)
@@ -37,6 +40,17 @@ def run_companions(recipe: Recipe, source: ModelSource | None, resumed: Path | N
             return _without_context(saved.companions)
     distinct = {repr(name): name for stage in recipe.stages for name in stage.source_names}
     return train_tokenizer(list(distinct.values()), size)
+
+
+def _teachers_companions(recipe: Recipe) -> dict[str, bytes] | None:
+    name = next((stage.teacher for stage in recipe.stages if stage.teacher is not None), None)
+    if name is None:
+        return None
+    with blaming_teacher(name):
+        files = open_source(name).companions
+        if _TOKENIZER not in files:
+            raise LooplmError(f"it has no {_TOKENIZER} for the student to share; give --tokenizer")
+    return dict(files)
 
 
 def _new_vocabulary_size(recipe: Recipe, source: ModelSource | None) -> int:

@@ -31,7 +31,7 @@ from looplm.train.learner import Learner, Metrics, Objective
 from looplm.train.logs import Entry, Logs
 from looplm.train.methods import Segments
 from looplm.train.objective import NextToken, Numbered, Validation
-from looplm.train.prepare import prepare
+from looplm.train.prepare import Stage, prepare
 from looplm.train.progress import Display
 from looplm.train.ranks import Ranks, joined
 from looplm.train.recipe import Recipe, read_recipe
@@ -147,7 +147,7 @@ class Trainer(Session):
         batches = list(micro_batches(stage.corpus.train, first_row, schedule.batch, rows_at_once, self.ranks))
         if not stage_step:
             self.unfinished.clear()
-        metrics = self._update(schedule, batches, loops, lr)
+        metrics = self._update(stage, batches, loops, lr)
         self.average.update(schedule.average)
         seconds = time.perf_counter() - began
 
@@ -162,9 +162,10 @@ class Trainer(Session):
                 entry["validation"] = self._validate(schedule, held_out, rows)
         return entry
 
-    def _update(self, schedule: Schedule, batches: list[Numbered], loops: int, lr: float) -> Metrics:
+    def _update(self, stage: Stage, batches: list[Numbered], loops: int, lr: float) -> Metrics:
+        schedule = stage.schedule
         unrolling = Unrolling(loops, schedule.backprop_loops, schedule.recompute, self.compiled)
-        objective: Objective = NextToken(schedule.objective, unrolling, self.run.seed)
+        objective: Objective = NextToken(schedule.objective, unrolling, self.run.seed, stage.teacher)
         if isinstance(schedule.objective, Segments):
             objective = SegmentLoss(schedule.objective, unrolling, self.run.seed, batches[0][0], self.unfinished)
         if self.learner.shards:
@@ -178,7 +179,7 @@ class Trainer(Session):
             self._warn_of_eager(str(error))
         self.compiled = False
         uncompile_blocks(self.model)
-        return self._update(schedule, batches, loops, lr)
+        return self._update(stage, batches, loops, lr)
 
     def _validation_interval(self, schedule: Schedule, rows: int) -> int:
         """A run with small batches validates less often, so that it spends no larger a share of its time on it."""
@@ -194,7 +195,8 @@ class Trainer(Session):
 
     def _measure(self, schedule: Schedule, split: Split, rows: int) -> Metrics:
         rows_at_once = min(validation_micro_rows(schedule, self.ranks), math.ceil(rows / self.ranks.count))
-        return self.learner.measure(Validation(schedule.loops), micro_batches(split, 0, rows, rows_at_once, self.ranks))
+        validation = Validation(schedule.loops, compares_loops=schedule.objective.last_loop_share is not None)
+        return self.learner.measure(validation, micro_batches(split, 0, rows, rows_at_once, self.ranks))
 
     def _state(self) -> dict[str, Tensor]:
         return super()._state() | self.average.state
@@ -240,7 +242,8 @@ class Trainer(Session):
         if stage.corpus.train.size:
             text += f" ({schedule.steps * schedule.batch / stage.corpus.train.size:.1f} epochs)"
         depth = f"{schedule.loops} loops" if schedule.depth == "fixed" else f"random depth around {schedule.loops}"
-        self.display.note(f"{text}, {depth}, objective {dict(schedule.objective)['kind']}")
+        taught = f", taught by {stage.teacher.name}" if stage.teacher else ""
+        self.display.note(f"{text}, {depth}, objective {dict(schedule.objective)['kind']}{taught}")
         self.display.note(stage.corpus.summary)
         if schedule.batch < self.ranks.count:
             message = f"--batch {schedule.batch} leaves some of the {self.ranks.count} ranks idle"
