@@ -101,6 +101,17 @@ class GatedCarry(CarryModule):
         return hidden + rows.ops.lookup(self.gates, rows.loop) * state["hidden"]
 
 
+class DampedCarry(CarryModule):
+    """Smaller steps of the same flow, which a model that was never trained to loop takes far better than whole ones."""
+
+    def __init__(self, step: float) -> None:
+        super().__init__()
+        self.step = step
+
+    def leave(self, state: State, hidden: Tensor, rows: Rows) -> Tensor:
+        return state["hidden"] + (hidden - state["hidden"]) * self.step
+
+
 class SlowCarry(CarryModule):
     """HRM and TRM: "hidden" is the slow state, which each loop renews from both. An inner loop renews "fast"."""
 

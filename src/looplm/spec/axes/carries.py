@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 
 from looplm.spec.choice import Buildable, Size
 from looplm.spec.costs import Count
@@ -128,6 +128,21 @@ class GatedCarry(Carry):
 
     def parameters(self, spec: ModelSpec) -> Count:
         return Count(others=spec.loops * spec.width)
+
+
+class DampedCarry(Carry):
+    """Each loop goes only part of the way that its blocks would take the state: x + step (blocks(x) - x)."""
+
+    kind: Literal["damped"] = "damped"
+    step: Annotated[float, Field(gt=0, le=1)] = 0.5
+
+    state_copies = 0
+
+    def build(self, spec: ModelSpec) -> modules.CarryModule:
+        return modules.DampedCarry(self.step)
+
+    def parameters(self, spec: ModelSpec) -> Count:
+        return Count()
 
 
 class SlowCarry(Carry):
