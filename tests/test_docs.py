@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its reference is up to date."""
 
 import json
 import re
@@ -11,13 +11,18 @@ from support import folder
 
 import looplm
 from benchmarks.serve.client import serving
+from docs import make_reference
 from looplm.cli import app
 from looplm.train.recipe import read_recipe
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS_MORE = ("gsm8k", "--measure", "--plot", "--task")  # a hub's data set, or minutes
-SHORTER = {"train": ["--steps", "1", "--batch", "1", "--no-sample"], "eval": ["--limit", "1"]}
+SHORTER = {
+    "train": ["--steps", "1", "--batch", "1", "--no-sample"],
+    "eval": ["--limit", "1"],
+    "generate": ["--max-tokens", "1"],
+}
 
 
 def examples(page, language):
@@ -50,8 +55,7 @@ def readers_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md"]
-    + [
+    [
         f"docs/{name}.md"
         for name in (
             "usage",
@@ -63,6 +67,7 @@ def readers_folder(tmp_path, monkeypatch):
             "converting",
             "evaluation",
             "tuning",
+            "solving",
         )
     ],
 )
@@ -75,8 +80,7 @@ def test_python_examples(page, readers_folder):
 
 def test_the_servers_client(capsys):
     with serving("demo", "--threads", 1) as server:
-        for page in ("docs/agents.md", "docs/serving.md"):
-            exec(examples(page, "python")[0].replace("http://127.0.0.1:8000", server.url), {})
+        exec(examples("docs/serving.md", "python")[0].replace("http://127.0.0.1:8000", server.url), {})
     assert 1 <= float(capsys.readouterr().out.split()[-1]) <= 4  # the mean depth
 
 
@@ -86,9 +90,11 @@ def test_every_command_has_the_options_that_it_is_shown_with(page):
         typer.main.get_command(app).commands[name].make_context(name, arguments)
 
 
-@pytest.mark.parametrize("page", ["training", "converting", "exporting", "planning", "inspecting", "evaluation"])
+@pytest.mark.parametrize(
+    "page", ["tutorial", "training", "converting", "exporting", "planning", "inspecting", "evaluation"]
+)
 def test_commands_run_in_the_order_shown(page, readers_folder):
-    slow = {"chat", "recipes/ouro.toml", "--shard", *NEEDS_MORE}
+    slow = {"chat", "serve", "--kv", "recipes/ouro.toml", "--shard", *NEEDS_MORE}
     runnable = [arguments for arguments in commands(f"docs/{page}.md") if slow.isdisjoint(arguments)]
     assert runnable
     for arguments in runnable:
@@ -100,6 +106,15 @@ def test_the_design_file_and_the_recipe(tmp_path):
     assert looplm.LLM(looplm.build(tmp_path / "a.toml")).generate([[1]], max_tokens=2)[0].loops == [3, 3]
     (tmp_path / "a.toml").write_text(examples("docs/training.md", "toml")[0])
     assert [stage.steps for stage in read_recipe(tmp_path / "a.toml", {}).stages] == [100, 50]
+
+
+def test_the_reference_is_that_of_the_help_and_the_types():
+    assert make_reference.PAGE.read_text("utf-8") == make_reference.page(), "run python docs/make_reference.py"
+
+
+def test_the_readme_leads_to_every_page():
+    linked = re.findall(r"\]\((docs/[\w-]+\.md)", (ROOT / "README.md").read_text("utf-8"))
+    assert {ROOT / each for each in linked} == set(ROOT.glob("docs/*.md"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

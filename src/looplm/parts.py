@@ -2,6 +2,21 @@
 
 A part is two classes. Its choice holds the settings, is saved with the model under its `kind`, and builds the module.
 The module holds the parameters and computes, with arithmetic and `rows.ops` alone, so that the engine can record it.
+
+    A subclass of                  defines                          Its module
+    Carry, RandomStateCarry        build(spec)                      CarryModule: begin, enter, leave, update, finish
+    Mixer                          build(site), cache()             Part: forward(x, rows)
+    Mlp                            build(site)                      Part: forward(x, rows)
+    Halting, TrainingFreeHalting   build(spec)                      HaltingModule: begin and update keep state["stop"]
+    LogitHalting                   logit_rule()
+    Objective                      weights(run), cost(run, losses)
+
+- Make matrices with `site.linear` or `Linear`, and other parameters with `site.norm`, `Norm` or `self.declare`, so that
+  the planner counts them. Call a layer as `layer(x, rows)`.
+- On activations use only `+ - * / >=`, slices of the last dimension and `rows.ops` (see `ops/interface.py`). `LLM`
+  names any line that it cannot record.
+- A mixer calls `rows.attend` or `rows.recur` once, and `rows.history` within its `history_size`.
+- Rows in one pass are at different loops, so read per-loop values with `rows.ops.lookup(table, rows.loop)`.
 """
 
 from looplm.model.carry import CarryModule
