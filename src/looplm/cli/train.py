@@ -21,13 +21,14 @@ def train(
     start: Start,
     out: Annotated[str, Option(help="The run's folder, which is itself a MODEL.")],
     data: Annotated[
-        list[str] | None, Option(help="A file, a folder, hf:owner/name or task:NAME. May be repeated.")
+        list[str] | None, Option(help="A file, a folder, a URL, hf:owner/name or task:NAME. May be repeated.")
     ] = None,
     steps: Annotated[Whole, Option(help="300 by default. A recipe's stages share them in proportion.")] = None,
     seed: Annotated[Whole, Option(help="0 by default.")] = None,
     size: Annotated[Whole, Option(help="A design's one dial: the width is 64 times it. 3 by default.")] = None,
     vocab_size: Annotated[Whole, Option(help="Of a design and its new tokenizer: by default up to 4096.")] = None,
     tokenizer: Annotated[Name, Option(help="Take the tokenizer of this MODEL, rather than train one.")] = None,
+    chat_template: Annotated[Name, Option(help="chatml, a Jinja file or a MODEL. It is saved with the model.")] = None,
     validation: Annotated[list[str] | None, Option(help="Data to validate on. By default some is held out.")] = None,
     overlong: Annotated[Name, Option(help="For examples over the context: refuse (default), truncate or drop.")] = None,
     batch: Annotated[Whole, Option(help="Rows in a step, over all ranks. By default 4096 tokens' worth.")] = None,
@@ -68,6 +69,11 @@ def train(
     as_json: Annotated[bool, Option("--json", help="Print the result as one line of JSON.")] = False,
 ) -> None:
     """Train a design or a recipe, or fine-tune a MODEL. The same command again resumes.
+
+    Settings follow a source after a colon, as in pairs.csv:question=problem,answer=solution. FIELD=COLUMN reads a
+    field (text, messages, prompt, completion, question, answer, system, input_ids...) from a column of another name.
+    streaming=true reads it while training, and keeps none of it on disk. skip_bad=true leaves out bad records.
+    dtype=uint32 is for a .bin of such token ids. hf: also takes name, split, revision, data_dir and data_files.
 
     The rate rises over 0.03 of the steps, and falls over the last 0.6. Its peak is 0.1 / sqrt(width) for a design, and
     for a MODEL 0.1 / width, or 1 / width with LoRA. A longer run or a smaller batch does better with less. Muon takes

@@ -1,5 +1,6 @@
 """Training data: from files, hub data sets and generated tasks to rows of token ids."""
 
+from looplm.data.bookmarks import Bookmarks
 from looplm.data.corpus import Corpus, Overlong, longest_example, open_data
 from looplm.data.encoder import NO_LOSS
 from looplm.data.grids import open_grids, read_grids
@@ -11,6 +12,7 @@ __all__ = [
     "MIN_VOCAB",
     "NO_LOSS",
     "Batch",
+    "Bookmarks",
     "Corpus",
     "Overlong",
     "Sources",

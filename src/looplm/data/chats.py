@@ -15,7 +15,7 @@ import tokenizers
 from looplm.data.encoder import Encoder, Run
 from looplm.data.fields import is_empty
 from looplm.data.messages import Message, is_response
-from looplm.data.records import Chat
+from looplm.data.records import Chat, left_out
 from looplm.text.messages import REASONING_FIELDS
 from looplm.text.tags import THINK_TAGS
 from looplm.util.errors import LooplmError
@@ -60,8 +60,9 @@ class _Renderer:
 class ChatEncoder:
     """For the chats of one source."""
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, skip_bad: bool = False) -> None:
         self._encoder = encoder
+        self._skip_bad = skip_bad
         self._stops = [encoder.decode([token]) for token in encoder.stop_ids]
         self._end_of_turn = min(encoder.end_of_turn_ids or encoder.eos_ids, default=encoder.end_id)
         self._checked: set[tuple[str, str]] = set()  # (role, field)
@@ -98,8 +99,15 @@ class ChatEncoder:
                 versions.append(_Version(text, [*earlier, (start, len(text))]))
             self._check_fields(chat, renderer, turns[-1])
         except LooplmError as error:
-            advice = "" if self._encoder.has_chat_template else ", with records of prompt and completion"
-            raise LooplmError(f"{chat.place}: {error}{advice}") from None
+            if not self._encoder.has_chat_template:
+                advice = "train with --chat-template, or on records of prompt and completion"
+                raise LooplmError(f"{chat.place}: this model has no chat template; {advice}") from None
+            refusal = LooplmError(f"{chat.place}: {error}")
+            if not self._skip_bad:
+                raise refusal from None
+            omission = left_out(refusal)
+            self.omissions.setdefault(omission.what, omission.place)
+            return []
         return versions
 
     def _response(self, renderer: _Renderer, index: int) -> tuple[str, int]:

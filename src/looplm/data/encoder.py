@@ -9,6 +9,7 @@ import numpy as np
 
 from looplm.checkpoint.generation import GENERATION_CONFIG, generation_settings, stop_ids
 from looplm.data.documents import Text
+from looplm.data.ids import Ids
 from looplm.text import TOKENIZER_FILES, Tokenizer
 from looplm.util.errors import LooplmError
 
@@ -69,6 +70,10 @@ class Encoder(Tokenizer):
     def dtype(self) -> np.dtype:
         return np.dtype(np.uint16 if self.size < 60_000 else np.uint32)  # ids may have gaps
 
+    @cached_property
+    def id_limit(self) -> int:
+        return 1 + max(self.backend.get_vocab().values())
+
     @property
     def opening_id(self) -> int:
         """What the first token of a document follows."""
@@ -96,7 +101,7 @@ class Encoder(Tokenizer):
         anchors = ["" if piece.opens else self._anchor for piece in pieces]
         return self._encode_after(anchors, [piece.text for piece in pieces])
 
-    def without_separators(self, piece: Text, ids: list[int]) -> list[int]:
+    def without_separators(self, piece: Text | Ids, ids: list[int]) -> list[int]:
         """A text that a template or another tool has made may spell its own BOS and end, and must not get two."""
         if piece.opens:
             ids = _without_prefix(ids, self.prefix_ids or [self.end_id])

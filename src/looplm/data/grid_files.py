@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from looplm.data.fields import is_empty, named_fields, parsed
-from looplm.data.readers import READERS, Schema, extension, lines_of
+from looplm.data.readers import Schema, has_columns, lines_of
 from looplm.data.sources import Files
 from looplm.util.errors import LooplmError
 from looplm.util.files import reading
@@ -57,9 +57,9 @@ def _is_id(value: Any) -> bool:
 def read_pairs(source: Files) -> list[Pair]:
     """Plain text has one on each line, as runs of digits among whatever else."""
     pairs: list[Pair] = []
-    for path, records in zip(source.paths or [Path(source.name)], source.streams(_SCHEMA), strict=False):
-        is_text = not source.is_on_hub and READERS.get(extension(path), _TEXT) is _TEXT
-        pairs += _from_text(path) if is_text else records
+    for index in range(source.shard_count):
+        is_text = not source.is_on_hub and not has_columns(source.paths[index])
+        pairs += _from_text(source.paths[index]) if is_text else source.shard(index, _SCHEMA)
     if not pairs:
         raise LooplmError(f"{source.name} holds no grids")
     return pairs
@@ -122,5 +122,4 @@ def _grid(fields: dict[str, Any], names: tuple[str, ...]) -> bytes | None:
     return None
 
 
-_TEXT = READERS[".txt"]
 _SCHEMA = Schema(_pair, _layout, _EXPECTED)

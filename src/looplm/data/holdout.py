@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from looplm.data.cache import cached, digest
-from looplm.data.passages import Excerpt, Span, Stretch, shared_passages
+from looplm.data.passages import SHORT_DOCUMENT, Excerpt, Span, Stretch, shared_passages
 from looplm.data.store import Store
 
 _HELD_OUT = 20  # one in this many tokens of text, or examples
@@ -109,6 +109,20 @@ def without_trained(held: Selection, earlier: Division, opening_id: int) -> Sele
     return Selection(store, text, [index for index in indices if index not in seen], inverted=False)
 
 
+def without_held(block: Store, division: Division, reserved: set[int], opening_id: int) -> Selection:
+    """What a block of a stream has for training: nothing that is held out of the stream's head, or of other sources."""
+    text = _all_text(block)
+    cuts: list[Span] = []
+    for held in division.validation:
+        if len(held.text) and len(block.text):
+            # Held text may begin inside a document, with too few of its tokens to be recognised by.
+            stretch = held.text.stretch
+            widened = Excerpt(stretch._replace(start=max(0, stretch.start - SHORT_DOCUMENT)), held.text.cuts)
+            tokens = widened.take(np.arange(len(widened)))
+            cuts += shared_passages(Stretch(tokens, 0, len(tokens)), text, opening_id)[1]
+    return Selection(block, Excerpt(text, cuts), _examples_with(block, division.held_keys | reserved), inverted=True)
+
+
 def _no_text(store: Store) -> Excerpt:
     return Excerpt(Stretch(store.text, 0, 0), [])
 
@@ -127,6 +141,7 @@ def _shared(held: tuple[Store, Stretch], trained: tuple[Store, Stretch], opening
     if any(stretch.start == stretch.end for _, stretch in (held, trained)):
         return [[], []]
     name = digest([(store.facts.fingerprint, stretch.start, stretch.end) for store, stretch in (held, trained)])
+    assert trained[0].folder
     _, found = cached(trained[0].folder, name, "shared", lambda _: shared_passages(held[1], trained[1], opening_id))
     return [[(start, end) for start, end in spans] for spans in found]
 

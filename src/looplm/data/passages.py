@@ -14,7 +14,7 @@ from looplm.data.shuffle import keyed
 type Span = tuple[int, int]
 
 _BLOCK = 64  # tokens. Texts that share nothing else have shorter phrases in common
-_SHORT_DOCUMENT = 2 * _BLOCK
+SHORT_DOCUMENT = 2 * _BLOCK
 _HASHED_TOGETHER = 1 << 20  # offsets
 _SCANNED_TOGETHER = 256 * _BLOCK
 _WEIGHTS = np.array([keyed(str(place)) | 1 for place in range(_BLOCK)], np.uint64)
@@ -88,7 +88,7 @@ def _around(blocks: np.ndarray) -> list[Span]:
 
 def _shared_documents(held: Stretch, trained: Stretch, opening_id: int) -> tuple[list[Span], list[Span]]:
     unmatched: dict[bytes, list[Span]] = {}
-    widened = held._replace(start=max(0, held.start - _SHORT_DOCUMENT))  # it may begin inside a document
+    widened = held._replace(start=max(0, held.start - SHORT_DOCUMENT))  # it may begin inside a document
     for start, end in _short_documents(widened, opening_id):
         if end > held.start:
             unmatched.setdefault(held.tokens[start:end].tobytes(), []).append((start, end))
@@ -108,7 +108,7 @@ def _shared_documents(held: Stretch, trained: Stretch, opening_id: int) -> tuple
 def _short_documents(stretch: Stretch, opening_id: int) -> Iterator[Span]:
     start = None
     for end in _boundaries(stretch, opening_id):
-        if start is not None and end - start < _SHORT_DOCUMENT:
+        if start is not None and end - start < SHORT_DOCUMENT:
             yield start, end
         start = end
 

@@ -12,12 +12,16 @@ from types import ModuleType
 from typing import IO, Any, NamedTuple
 
 from looplm.data.documents import PIECE_CHARACTERS, pieces
-from looplm.data.records import EXPECTED_FIELDS, Record, interpret, layout
+from looplm.data.id_files import read_id_file
+from looplm.data.records import EXPECTED_FIELDS, MAPPING_ADVICE, Record, interpret, layout
 from looplm.util.errors import LooplmError
 from looplm.util.files import reading
 from looplm.util.jsons import MAX_NESTING, check_nesting
 
 MAX_RECORD_CHARACTERS = 1 << 24
+ID_FILES = (".bin", ".npy")
+_ARROW_ROWS = 256  # turned into Python's values at once
+_ARROW_FILE = b"ARROW1"
 _SPACE = re.compile(r"[ \t\n\r\ufeff]*")  # files that were joined may have a BOM inside
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # files are read with bad bytes as surrogates
 
@@ -28,6 +32,7 @@ class Schema(NamedTuple):
     interpret: Callable[[Any, str], Iterator[Any]]  # a row and its place
     layout: Callable[[Iterable[str]], tuple[str, ...] | None]  # the columns that it uses, if these will do
     expected: str  # the same in words
+    id_type: str | None = None  # in a file of token ids that does not say
 
 
 RECORDS = Schema(interpret, layout, EXPECTED_FIELDS)
@@ -47,6 +52,10 @@ def read_file(path: Path, schema: Schema = RECORDS) -> Iterator[Any]:
 
 def extension(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def has_columns(path: Path) -> bool:
+    return READERS.get(extension(path), _text) not in (_text, _ids)
 
 
 def optional(module: str) -> ModuleType:
@@ -184,9 +193,9 @@ def _table(path: Path, schema: Schema) -> Iterator[Record]:
         return
     separator = _separator(path, header, schema)
     if separator is None:
-        raise LooplmError(
-            f"{path}, line {top}: the first row must name the columns ({schema.expected}), not {header.strip()!r:.80}"
-        )
+        cause = f"the first row must name the columns ({schema.expected}), not {header.strip()!r:.80}"
+        advice = f"; {MAPPING_ADVICE}" if schema.layout is layout else ""
+        raise LooplmError(f"{path}, line {top}: {cause}{advice}")
     spaced = f"{separator} " in header  # elsewhere a leading space may be meant, as in a completion
     rows = csv.reader(chain([header], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     names = [name.strip().lower() for name in next(rows)]
@@ -219,8 +228,31 @@ def _parquet(path: Path, schema: Schema) -> Iterator[Record]:
     parquet = optional("pyarrow.parquet")
     with _open(path, "rb") as file:
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        batches = (batch.to_pylist(maps_as_pydicts="strict") for batch in table.iter_batches(256))
-        yield from arrow_records(chain.from_iterable(batches), table.schema_arrow, str(path), schema)
+        yield from _batch_records(table.iter_batches(_ARROW_ROWS), table.schema_arrow, path, schema)
+
+
+def _arrow(path: Path, schema: Schema) -> Iterator[Record]:
+    """`datasets` saves Arrow's stream format, and other tools its file format."""
+    ipc = optional("pyarrow.ipc")
+    with _open(path, "rb") as file:
+        is_file_format = file.read(len(_ARROW_FILE)) == _ARROW_FILE
+        file.seek(0)
+        if is_file_format:
+            table = ipc.open_file(file)
+            batches = map(table.get_batch, range(table.num_record_batches))
+        else:
+            table = batches = ipc.open_stream(file)
+        slices = (batch.slice(row, _ARROW_ROWS) for batch in batches for row in range(0, len(batch), _ARROW_ROWS))
+        yield from _batch_records(slices, table.schema, path, schema)
+
+
+def _batch_records(batches: Iterable[Any], columns: Any, path: Path, schema: Schema) -> Iterator[Record]:
+    rows = chain.from_iterable(batch.to_pylist(maps_as_pydicts="strict") for batch in batches)
+    return arrow_records(rows, columns, str(path), schema)
+
+
+def _ids(path: Path, schema: Schema) -> Iterator[Record]:
+    return read_id_file(path, schema.id_type)
 
 
 def arrow_records(rows: Iterable[dict[str, Any]], columns: Any, name: str, schema: Schema) -> Iterator[Any]:
@@ -254,4 +286,6 @@ READERS: dict[str, Callable[[Path, Schema], Iterator[Record]]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
     **dict.fromkeys((".csv", ".tsv"), _table),
     ".parquet": _parquet,
+    ".arrow": _arrow,
+    **dict.fromkeys(ID_FILES, _ids),
 }

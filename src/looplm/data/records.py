@@ -1,4 +1,4 @@
-"""What a record means: text, a chat, or a prompt and its completion.
+"""What a record means: text, a chat, a prompt and its completion, or token ids.
 
 Each field is taken out of the record as it is used, so whatever remains at the end can be reported as unused.
 """
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from looplm.data.documents import Text, pieces_of
 from looplm.data.fields import as_objects, as_text, check_unicode, is_empty, named_fields
+from looplm.data.ids import LOSS_MASKS, Ids, take_ids
 from looplm.data.messages import (
     Message,
     as_context,
@@ -55,7 +56,7 @@ class Prompt(NamedTuple):
     reply: str | None  # the assistant's turn with which the messages ended
 
 
-type Record = Text | Completion | Chat | Omission
+type Record = Text | Completion | Chat | Ids | Omission
 
 # The fields that make a record. The first set that a record has decides what it is.
 _LAYOUTS = (
@@ -73,10 +74,17 @@ _LAYOUTS = (
     ("question", "chosen"),
     ("instruction", "chosen"),
     ("chosen",),
+    ("input_ids",),  # last, since text suits any tokenizer
 )
+_LAYOUT_FIELDS = frozenset(name for names in _LAYOUTS for name in names)
+OPTIONAL_FIELDS = frozenset(
+    ("system", "history", "input", "context", "tools", "chat_template_kwargs", "label", "labels", "attention_mask")
+).union(LOSS_MASKS)
+FIELDS = _LAYOUT_FIELDS | OPTIONAL_FIELDS
 _CHAT_FIELDS = ("messages", "conversations", "conversation", "chosen")
 _PLAIN_CHAT_FIELDS = frozenset(("messages", "conversations", "question", "answer", "instruction", "output", "response"))
-EXPECTED_FIELDS = "text; messages; prompt and completion; question and answer; or instruction and output"
+EXPECTED_FIELDS = "text; messages; prompt and completion; question and answer; instruction and output; or input_ids"
+MAPPING_ADVICE = "to read other columns, name them after the source, as in FILE:question=COLUMN,answer=COLUMN"
 PROMPT_FIELDS = ("prompt", "question", "problem", "instruction", "messages", "conversations", "conversation", "text")
 
 # Fields that describe a record and are no part of it.
@@ -95,6 +103,21 @@ def layout(names: Iterable[str]) -> tuple[str, ...] | None:
 def _layout(names: tuple[str, ...]) -> tuple[str, ...] | None:
     known = {name.strip().lower() for name in names}
     return next((fields for fields in _LAYOUTS if known.issuperset(fields)), None)
+
+
+@lru_cache(maxsize=64)
+def rival_fields(wanted: frozenset[str], present: frozenset[str]) -> frozenset[str]:
+    """Those that could make a record of another kind than the one that uses most of the `wanted`."""
+    fitting = [names for names in _LAYOUTS if present.issuperset(names) and not wanted.isdisjoint(names)]
+    if not fitting and wanted.isdisjoint(_LAYOUT_FIELDS):
+        return frozenset()
+    chosen = max(fitting, key=lambda names: len(wanted.intersection(names)), default=())
+    return (present & _LAYOUT_FIELDS) - wanted - frozenset(chosen)
+
+
+def size_of(record: Record) -> int:
+    """In characters, with a little for the record itself."""
+    return 64 + (4 * len(record.ids) if isinstance(record, Ids) else sum(map(len, texts_of(record))))
 
 
 def texts_of(record: Record) -> list[str]:
@@ -119,6 +142,9 @@ def interpret(value: Any, place: str) -> Iterator[Record]:
     label = str(fields.get("label")).strip().lower()  # unpaired preference data marks a reply as good or bad
     if isinstance(record, str):
         yield from pieces_of(record)
+    elif isinstance(record, Ids) and record.learned is not None and not record.learned[1:].any():
+        yield Omission(place, "examples with no token to learn are left out", whole_record=True)
+        return
     elif label == "false":
         yield Omission(place, "examples whose 'label' is false are left out", whole_record=True)
         return
@@ -131,6 +157,11 @@ def interpret(value: Any, place: str) -> Iterator[Record]:
             yield Omission(place, f"the field {name!r:.40} is not used")
     if isinstance(record, Chat) and record.messages[-1]["role"] != "assistant":
         yield Omission(place, "messages after the assistant's last reply are not used")
+
+
+def left_out(error: LooplmError) -> Omission:
+    """In place of a bad record, for a source with `skip_bad`."""
+    return Omission(str(error), "this record and other bad ones are left out", whole_record=True)
 
 
 def _is_metadata(name: str, value: Any) -> bool:
@@ -153,13 +184,16 @@ def _fields(value: Any) -> dict[str, Any]:
     return named_fields(value)
 
 
-def _take_record(fields: dict[str, Any], place: str) -> str | Completion | Chat:
+def _take_record(fields: dict[str, Any], place: str) -> str | Completion | Chat | Ids:
     filled = {name for name, field in fields.items() if not is_empty(field)}
     names = layout(fields)
     if names and names[-1] not in filled:  # a CSV file has empty cells where others have nulls
         names = layout(filled | (fields.keys() & {"prompt"})) or names
     if names is None:
-        raise ValueError(f"a record needs {EXPECTED_FIELDS}; this one has {', '.join(fields) or 'nothing':.100}")
+        has = ", ".join(fields) or "nothing"
+        raise ValueError(f"a record needs {EXPECTED_FIELDS}; this one has {has:.100}; {MAPPING_ADVICE}")
+    if names == ("input_ids",):
+        return take_ids(fields, place)
     if names == ("text",):
         return as_text(fields.pop("text"), "text", may_be_blank=True)
     if names == ("prompt", "completion") and not any(holds_messages(fields[name]) for name in names):

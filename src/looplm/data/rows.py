@@ -1,10 +1,11 @@
 """Three ways to fill a row: a window of text, examples packed together, and generated problems."""
 
+import io
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Set
 from itertools import count, islice, pairwise
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 import numpy as np
 
@@ -70,39 +71,53 @@ class ExampleRows:
         self._store = chosen.store
         self._context = context
         self._seed = seed
-        name = digest(chosen.examples, chosen.inverted, context, truncate)
-        folder, counts = cached(
-            self._store.folder, name, "rows", lambda into: self._pack(chosen.example_indices(), truncate, into)
-        )
+        self._members, self._ends, counts = self._packed(chosen, truncate)
         self.truncated, self.dropped = counts
-        self._members = mapped(folder / "members", np.int64)
-        self._ends = mapped(folder / "ends", np.int64)  # of each row, in `_members`
         self.size: int | None = len(self._ends) - 1
         facts = self._store.facts
-        kind = "raw completions" if not facts.chats else "examples" if facts.completions else "chats"
+        kind = "examples"
+        if self._store.examples == facts.completions:
+            kind = "raw completions"
+        elif not facts.completions and not facts.id_examples:
+            kind = "chats"
         self.description = f"{len(self._members):,} {kind}"
 
-    def _pack(self, chosen: Iterator[int], truncate: bool, folder: Path) -> list[int]:
+    def _packed(self, chosen: Selection, truncate: bool) -> tuple[np.ndarray, np.ndarray, list[int]]:
+        """The rows' examples end to end, where each row ends among them, and what `_pack` counts."""
+
+        def build(folder: Path) -> list[int]:
+            with (folder / "members").open("wb") as members, (folder / "ends").open("wb") as ends:
+                return self._pack(chosen.example_indices(), truncate, members, ends)
+
+        if self._store.folder is None:
+            members = io.BytesIO()
+            ends = io.BytesIO()
+            counts = self._pack(chosen.example_indices(), truncate, members, ends)
+            return np.frombuffer(members.getvalue(), np.int64), np.frombuffer(ends.getvalue(), np.int64), counts
+        name = digest(chosen.examples, chosen.inverted, self._context, truncate)
+        folder, counts = cached(self._store.folder, name, "rows", build)
+        return mapped(folder / "members", np.int64), mapped(folder / "ends", np.int64), counts
+
+    def _pack(self, chosen: Iterator[int], truncate: bool, members: IO[bytes], ends: IO[bytes]) -> list[int]:
         store = self._store
         context = self._context
         truncated = 0
         dropped = 0
         total = 0
-        with (folder / "members").open("wb") as members, (folder / "ends").open("wb") as ends:
-            ends.write(np.int64(0).tobytes())
-            while group := list(islice(chosen, _PACKED_TOGETHER)):
-                indices = np.array(group)
-                lengths = store.ends[indices + 1] - store.ends[indices] - 1
-                kept = lengths <= context
-                if truncate:
-                    for long in np.flatnonzero(~kept):  # it stays if some of its response is left
-                        kept[long] = (store.example(indices[long], context).targets != NO_LOSS).any()
-                truncated += int((lengths[kept] > context).sum())
-                dropped += int((~kept).sum())
-                for row in _best_fit(indices[kept].tolist(), lengths[kept].clip(max=context).tolist(), context):
-                    total += len(row)
-                    members.write(np.array(row, np.int64).tobytes())
-                    ends.write(np.int64(total).tobytes())
+        ends.write(np.int64(0).tobytes())
+        while group := list(islice(chosen, _PACKED_TOGETHER)):
+            indices = np.array(group)
+            lengths = store.ends[indices + 1] - store.ends[indices] - 1
+            kept = lengths <= context
+            if truncate:
+                for long in np.flatnonzero(~kept):  # it stays if some of its response is left
+                    kept[long] = (store.example(indices[long], context).targets != NO_LOSS).any()
+            truncated += int((lengths[kept] > context).sum())
+            dropped += int((~kept).sum())
+            for row in _best_fit(indices[kept].tolist(), lengths[kept].clip(max=context).tolist(), context):
+                total += len(row)
+                members.write(np.array(row, np.int64).tobytes())
+                ends.write(np.int64(total).tobytes())
         return [truncated, dropped]
 
     def row(self, index: int) -> list[Run]:

@@ -58,9 +58,12 @@ class TokenSplit:
         targets = np.full_like(ids, NO_LOSS)
         real = np.zeros_like(ids, np.bool_)
         counting = np.arange(self.context)
+        packed = self.packed
         for row in range(count):
             end = 0
-            for run in self._row(first + row):
+            runs = self._row(first + row)
+            packed |= len(runs) > 1  # a stream may hold what its head did not
+            for run in runs:
                 start = end
                 end += run.length
                 ids[row, start:end] = run.tokens[:-1]
@@ -71,8 +74,8 @@ class TokenSplit:
         return Batch(
             torch.from_numpy(ids),
             torch.from_numpy(targets),
-            torch.from_numpy(positions) if self.packed else None,
-            torch.from_numpy(real) if self.packed or not real.all() else None,
+            torch.from_numpy(positions) if packed else None,
+            torch.from_numpy(real) if packed or not real.all() else None,
         )
 
     def count_bytes(self, first: int, count: int) -> int:

@@ -6,12 +6,15 @@
 | learned | for each of those tokens, whether it has a loss                    |
 | ends    | 0, and then where each example ends                                |
 | keys    | for each example, a hash of its prompt and one of its whole record |
+
+Of a streamed source only the head is stored. It stands for the source wherever a sample will do, as for validation.
 """
 
 import hashlib
+import io
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from itertools import chain, takewhile
@@ -25,8 +28,9 @@ from looplm.data.cache import cached, digest, mapped
 from looplm.data.chats import ChatEncoder
 from looplm.data.documents import Text
 from looplm.data.encoder import Encoder, Run
+from looplm.data.ids import Ids
 from looplm.data.messages import is_response
-from looplm.data.records import Chat, Completion, Omission, Record, texts_of
+from looplm.data.records import Chat, Completion, Omission, Record, size_of, texts_of
 from looplm.data.shuffle import keyed
 from looplm.data.sources import Files
 from looplm.util.errors import LooplmError, LooplmWarning
@@ -34,6 +38,8 @@ from looplm.util.files import cache_root, reading
 
 _BATCH_CHARACTERS = 1 << 20
 _FINGERPRINTED = ("text", "tokens", "learned", "ends")
+_FILES = (*_FINGERPRINTED, "keys")
+HEAD_CHARACTERS = 1 << 21  # saved runs rely on it
 _MOST_OMISSIONS = 16  # kinds that are reported
 
 
@@ -43,32 +49,31 @@ class Facts:
     blank_documents: int = 0
     chats: int = 0
     completions: int = 0
+    id_examples: int = 0
     longest: int = 0  # the context that the longest example needs
     longest_place: str = ""
     fingerprint: str = ""
     omissions: dict[str, str] = field(default_factory=dict)  # what training does not see, and where it first is
+    goes_on: bool = False  # this is only the head of a stream
     plain: bool = True  # no record needed more than the tokenizer and the template
 
 
 class Store:
-    def __init__(self, source: Files, encoder: Encoder) -> None:
+    def __init__(
+        self, source: Files, files: Mapping[str, np.ndarray], facts: Facts, dtype: np.dtype, folder: Path | None
+    ) -> None:
+        """`files` hold bytes. They are mapped from `folder`, if they are on disk."""
         self.name = source.name
-        place = digest(os.path.abspath(source.name), encoder.fingerprint, *map(str, source.skipped))
-        state = digest([_state(path) for path in source.paths])
-        self.folder, facts = cached(cache_root() / "data", place, state, lambda into: _write(source, encoder, into))
-        self.facts = Facts(**facts)
-        self.plain = self.facts.plain and not source.named_twice and not source.skipped
-        self.text = mapped(self.folder / "text", encoder.dtype)
-        self._tokens = mapped(self.folder / "tokens", encoder.dtype)
-        self._learned = mapped(self.folder / "learned", np.bool_)
-        self.ends = mapped(self.folder / "ends", np.int64)
-        self.keys = mapped(self.folder / "keys", np.uint64).reshape(-1, 2)  # [example, (prompt, record)]
+        self.folder = folder
+        self.facts = facts
+        self.stream = source if source.settings.streaming else None
+        self.plain = facts.plain and not source.named_twice and not source.skipped
+        self.text = files["text"].view(dtype)
+        self._tokens = files["tokens"].view(dtype)
+        self._learned = files["learned"].view(np.bool_)
+        self.ends = files["ends"].view(np.int64)
+        self.keys = files["keys"].view(np.uint64).reshape(-1, 2)  # [example, (prompt, record)]
         self.examples = len(self.ends) - 1
-        if self.facts.blank_documents:
-            message = f"{self.name}: texts that are empty are left out, {self.facts.blank_documents} in all"
-            warnings.warn(message, LooplmWarning, 2)
-        for what, first_place in self.facts.omissions.items():
-            warnings.warn(f"{first_place}: {what}", LooplmWarning, 2)
 
     def example(self, index: int, context: int) -> Run:
         """Cut to what a row of `context` positions can hold."""
@@ -77,13 +82,69 @@ class Store:
         return Run(self._tokens[start:end], self._learned[start:end])
 
 
+def open_store(source: Files, encoder: Encoder) -> Store:
+    """From the cache, where it is put first if need be."""
+    records: Iterable[Record] = chain.from_iterable(source.streams())
+    goes_on = False
+    if source.settings.streaming:
+        records, goes_on = _head(records)
+        state = digest(goes_on, [_content(record) for record in records])
+    else:
+        state = digest([_state(path) for path in source.paths])
+
+    def build(folder: Path) -> dict[str, Any]:
+        return asdict(_write(source, records, encoder, folder)) | {"goes_on": goes_on}
+
+    place = digest(os.path.abspath(source.name), encoder.fingerprint, *map(str, source.skipped))
+    folder, stored = cached(cache_root() / "data", place, state, build)
+    facts = Facts(**stored)
+    if facts.blank_documents:
+        message = f"{source.name}: texts that are empty are left out, {facts.blank_documents} in all"
+        warnings.warn(message, LooplmWarning, 2)
+    for what, first_place in facts.omissions.items():
+        warnings.warn(f"{first_place}: {what}", LooplmWarning, 2)
+    return Store(source, {name: mapped(folder / name, np.uint8) for name in _FILES}, facts, encoder.dtype, folder)
+
+
+def store_in_memory(source: Files, records: list[Record], encoder: Encoder) -> Store:
+    """Of some of a source's records."""
+    files = {name: io.BytesIO() for name in _FILES}
+    writer = _Writer(files, encoder, source.settings.skip_bad)
+    for batch in _batches(records):
+        writer.add(batch)
+    facts = writer.finish()
+    arrays = {name: np.frombuffer(file.getvalue(), np.uint8) for name, file in files.items()}
+    return Store(source, arrays, facts, encoder.dtype, None)
+
+
+def _head(records: Iterable[Record]) -> tuple[list[Record], bool]:
+    """The first records, and whether there may be more."""
+    head = []
+    size = 0
+    for record in records:
+        head.append(record)
+        size += size_of(record) if not isinstance(record, Omission) or record.whole_record else 0
+        if size >= HEAD_CHARACTERS:
+            return head, True
+    return head, False
+
+
+def _content(record: Record) -> list[Any]:
+    """Such that `repr` shows all of it."""
+    return [part.tobytes() if isinstance(part, np.ndarray) else part for part in record]
+
+
 def prompt_key(prompt: str) -> int:
     """The same for prompts that differ only in spacing and letter case."""
     return keyed("".join(prompt.casefold().split()))
 
 
-def _keys(record: Chat | Completion) -> tuple[int, int]:
+def _keys(record: Chat | Completion | Ids) -> tuple[int, int]:
     """A chat's prompt is what the user says before the first response."""
+    if isinstance(record, Ids):
+        whole = keyed(record.ids.tobytes().hex())
+        asked = record.ids[: np.argmax(np.asarray(record.learned))]
+        return keyed(asked.tobytes().hex()) if len(asked) else whole, whole
     if isinstance(record, Completion):
         prompt = record.prompt
     else:
@@ -100,25 +161,29 @@ def _state(path: Path) -> tuple[Any, ...]:
     return str(path.resolve()), file.st_size, file.st_mtime_ns, file.st_ctime_ns, file.st_ino
 
 
-def _write(source: Files, encoder: Encoder, folder: Path) -> dict[str, Any]:
+def _write(source: Files, records: Iterable[Record], encoder: Encoder, folder: Path) -> Facts:
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in (*_FINGERPRINTED, "keys")}
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
         status = stack.enter_context(Console(stderr=True).status("tokenising"))
-        writer = _Writer(files, encoder)
-        for batch in _batches(chain.from_iterable(source.streams())):
+        writer = _Writer(files, encoder, source.settings.skip_bad)
+        for batch in _batches(records):
             writer.add(batch)
             status.update(f"tokenising: {writer.tokens:,} tokens")
-        if not writer.tokens:
-            raise LooplmError(f"{source.name} holds no text and no examples")
-        return asdict(writer.finish())
+        is_empty = not writer.tokens
+        facts = writer.finish()
+    if is_empty:
+        causes = [f" ({place}: {what})" for what, place in facts.omissions.items()]
+        raise LooplmError(f"{source.name} holds no text and no examples{''.join(causes[:1])}")
+    source.columns.check_found(source.name)
+    return facts
 
 
 class _Writer:
-    def __init__(self, files: Mapping[str, IO[bytes]], encoder: Encoder) -> None:
+    def __init__(self, files: Mapping[str, IO[bytes]], encoder: Encoder, skip_bad: bool) -> None:
         self._files = files
         self._hashes = {name: hashlib.sha256() for name in _FINGERPRINTED}
         self._encoder = encoder
-        self._chats = ChatEncoder(encoder)
+        self._chats = ChatEncoder(encoder, skip_bad)
         self._facts = Facts()
         self._example_tokens = 0
         self._append("ends", [0], np.int64)
@@ -128,7 +193,9 @@ class _Writer:
         return self._example_tokens + self._files["text"].tell() // self._encoder.dtype.itemsize
 
     def add(self, batch: list[Record]) -> None:
-        self._add_texts([record for record in batch if isinstance(record, Text)])
+        ready = [self._checked(record) for record in batch if isinstance(record, Ids)]
+        self._add_texts([record for record in batch if _is_document(record)])
+        self._add_id_examples([record for record in ready if record.learned is not None])
         self._add_completions([record for record in batch if isinstance(record, Completion)])
         self._add_chats([record for record in batch if isinstance(record, Chat)])
         self._note([record for record in batch if isinstance(record, Omission)])
@@ -149,18 +216,35 @@ class _Writer:
         if name in self._hashes:
             self._hashes[name].update(data)
 
-    def _add_texts(self, pieces: list[Text]) -> None:
+    def _checked(self, record: Ids) -> Ids:
+        limit = self._encoder.id_limit
+        strange = record.ids[(record.ids < 0) | (record.ids >= limit)]
+        if len(strange):
+            cause = f"the id {strange[0]} is not one of this tokenizer's {limit:,}"
+            raise LooplmError(f"{record.place}: {cause}; the ids must be made by the model's own tokenizer")
+        return record
+
+    def _add_texts(self, pieces: list[Any]) -> None:
+        """Each is a `Text`, or `Ids`."""
         facts = self._facts
         encoder = self._encoder
-        facts.blank_documents += pieces.count(Text(""))
-        pieces = [piece for piece in pieces if piece.text]
-        for piece, spelled in zip(pieces, encoder.encode_pieces(pieces), strict=True):
+        encoded = iter(encoder.encode_pieces([piece for piece in pieces if isinstance(piece, Text) and piece.text]))
+        for piece in pieces:
+            if not len(piece.text if isinstance(piece, Text) else piece.ids):
+                facts.blank_documents += piece.opens and piece.closes
+                continue
+            spelled = next(encoded) if isinstance(piece, Text) else piece.ids.tolist()
             ids = encoder.without_separators(piece, spelled)
             facts.plain &= len(ids) == len(spelled)
+            within = ids.count(encoder.opening_id) if isinstance(piece, Ids) else 0  # a flat file has many documents
             if piece.opens:
                 ids = encoder.separator(first=not facts.documents) + ids
-                facts.documents += 1
+            facts.documents += piece.opens + within
             self._append("text", ids, encoder.dtype)
+
+    def _add_id_examples(self, records: list[Ids]) -> None:
+        self._facts.id_examples += len(records)
+        self._add_examples([(record, Run(record.ids, record.learned)) for record in records])
 
     def _add_completions(self, records: list[Completion]) -> None:
         runs = self._encoder.completions([(record.prompt, record.completion) for record in records])
@@ -197,14 +281,18 @@ class _Writer:
                 noted.setdefault(omission.what, omission.place)
 
 
-def _batches(records: Iterator[Record]) -> Iterator[list[Record]]:
+def _is_document(record: Record) -> bool:
+    return isinstance(record, Text) or (isinstance(record, Ids) and record.learned is None)
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     """Enough to keep the tokenizer's threads busy."""
     batch: list[Record] = []
     size = 0
     for record in records:
         batch.append(record)
         if not isinstance(record, Omission):  # a batch's examples are stored by kind, so its ends decide their order
-            size += 64 + sum(map(len, texts_of(record)))
+            size += size_of(record)
         if size >= _BATCH_CHARACTERS:
             yield batch
             batch = []

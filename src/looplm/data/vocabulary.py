@@ -1,11 +1,12 @@
 """Trains a byte-level BPE tokenizer, with a chat template, on the data itself."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from looplm.data.ids import Ids
 from looplm.data.records import texts_of
 from looplm.data.sources import Files, Sources, open_sources
 from looplm.tasks import Task
@@ -20,7 +21,7 @@ _SAMPLE_CHARACTERS = 1 << 25  # more text hardly changes the merges
 _SAMPLE_PROBLEMS = 256
 _LONGEST_WORD = 256  # training is quadratic in a word's length
 
-_CHAT_TEMPLATE = (
+CHATML = (
     "{% if tools %}<|im_start|>system\n<tools>\n"
     "{% for tool in tools %}{{ tool | tojson + '\n' }}{% endfor %}</tools><|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -32,13 +33,16 @@ _CHAT_TEMPLATE = (
 )
 
 
-def train_tokenizer(sources: Sources, vocab_size: int) -> dict[str, bytes]:
+def train_tokenizer(sources: Sources, vocab_size: int, special_tokens: Sequence[str] = ()) -> dict[str, bytes]:
     """A model's `companions`, by file name. The same data gives the same bytes.
 
     Little or repetitive data gives fewer tokens than `vocab_size`: see `vocabulary_size`.
+    `special_tokens` come beside the usual ones, as for another chat template.
     """
-    if not isinstance(vocab_size, int) or not MIN_VOCAB <= vocab_size <= MAX_VOCAB:
-        raise LooplmError(f"a new tokenizer has from {MIN_VOCAB} to {MAX_VOCAB} tokens, not {vocab_size!r:.40}")
+    special = list(dict.fromkeys([*_SPECIAL_TOKENS, *special_tokens]))
+    fewest = MIN_VOCAB + len(special) - len(_SPECIAL_TOKENS)
+    if not isinstance(vocab_size, int) or not fewest <= vocab_size <= MAX_VOCAB:
+        raise LooplmError(f"a new tokenizer has from {fewest} to {MAX_VOCAB} tokens, not {vocab_size!r:.40}")
     opened = open_sources(sources)[0]
     texts = [text for source in opened for text in _sample(source, _SAMPLE_CHARACTERS // len(opened))]
     tokenizer = tokenizers.Tokenizer(models.BPE())
@@ -47,7 +51,7 @@ def train_tokenizer(sources: Sources, vocab_size: int) -> dict[str, bytes]:
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,
-        special_tokens=_SPECIAL_TOKENS,
+        special_tokens=special,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -59,7 +63,7 @@ def train_tokenizer(sources: Sources, vocab_size: int) -> dict[str, bytes]:
         "bos_token": _END_OF_TEXT,
         "eos_token": _END_OF_TURN,
         "pad_token": _END_OF_TEXT,
-        "chat_template": _CHAT_TEMPLATE,
+        "chat_template": CHATML,
     }
     stops = [tokenizer.token_to_id(token) for token in (_END_OF_TEXT, _END_OF_TURN)]
     generation = {"eos_token_id": stops, "do_sample": True, "temperature": 0.7}
@@ -84,7 +88,10 @@ def _sample(source: Files | Task, characters: int) -> Iterator[str]:
     streams = source.streams()
     for index, stream in enumerate(streams):
         floor = characters - characters // (len(streams) - index)
-        for texts in map(texts_of, stream):
+        for record in stream:
+            if isinstance(record, Ids):
+                raise LooplmError(f"{source.name} holds token ids; give the --tokenizer that made them")
+            texts = texts_of(record)
             yield from texts
             characters -= sum(map(len, texts))
             if characters <= floor:

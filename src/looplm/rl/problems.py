@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from looplm.data.cache import digest
 from looplm.data.messages import holds_messages
-from looplm.data.readers import READERS, Schema, extension
+from looplm.data.readers import Schema, has_columns
 from looplm.data.records import PROMPT_FIELDS, read_prompt
 from looplm.data.shuffle import permuted
 from looplm.data.sources import Files, HubData, open_sources
@@ -101,7 +101,7 @@ class Listed:
     """Each epoch has every row once, in a new order."""
 
     def __init__(self, source: Files) -> None:
-        texts = [path for path in source.paths if READERS.get(extension(path), _TEXT) is _TEXT]
+        texts = [path for path in source.paths if not has_columns(path)]
         if texts and not isinstance(source, HubData):
             raise LooplmError(f"{texts[0]}: problems are rows of a .jsonl, .json, .csv, .tsv or .parquet file")
         self.known: list[Example] = [example for stream in source.streams(_SCHEMA) for example in stream]
@@ -183,5 +183,4 @@ def _without_the_working(prompt: Any, reply: str | None) -> Any:
     return prompt[: asking[-1] + 1] if asking else prompt
 
 
-_TEXT = READERS[".txt"]
 _SCHEMA = Schema(_examples, _layout, f"one of {', '.join(PROMPT_FIELDS)}")

@@ -11,7 +11,7 @@ from looplm.train.stages import SettingsReader
 from looplm.util.errors import LooplmError
 
 _Clip = Annotated[float, Field(gt=0, lt=1)]
-_NOT_HERE = ("tokenizer", "compile")  # the model has the one, and rollouts have no fixed shape for the other
+_NOT_HERE = ("tokenizer", "chat_template", "compile")  # the model has its own, and rollouts have no fixed shape
 
 
 class RlStage(Optimising):

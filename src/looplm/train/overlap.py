@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from looplm.data import Sources
+from looplm.data.source_settings import split_settings
 from looplm.data.sources import Files, open_sources
 from looplm.util.errors import LooplmError
 
@@ -15,7 +16,7 @@ def refuse_out_among(sources: Sources, out: Path, run_files: Iterable[str]) -> N
     for source in sources if isinstance(sources, list | tuple | Mapping) else [sources]:
         if not isinstance(source, str | os.PathLike):  # `looplm.data` refuses it
             continue
-        path = Path(os.path.expanduser(source))
+        path = Path(os.path.expanduser(split_settings(os.fspath(source))[0]))
         if os.path.isdir(path) and os.path.isdir(out):
             if path.samefile(out) or _has_data_in(path, out):
                 raise LooplmError(f"--out {out} holds data of {source}; give the run a folder of its own")

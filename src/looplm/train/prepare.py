@@ -14,7 +14,7 @@ import torch
 from looplm.checkpoint.model import Model, build, load
 from looplm.checkpoint.opening import open_source
 from looplm.checkpoint.source import ModelSource
-from looplm.data import Corpus, longest_example, open_data, open_grids, read_grids, vocabulary_size
+from looplm.data import Bookmarks, Corpus, longest_example, open_data, open_grids, read_grids, vocabulary_size
 from looplm.model.network import Network
 from looplm.spec import ModelSpec
 from looplm.spec.recipe_file import Table
@@ -25,6 +25,7 @@ from looplm.train.learner import CARRY_BOOST
 from looplm.train.ranks import Ranks
 from looplm.train.recipe import Recipe
 from looplm.train.record import (
+    BOOKMARKS,
     Inherited,
     RowSpan,
     RunRecord,
@@ -60,6 +61,7 @@ class Prepared:
     model: Model
     stages: list[Stage]
     record: RunRecord
+    bookmarks: Bookmarks  # in the streams that the stages read
     notes: list[str] = field(default_factory=list)  # for the user
 
 
@@ -83,6 +85,8 @@ class _Preparation:
             lambda: run_companions(recipe, source, folder.path if self.saved and folder.saved_step() else None)
         )
         self.earlier = earlier_run(source) if source and not self.saved else None
+        last_folder = source.folder if source and self.earlier else folder.path
+        self.bookmarks = ranks.on_first(lambda: Bookmarks(last_folder and last_folder / BOOKMARKS))
         inherited = ranks.on_first(lambda: self._inherited(recipe))
         self.recipe = inheriting.with_inherited(recipe, inherited)
         self.in_place = (source.spec if source else recipe.spec()).in_place
@@ -117,7 +121,7 @@ class _Preparation:
             model.companions = with_trained_context(self.companions, max(each.context for each in schedules))
         if run.lora:
             lora.add_factors(model, run.lora, run.seed)
-        return Prepared(self.recipe, model, self.stages, self.record, self._notes())
+        return Prepared(self.recipe, model, self.stages, self.record, self.bookmarks, self._notes())
 
     # The whole run
 
@@ -265,6 +269,7 @@ class _Preparation:
                 overlong=stage.overlong,
                 after=[earlier.corpus for earlier in self.stages],
                 prefix_lm=self.spec.prefix_lm,
+                bookmarks=self.bookmarks,
             )
 
         if self.saved:

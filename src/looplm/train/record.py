@@ -18,6 +18,7 @@ from looplm.util.files import read_json
 FORMAT_VERSION = 1
 TRAINING = "training"  # the folder, inside a run's, of all that resuming needs
 RECORD = f"{TRAINING}/run.json"
+BOOKMARKS = f"{TRAINING}/streams.json"
 _DIFFERENCES_SHOWN = 6
 
 

@@ -2,6 +2,7 @@
 
 A corpus is an endless sequence of rows, shuffled by a seed. A stage on a corpus that has been read goes on where the
 reading stopped. A stage that has only some sources in common with an earlier one cannot do that, so it shuffles anew.
+So does one that reads a stream at another context, since nothing tells which row the reading has reached.
 """
 
 import math
@@ -23,7 +24,7 @@ def next_span(earlier: list[RowSpan], corpus: Corpus, seed: int, count: int) -> 
         count=count,
     )
     last = _last_on_the_same_data(earlier, span)
-    if last:
+    if last and (corpus.head is None or context == last["context"]):
         span["order"] = last["order"]
         span["first"] = last["first"] + last["count"]
         if corpus.train.size is None and context < last["context"]:  # generated problems are numbered by position

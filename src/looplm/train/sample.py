@@ -26,7 +26,7 @@ def sample_text(folder: str | os.PathLike[str], corpus: Corpus, seed: int) -> st
 
 def _prompt(corpus: Corpus) -> list[int]:
     """An example's prompt ends where its loss begins. Plain text has a loss from the start."""
-    batch = (corpus.validation or corpus.train).rows(0, 1)
+    batch = (corpus.validation or corpus.head or corpus.train).rows(0, 1)
     first_target = int((batch.targets[0] != NO_LOSS).int().argmax())
     length = first_target + 1 if first_target else _TEXT_PROMPT_TOKENS
     return batch.ids[0, : min(length, corpus.train.context - 1)].tolist()

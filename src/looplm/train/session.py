@@ -149,6 +149,10 @@ class Session(ABC):
     def _save(self, step: int, index: int) -> None:
         self._check(index)
         self.folder.save(step, self.record, self._plain_model(), self._state())
+        self._after_save()
+
+    def _after_save(self) -> None:  # noqa: B027 (most runs have nothing)
+        """Write what makes resuming faster, and may be lost without harm."""
 
     def _plain_model(self) -> Model | None:
         """The model as it is saved: whole, with LoRA merged. Every rank helps to gather it, and the first gets it."""

@@ -95,6 +95,7 @@ class RunSettings(Frozen):
     optimizer: Literal["muon", "adamw"] | None = None
     lora: Annotated[Rank | None, AfterValidator(lambda rank: rank or None)] = None  # 0 turns it off
     tokenizer: str | None = None  # a MODEL to take it from
+    chat_template: str | None = None  # "chatml", a file of Jinja or its text, or a MODEL to take it from
 
     device: Annotated[str, BeforeValidator(str)] = "auto"
     dtype: Precision | None = None  # of the matrix products

@@ -9,6 +9,7 @@ from looplm.checkpoint.opening import open_source
 from looplm.checkpoint.source import ModelSource
 from looplm.data import MIN_VOCAB, read_grids, train_tokenizer
 from looplm.spec.recipe_file import TRAINING_VOCAB, Table
+from looplm.train.chat_template import read_template, tags_in, with_template
 from looplm.train.recipe import Recipe
 from looplm.train.teacher import blaming_teacher
 from looplm.util.errors import LooplmError, LooplmWarning
@@ -17,11 +18,23 @@ _TOKENIZER = "tokenizer.json"
 
 
 def run_companions(recipe: Recipe, source: ModelSource | None, resumed: Path | None) -> dict[str, bytes]:
-    """Those asked for, the checkpoint's, the teacher's, those that this run made before it stopped, or new ones."""
+    """With the chat template that is asked for, if one is."""
+    run = recipe.run
     if (source.spec if source else recipe.spec()).in_place:
-        if recipe.run.tokenizer:
-            raise LooplmError("a model that answers in place reads cells, and not text, so it takes no --tokenizer")
+        if run.tokenizer or run.chat_template:
+            option = "--tokenizer" if run.tokenizer else "--chat-template"
+            raise LooplmError(f"a model that answers in place reads cells, and not text, so it takes no {option}")
         return _grid_companions(recipe)
+    if run.chat_template is None:
+        return _text_companions(recipe, source, resumed, [])
+    template = read_template(run.chat_template)
+    return with_template(_text_companions(recipe, source, resumed, tags_in(template)), template)
+
+
+def _text_companions(
+    recipe: Recipe, source: ModelSource | None, resumed: Path | None, tags: list[str]
+) -> dict[str, bytes]:
+    """Those asked for, the checkpoint's, the teacher's, those that this run made before, or new ones with `tags`."""
     if source and _TOKENIZER in source.companions:
         if recipe.run.tokenizer:
             raise LooplmError(f"{recipe.model} has a tokenizer of its own, so --tokenizer cannot be given")
@@ -39,7 +52,7 @@ def run_companions(recipe: Recipe, source: ModelSource | None, resumed: Path | N
         if saved.spec.vocab_size <= size:  # or else it is another run, which is refused by name later
             return _without_context(saved.companions)
     distinct = {repr(name): name for stage in recipe.stages for name in stage.source_names}
-    return train_tokenizer(list(distinct.values()), size)
+    return train_tokenizer(list(distinct.values()), size, tags)
 
 
 def _teachers_companions(recipe: Recipe) -> dict[str, bytes] | None:

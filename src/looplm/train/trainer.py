@@ -10,7 +10,8 @@ import math
 import os
 import time
 import warnings
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -23,7 +24,7 @@ from looplm.ops import reference
 from looplm.ops.devices import describe, explaining_memory
 from looplm.spec.axes import DeltaNet
 from looplm.train.average import Average
-from looplm.train.batches import micro_batches
+from looplm.train.batches import micro_batches, step_batches
 from looplm.train.compiling import CompileError, compile_blocks, explaining_failure, missing_tools, uncompile_blocks
 from looplm.train.fitting import compute_dtype, memory_advice, micro_rows, should_compile, validation_micro_rows
 from looplm.train.folder import RunFolder
@@ -35,6 +36,7 @@ from looplm.train.prepare import Stage, prepare
 from looplm.train.progress import Display
 from looplm.train.ranks import Ranks, joined
 from looplm.train.recipe import Recipe, read_recipe
+from looplm.train.record import BOOKMARKS
 from looplm.train.sample import sample_text
 from looplm.train.schedule import Schedule
 from looplm.train.segments import SegmentLoss, Unfinished
@@ -99,6 +101,7 @@ class Trainer(Session):
         self.model = prepared.model
         self.record = prepared.record
         self.stages = prepared.stages
+        self.bookmarks = prepared.bookmarks
         self.unfinished: dict[int, Unfinished] = {}  # of objective 'segments'
         self.schedules = [stage.schedule for stage in self.stages]
         self.parameters = sum(parameter.numel() for parameter in Model(self.model.spec).parameters())
@@ -144,7 +147,8 @@ class Trainer(Session):
         lr = schedule.rate(stage_step)
         first_row = stage.rows["first"] + stage_step * schedule.batch
         rows_at_once = micro_rows(schedule, self.ranks)
-        batches = list(micro_batches(stage.corpus.train, first_row, schedule.batch, rows_at_once, self.ranks))
+        with self._saving_if_reading_fails(step - 1, index):
+            batches = step_batches(stage.corpus, first_row, schedule.batch, rows_at_once, self.ranks)
         if not stage_step:
             self.unfinished.clear()
         metrics = self._update(stage, batches, loops, lr)
@@ -161,6 +165,17 @@ class Trainer(Session):
             if step % self._validation_interval(schedule, rows) == 0 or stage_step == schedule.steps - 1:
                 entry["validation"] = self._validate(schedule, held_out, rows)
         return entry
+
+    @contextmanager
+    def _saving_if_reading_fails(self, done: int, index: int) -> Iterator[None]:
+        """A stream may break at any step. The model is then as the step before has left it."""
+        try:
+            yield
+        except LooplmError as error:
+            if done > self.ranks.on_first(self.folder.saved_step):
+                self._save(done, index)
+            left = f"step {done} is saved, and the same command resumes" if done else "nothing was saved"
+            raise LooplmError(f"{error}; {left}") from error
 
     def _update(self, stage: Stage, batches: list[Numbered], loops: int, lr: float) -> Metrics:
         schedule = stage.schedule
@@ -205,9 +220,12 @@ class Trainer(Session):
         with self.average.in_use():
             return super()._plain_model()
 
+    def _after_save(self) -> None:
+        self._log(self.bookmarks.save, self.folder.path / BOOKMARKS)
+
     def _check(self, index: int) -> None:
         stage = self.stages[index]
-        self._measure(stage.schedule, stage.corpus.train, 1)
+        self._measure(stage.schedule, stage.corpus.head or stage.corpus.train, 1)
 
     def _memory_advice(self, index: int) -> str:
         return memory_advice(self.stages[index].schedule, self.ranks)
