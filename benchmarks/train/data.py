@@ -3,9 +3,11 @@
 import argparse
 import os
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
+from typing import NamedTuple
 
 # Each side's process loads only its own libraries, since its peak memory is measured.
 lazy import datasets
@@ -16,16 +18,27 @@ lazy from looplm.checkpoint.opening import open_source
 lazy from looplm.data import longest_example, open_data
 
 
-def looplm_turn(model: str, path: Path, cache: str) -> tuple[float, float]:
+class Turn(NamedTuple):
+    seconds: float
+    cpu_seconds: float  # of all threads
+    memory: float
+
+
+def timed(job: Callable[[], object]) -> Turn:
+    start = perf_counter()
+    cpu_start = process_time()
+    job()
+    return Turn(perf_counter() - start, process_time() - cpu_start, peak_memory())
+
+
+def looplm_turn(model: str, path: Path, cache: str) -> Turn:
     os.environ["LOOPLM_CACHE"] = cache
     companions = open_source(model).companions
     prepare = partial(open_data, path, companions)  # which imports it, off the clock
-    start = perf_counter()
-    prepare(longest_example(path, companions))
-    return perf_counter() - start, peak_memory()
+    return timed(lambda: prepare(longest_example(path, companions)))
 
 
-def peer_turn(model: str, path: Path, cache: str) -> tuple[float, float]:
+def peer_turn(model: str, path: Path, cache: str) -> Turn:
     """It only tokenises, in batches: it finds no loss mask, and packs nothing."""
 
     def tokenise(batch: dict) -> dict:
@@ -33,12 +46,13 @@ def peer_turn(model: str, path: Path, cache: str) -> tuple[float, float]:
         chats = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs]
         return {"input_ids": tokenizer.apply_chat_template(chats)["input_ids"]}
 
+    def prepare() -> None:
+        rows = datasets.Dataset.from_json(str(path), cache_dir=cache)
+        rows.map(tokenise, batched=True, remove_columns=rows.column_names)
+
     datasets.disable_progress_bars()
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
-    start = perf_counter()
-    rows = datasets.Dataset.from_json(str(path), cache_dir=cache)
-    rows.map(tokenise, batched=True, remove_columns=rows.column_names)
-    return perf_counter() - start, peak_memory()
+    return timed(prepare)
 
 
 def main() -> None:
@@ -57,10 +71,11 @@ def main() -> None:
                 [in_own_process(turn, args.model, path, f"{folder}/{index}") for turn in (looplm_turn, peer_turn)]
                 for index in range(args.rounds)
             ]
-            again = in_own_process(looplm_turn, args.model, path, f"{folder}/0")[0]
-        speed = with_spread((size / ours[0] for ours, _ in rounds), " MB/s")
-        memory = " / ".join(f"{peak / 1e6:.0f} MB" for _, peak in rounds[0])
-        gain = with_spread(peer[0] / ours[0] for ours, peer in rounds)
-        rows.append([f"{size:.0f} MB", speed, gain, memory, f"{again:.2f} s"])
+            again = in_own_process(looplm_turn, args.model, path, f"{folder}/0").seconds
+        speed = with_spread((size / ours.seconds for ours, _ in rounds), " MB/s")
+        memory = " / ".join(f"{turn.memory / 1e6:.0f} MB" for turn in rounds[0])
+        gain = with_spread(peer.seconds / ours.seconds for ours, peer in rounds)
+        cpu_gain = with_spread(peer.cpu_seconds / ours.cpu_seconds for ours, peer in rounds)
+        rows.append([f"{size:.0f} MB", speed, gain, cpu_gain, memory, f"{again:.2f} s"])
     print(f"{processor()}, {args.rounds} rounds.\n")
-    print(table(["Corpus", "looplm", "Speed-up", "Peak memory, looplm / peer", "From the cache"], rows))
+    print(table(["Corpus", "looplm", "Speed-up", "In CPU time", "Peak memory, looplm / peer", "From the cache"], rows))

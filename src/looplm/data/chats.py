@@ -5,22 +5,21 @@ second adds to the first is learned. So the template needs no marks, and may be 
 """
 
 import uuid
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import tokenizers
 
 from looplm.data.encoder import Encoder, Run
 from looplm.data.fields import is_empty
-from looplm.data.messages import Message, is_response
-from looplm.data.records import Chat, left_out
+from looplm.data.messages import Message, is_plain, is_response
+from looplm.data.records import Chat, left_out, texts_of
+from looplm.data.words import Span, WordEncoder
 from looplm.text.messages import REASONING_FIELDS
 from looplm.text.tags import THINK_TAGS
 from looplm.util.errors import LooplmError
-
-type Span = tuple[int, int]
 
 _THINK_START, _THINK_END = THINK_TAGS
 _PLACEHOLDER = str(uuid.uuid4().int)  # digits, which filters leave alone
@@ -44,10 +43,14 @@ class _Renderer:
         self._variables = dict(chat.options)
         if chat.tools:
             self._variables["tools"] = chat.tools
+        self.messages = chat.messages
+        self._is_prepared = not self._variables
+        if self._variables or _needs_no_preparing(encoder, chat):
+            return
         # Tools may add and merge messages. Without them each message stands alone, so it is checked only once.
-        uses_tools = any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
-        self._is_prepared = not self._variables and not uses_tools
-        self.messages = encoder.prepared_messages(chat.messages, {}) if self._is_prepared else chat.messages
+        self._is_prepared = not any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
+        if self._is_prepared:
+            self.messages = encoder.prepared_messages(chat.messages, {})
 
     def render(self, messages: Sequence[Any], as_prompt: bool = False) -> str:
         """`messages` are taken from `self.messages`."""
@@ -55,6 +58,11 @@ class _Renderer:
         if self._is_prepared:
             return self._encoder.template.render(messages, variables)
         return self._encoder.render_chat(messages, **variables)
+
+
+def _needs_no_preparing(encoder: Encoder, chat: Chat) -> bool:
+    """So it is with most chats: only speakers and their texts, which spell no special token."""
+    return all(map(is_plain, chat.messages)) and not encoder.spells_special("".join(texts_of(chat)))
 
 
 class ChatEncoder:
@@ -72,15 +80,16 @@ class ChatEncoder:
     def examples(self, chats: Sequence[Chat]) -> Iterator[tuple[Chat, Run]]:
         versions = [(chat, version) for chat in chats for version in self._versions(chat)]
         texts = [version.text for _, version in versions]
-        encodings = self._encoder.backend.encode_batch(texts, add_special_tokens=False)
-        for (chat, (text, responses)), encoding in zip(versions, encodings, strict=True):
+        encoded = self._words.encode(texts, [version.responses for _, version in versions]) if texts else []
+        for (chat, (text, responses)), (ids, spans) in zip(versions, encoded, strict=True):
             if self._encoder.is_escaped(text):  # rare: a message spells a special token
                 ids = self._encoder.encode_rendered(text)
                 spans = [self._escaped_span(text, span, ids) for span in responses]
-            else:
-                ids = encoding.ids
-                spans = [_token_span(encoding, span) for span in responses]
             yield chat, self._run(chat, ids, spans)
+
+    @cached_property
+    def _words(self) -> WordEncoder:
+        return WordEncoder(self._encoder.backend)
 
     def _versions(self, chat: Chat) -> list[_Version]:
         """Usually one. Some templates rewrite earlier turns, as to drop their reasoning: then each is an example.
@@ -189,11 +198,11 @@ class ChatEncoder:
         except LooplmError:  # it cannot do without
             return True
 
-    def _escaped_span(self, text: str, span: Span, ids: list[int]) -> Span:
+    def _escaped_span(self, text: str, span: Span, ids: Sequence[int]) -> Span:
         first, last = (_shared(self._encoder.encode_rendered(text[:end]), ids) for end in span)
         return first, last
 
-    def _run(self, chat: Chat, ids: list[int], spans: list[Span]) -> Run:
+    def _run(self, chat: Chat, ids: Sequence[int], spans: list[Span]) -> Run:
         learned = np.zeros(len(ids), np.bool_)
         end = 0
         for start, end in spans:
@@ -206,23 +215,7 @@ class ChatEncoder:
         if ids[end - 1] not in self._encoder.stop_ids:  # the tokenizer took its spelling for text
             self.plain = False
             return Run(np.array([*ids[:end], self._end_of_turn]), np.append(learned[:end], True))
-        return Run(np.fromiter(ids, np.int64, end), learned[:end])
-
-
-def _token_span(encoding: tokenizers.Encoding, span: Span) -> Span:
-    """The tokens that have a character in `span`."""
-
-    offsets: Any = encoding.token_to_chars  # `encoding.offsets` would build them all
-
-    def start_of(token: int) -> int:
-        return offsets(token)[0]
-
-    def end_of(token: int) -> int:
-        start, end = offsets(token)
-        return max(end, start + 1)  # offsets may be trimmed of spaces, down to nothing
-
-    tokens = range(len(encoding))
-    return bisect_right(tokens, span[0], key=end_of), bisect_left(tokens, span[1], key=start_of)
+        return Run(np.array(ids[:end], np.int64), learned[:end])
 
 
 def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from looplm.data.fields import as_objects, as_text, is_empty, named_fields, parsed
+from looplm.data.fields import as_objects, as_text, check_unicode, is_empty, named_fields, parsed
 
 type Message = dict[str, Any]
 
@@ -75,6 +75,10 @@ def read_history(value: Any) -> list[Message]:
 
 
 def _message(value: Any) -> Message:
+    match value:
+        case {"role": "system" | "user" | "assistant", "content": str(text)} if len(value) == 2 and text.strip():
+            check_unicode(text)
+            return dict(value)  # most are in that form already
     if isinstance(value, str) and value.startswith("{"):
         value = parsed(value, "message")
     if not isinstance(value, Mapping):

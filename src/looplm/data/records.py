@@ -92,6 +92,7 @@ _METADATA = re.compile(
     r"(.*[_ ])?(id|uuid|idx|index|hash|url|source|dataset|split|subset|category|type|topic|domain|tags?|lang|language"
     r"|licen[cs]e|date|timestamp|meta|metadata|model|score|count|length|path)|unnamed: \d+|__.*__|"
 )
+_TEXT_KEYS = ("role", "content", *REASONING_FIELDS)  # of a message
 _PROSE_SPACES = 3  # a name has fewer
 
 
@@ -127,8 +128,7 @@ def texts_of(record: Record) -> list[str]:
         case Completion():
             return [record.prompt, record.completion]
         case Chat():
-            keys = ("role", "content", *REASONING_FIELDS)
-            return [str(message[key]) for message in record.messages for key in keys if key in message]
+            return [str(message[key]) for message in record.messages for key in _TEXT_KEYS if key in message]
     return []
 
 
@@ -210,8 +210,10 @@ def _take_record(fields: dict[str, Any], place: str) -> str | Completion | Chat 
         raise ValueError("the chat has no reply from the assistant, so there is nothing to learn from it")
     tools = _take_tools(fields)
     options = _take_options(fields)
-    check_unicode(json.dumps([messages, tools, options], ensure_ascii=False, default=str))
-    plain = filled - fields.keys() <= _PLAIN_CHAT_FIELDS and all(map(is_plain, messages))
+    only_texts = all(map(is_plain, messages))  # which were checked as they were read
+    if tools or options or not only_texts:
+        check_unicode(json.dumps([messages, tools, options], ensure_ascii=False, default=str))
+    plain = only_texts and filled - fields.keys() <= _PLAIN_CHAT_FIELDS
     return Chat(place, messages, tools, options, plain)
 
 

@@ -13,6 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from looplm.util.errors import LooplmError
 
+_DICT_ATTRIBUTES = frozenset(dir({}))
+
 
 def run_template(source: str, variables: Mapping[str, Any]) -> str:
     try:
@@ -25,13 +27,19 @@ def run_template(source: str, variables: Mapping[str, Any]) -> str:
 
 @lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _to_json
     template = environment.from_string(source, {"raise_exception": _raise_exception, "strftime_now": _strftime_now})
     template.globals = dict(template.globals)  # Jinja copies them for each rendering, and its chain of maps is slow
     return template
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja gives the same for `message.role`, but only after catching an exception."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(Extension):

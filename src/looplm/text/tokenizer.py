@@ -86,6 +86,10 @@ class Tokenizer:
         """The messages as the template gets them: checked, fitted to it, and escaped."""
         return [self._escape_message(message) for message in self.template.fitted(messages, variables)]
 
+    def spells_special(self, text: str) -> bool:
+        """Whether a message with this text would have to be escaped."""
+        return self._escaper.escape(text) != text
+
     def is_escaped(self, rendered: str) -> bool:
         """If not, `backend` encodes it as `encode_rendered` does."""
         return self._escaper.mark in rendered
