@@ -23,7 +23,7 @@ def tokens(companions):
 
 
 def test_every_format_maps_to_the_same_tokens(write, tokens, tmp_path):
-    table = "\ufeffDie Frage;reply\r\n" + "".join(f"{question};{answer}\r\n" for question, answer in PAIRS)
+    table = "\ufeffsep=;\r\nDie Frage;reply\r\n" + "".join(f"{question};{answer}\r\n" for question, answer in PAIRS)
     pq.write_table(pa.Table.from_pylist(OTHER), tmp_path / "a.parquet")
     write("set/train.jsonl", OTHER)
     files = [write("a.jsonl", OTHER), write("a.csv.gz", gzip.compress(table.encode())), tmp_path / "a.parquet"]
@@ -86,6 +86,7 @@ def test_bad_records_are_left_out_only_when_asked(write, tokens):
         ("a.jsonl:stream=true", "did you mean 'streaming'"),
         ("a.jsonl:streaming=maybe", "true or false"),
         ("a.jsonl:text=", "give 'text' one value"),
+        ("null.jsonl:text=body", "line 1: the column 'body', for the text, is null"),
         ("a.txt:text=body", "has no columns"),
         ("b.jsonl:text=body", r"no such file or folder: .*b.jsonl$"),
     ],
@@ -93,6 +94,7 @@ def test_bad_records_are_left_out_only_when_asked(write, tokens):
 def test_a_mistake_gets_one_line(write, tokens, tmp_path, source, complaint):
     write("a.jsonl", OTHER)
     write("a.csv", "one,two\n1,2\n")
+    write("null.jsonl", [{"body": None}])
     write("a.txt", "Some text.")
     with pytest.raises(LooplmError, match=complaint):
         tokens(f"{tmp_path}/{source}")

@@ -34,7 +34,7 @@ def wanted(write, tokens):
 def test_a_column_of_ids(write, documents, tokens, wanted, tmp_path):
     padded = [{"input_ids": [*ids, 7, 7], "attention_mask": [1] * len(ids) + [0, 0]} for ids in documents]
     assert tokens(write("padded.jsonl", padded)) == wanted
-    assert tokens(write("ended.jsonl", [{"input_ids": [*ids, END]} for ids in documents])) == wanted
+    assert tokens(write("ended.jsonl", [{"input_ids": [*ids, float(END)]} for ids in documents])) == wanted
     assert tokens(write("a.csv", "input_ids\n" + "".join(f'"{ids}"\n' for ids in documents))) == wanted
     assert (
         tokens(f"{write('b.jsonl', [{'tokens': ids, 'text': 'No'} for ids in documents])}:input_ids=tokens") == wanted

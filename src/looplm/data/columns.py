@@ -50,6 +50,8 @@ class Columns:
             fields.pop(column if column in cells else column.partition(".")[0], None)
         for field, column in self._columns.items():
             value = _cell(cells, column)
+            if value is None and field not in may_lack:
+                raise LooplmError(f"{place}: the column {column!r:.40}, for the {field}, is null")
             if value is not _ABSENT:
                 self._found.add(field)
                 fields[field] = value

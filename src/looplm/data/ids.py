@@ -45,9 +45,16 @@ def take_ids(fields: dict[str, Any], place: str) -> Ids:
 def _numbers(value: Any, name: str) -> np.ndarray:
     listed = [] if is_empty(value) else parsed(value, name)
     kinds = (int,) if name in ("input_ids", "labels") else (int, bool)
-    if not isinstance(listed, list) or not set(map(type, listed)).issubset(kinds):
+    if not isinstance(listed, list) or not _are_whole(listed, kinds):
         raise ValueError(f"'{name}' must be a list of whole numbers, not {value!r:.40}")
     try:
         return np.array(listed, np.int64)
     except OverflowError:
         raise ValueError(f"'{name}' holds a number that is too large for a token") from None
+
+
+def _are_whole(numbers: list[Any], kinds: tuple[type, ...]) -> bool:
+    """pandas writes 7.0 for 7 in a column that has ever had a gap."""
+    if set(map(type, numbers)).issubset(kinds):
+        return True
+    return all(type(number) in (int, float) and number.is_integer() for number in numbers)

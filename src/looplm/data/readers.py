@@ -23,6 +23,7 @@ ID_FILES = (".bin", ".npy")
 _ARROW_ROWS = 256  # turned into Python's values at once
 _ARROW_FILE = b"ARROW1"
 _SPACE = re.compile(r"[ \t\n\r\ufeff]*")  # files that were joined may have a BOM inside
+_NAMES_SEPARATOR = re.compile(r"sep=.\n?", re.IGNORECASE)  # a first line that is meant for Excel
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # files are read with bad bytes as surrogates
 
 
@@ -189,6 +190,8 @@ def _table(path: Path, schema: Schema) -> Iterator[Record]:
     lines = lines_of(path)
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(',;" \t\n'))
     top, header = next(filled, (0, ""))
+    if _NAMES_SEPARATOR.fullmatch(header):
+        top, header = next(filled, (0, ""))
     if not header:
         return
     separator = _separator(path, header, schema)

@@ -121,6 +121,8 @@ class HubData(Files):
 
 
 def _one_line(error: Exception) -> str:
+    if isinstance(error, FileNotFoundError) and is_url(str(error)):  # it says no more, also of a server that is down
+        return f"cannot find or reach {error!s:.300}"
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
