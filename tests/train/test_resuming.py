@@ -14,33 +14,11 @@ import filelock
 import pytest
 import torch
 from support import FIXTURES, folder
+from training_runs import before_step, ctrl_c, result
 
 import looplm
 from looplm import LooplmError
-from looplm.train import Learner, train
-
-
-def result(out):
-    entries = map(json.loads, (out / "log.jsonl").read_text().splitlines())
-    files = {name: (out / name).read_bytes() for name in ("model.safetensors", "config.json", "tokenizer.json")}
-    return files, [(entry["step"], entry["loss"]) for entry in entries]
-
-
-def before_step(monkeypatch, number, action):
-    calls, step = [], Learner.step
-
-    def counted(self, *arguments):
-        calls.append(None)
-        if len(calls) == number:
-            action(self)
-        return step(self, *arguments)
-
-    monkeypatch.setattr(Learner, "step", counted)
-    return calls
-
-
-def ctrl_c(_):
-    signal.raise_signal(signal.SIGINT)
+from looplm.train import train
 
 
 def saves(out):

@@ -11,6 +11,7 @@ import typer
 
 from looplm.cli.bench import bench
 from looplm.cli.chat import chat
+from looplm.cli.compare import compare
 from looplm.cli.convert import convert
 from looplm.cli.evaluate import evaluate
 from looplm.cli.export import export
@@ -38,7 +39,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, serve, solve, train, rl, convert, export, plan, inspect, tune, bench):
+for command in (generate, chat, serve, solve, train, rl, compare, convert, export, plan, inspect, tune, bench):
     app.command()(command)
 app.command("eval")(evaluate)
 app.add_typer(models, name="models")

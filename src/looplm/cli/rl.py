@@ -50,6 +50,8 @@ def rl(
     device: Annotated[Name, Option(help="cpu, cuda, mps, or by default auto: a GPU if there is one.")] = None,
     shard: Annotated[Switch, Option(help="Under torchrun, split the trainer's model over the ranks.")] = None,
     save_every: Annotated[Whole, Option(help="Steps between saves. By default five minutes' worth.")] = None,
+    keep_best: Annotated[Switch, Option(help="Also keep the model that validates best, in OUT/best.")] = None,
+    keep_last: Annotated[Whole, Option(help="Also keep the models of this many last saves, in OUT/saves.")] = None,
     eval_every: Annotated[Whole, Option(help="Steps between validations.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as one line of JSON.")] = False,
 ) -> None:

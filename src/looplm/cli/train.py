@@ -5,10 +5,13 @@ import sys
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
+from looplm.cli.compare import show_outcome
 from looplm.cli.output import write
+lazy from looplm.experiments import run_experiment
 lazy from looplm.train import train as run_training
+lazy from looplm.train.recipe import open_start
 
 Start = Annotated[str, Argument(metavar="START", help="A design's name such as ouro, a TOML recipe, or a MODEL.")]
 Whole = int | None
@@ -24,7 +27,13 @@ def train(
         list[str] | None, Option(help="A file, a folder, a URL, hf:owner/name or task:NAME. May be repeated.")
     ] = None,
     steps: Annotated[Whole, Option(help="300 by default. A recipe's stages share them in proportion.")] = None,
+    tokens: Annotated[Name, Option(metavar="N", help="A budget in place of --steps, such as 500M or 2e9.")] = None,
+    flops: Annotated[Name, Option(metavar="N", help="Or one in FLOPs, with every token in every loop.")] = None,
+    minutes: Annotated[Number, Option(help="Or one in time. Compiling, validation and saves come on top.")] = None,
+    epochs: Annotated[Number, Option(help="Or one in passes over the data.")] = None,
     seed: Annotated[Whole, Option(help="0 by default.")] = None,
+    seeds: Annotated[Whole, Option(help="Train this many seeds, each into OUT/VARIANT/seed-N.")] = None,
+    variant: Annotated[list[str] | None, Option(help="Train only this variant of a recipe. May be repeated.")] = None,
     size: Annotated[Whole, Option(help="A design's one dial: the width is 64 times it. 3 by default.")] = None,
     vocab_size: Annotated[Whole, Option(help="Of a design and its new tokenizer: by default up to 4096.")] = None,
     tokenizer: Annotated[Name, Option(help="Take the tokenizer of this MODEL, rather than train one.")] = None,
@@ -54,6 +63,8 @@ def train(
     lr: Annotated[Number, Option(help="The peak learning rate, on AdamW's scale.")] = None,
     warmup: Annotated[Number, Option(help="The share of the steps over which the rate rises.")] = None,
     decay: Annotated[Number, Option(help="The share of the steps over which it falls.")] = None,
+    schedule: Annotated[Name, Option(help="wsd (default) holds the rate, then falls in a line. Or cosine.")] = None,
+    decay_to: Annotated[Number, Option(help="The share of the peak rate that it falls to. 0 by default.")] = None,
     weight_decay: Annotated[Number, Option(help="0.1 for a design, and 0 for a MODEL.")] = None,
     micro_batch: Annotated[Whole, Option(help="Rows at once. By default as many as are fast and fit.")] = None,
     recompute: Annotated[Switch, Option(help="Recompute each loop. By default only if memory is short.")] = None,
@@ -64,6 +75,8 @@ def train(
     regather: Annotated[Switch, Option(help="With --shard, gather at every loop. Only if memory is short.")] = None,
     save_every: Annotated[Whole, Option(help="Steps between saves. By default five minutes' worth.")] = None,
     save_dtype: Annotated[Name, Option(help="bfloat16 halves the saved model, and rounds it.")] = None,
+    keep_best: Annotated[Switch, Option(help="Also keep the model that validates best, in OUT/best.")] = None,
+    keep_last: Annotated[Whole, Option(help="Also keep the models of this many last saves, in OUT/saves.")] = None,
     eval_every: Annotated[Whole, Option(help="Steps between validations.")] = None,
     sample: Annotated[bool, Option(help="End with a sample of the model's text.")] = True,
     as_json: Annotated[bool, Option("--json", help="Print the result as one line of JSON.")] = False,
@@ -85,6 +98,15 @@ def train(
     """
     settings: dict[str, Any] = {name: value for name, value in locals().items() if name != "as_json"}
 
+    del settings["seeds"], settings["variant"]
+    if seeds is not None or open_start(start)[0].experiment:
+        del settings["sample"]
+        outcome = run_experiment(seeds=seeds, variants=variant or (), **settings)
+        if outcome:
+            show_outcome(outcome, out, as_json)
+        return
+    if variant:
+        raise BadParameter(f"--variant chooses among a recipe's variants, and {start} has none")
     summary = run_training(**settings)
     if summary is None:  # under torchrun, the first rank alone reports
         return

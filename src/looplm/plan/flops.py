@@ -23,8 +23,11 @@ def decoding_flops(spec: ModelSpec, context: int, loops: int | None = None) -> i
     return forward_flops(spec, loops, reads, lambda window: min(context, window or context))
 
 
-def training_flops(spec: ModelSpec, context: int, loops: int | None = None) -> int:
-    """The mean over a sequence, forward and backward through every loop, with nothing recomputed."""
+def training_flops(spec: ModelSpec, context: int, loops: int | None = None, reads: int | None = None) -> int:
+    """The mean over a sequence, forward and backward through every loop, with nothing recomputed.
+
+    `reads` is how often logits are read: by default as the design's own objective does.
+    """
 
     def mean_keys(window: int | None) -> float:
         if spec.in_place:
@@ -35,7 +38,7 @@ def training_flops(spec: ModelSpec, context: int, loops: int | None = None) -> i
     loops = loops or spec.loops
     if spec.halting.training_free:  # training leaves it out, and so runs the coda once
         spec = spec.model_copy(update={"halting": Fixed()})
-    return 3 * forward_flops(spec, loops, training_reads(spec, loops), mean_keys, min(context, DELTA_CHUNK))
+    return 3 * forward_flops(spec, loops, reads or training_reads(spec, loops), mean_keys, min(context, DELTA_CHUNK))
 
 
 def training_reads(spec: ModelSpec, loops: int) -> int:

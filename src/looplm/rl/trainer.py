@@ -29,6 +29,7 @@ from looplm.rl.stage import Stage
 from looplm.train import inheriting, lora
 from looplm.train.fitting import compute_dtype
 from looplm.train.folder import RunFolder
+from looplm.train.keeping import Standing
 from looplm.train.learner import Diverged, Learner
 from looplm.train.logs import Entry
 from looplm.train.progress import Display
@@ -134,6 +135,16 @@ class Trainer(Session):
     def _restore(self, step: int) -> None:
         super()._restore(step)
         self._update_sampler()
+
+    @property
+    def _validates(self) -> bool:
+        return any(stage.validation for stage in self.stages)
+
+    def _standing(self, entry: Entry, index: int) -> Standing | None:
+        if "validation_reward" not in entry:
+            return None
+        first = next(number for number, stage in enumerate(self.stages, 1) if stage.is_scored_like(self.stages[index]))
+        return Standing(-entry["validation_reward"], f"the reward of stage {first}")
 
     def _introduce(self, index: int) -> None:
         stage = self.stages[index]

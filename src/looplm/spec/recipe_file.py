@@ -1,7 +1,8 @@
 """The one reader of design files and recipes, for `plan`, `train`, `rl` and `looplm.build`.
 
 A file has three parts, each optional: keys at the top, which describe the model; one table of settings for the whole
-run, `[train]` or `[rl]`; and `[[stages]]`. What the settings mean is for the command that runs them.
+run, `[train]` or `[rl]`; and `[[stages]]`. What the settings mean is for the command that runs them. A recipe for
+`train` may also list variants and seeds, which other readers pass over.
 """
 
 import os
@@ -20,6 +21,7 @@ MAX_STAGES = 100
 TRAINING_SIZE = 3  # of a preset that is named without one
 TRAINING_VOCAB = 4096  # the least that a new tokenizer aims for, unless the design sets `vocab_size`
 DESIGN_SETTINGS = ("size", "vocab_size")  # may be written as settings, though they belong to the design
+EXPERIMENT_KEYS = ("seeds", "variants", "sweep", "eval")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class RecipeFile:
     top: Table = field(default_factory=dict)
     settings: Table = field(default_factory=dict)
     stages: list[Table] = field(default_factory=lambda: [{}])
+    experiment: Table = field(default_factory=dict)
 
     def design(self) -> Table:
         """The keys of the design that this recipe trains, wherever in the file they are written.
@@ -49,7 +52,8 @@ def read_recipe_file(path: str | os.PathLike[str], table: str = "train") -> Reci
         raise LooplmError(f"{path}: settings go under [{table}], and each stage under [[stages]]")
     if not 1 <= len(stages) <= MAX_STAGES:
         raise LooplmError(f"{path}: a recipe has 1 to {MAX_STAGES} stages")
-    return RecipeFile(top, settings, stages)
+    experiment = {key: top.pop(key) for key in EXPERIMENT_KEYS if key in top and table == "train"}
+    return RecipeFile(top, settings, stages, experiment)
 
 
 def read_toml(path: str | os.PathLike[str]) -> Table:

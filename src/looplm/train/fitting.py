@@ -19,6 +19,7 @@ from looplm.util.machine import in_words
 
 _MICRO_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}  # more run no faster
 _FLOPS_WORTH_COMPILING = {"cpu": 2e13, "cuda": 2e15}  # compiling takes half a minute, which a run this long repays
+_MINUTES_WORTH_COMPILING = 3
 
 
 def compute_dtype(run: RunSettings, ranks: Ranks) -> torch.dtype:
@@ -29,8 +30,10 @@ def should_compile(run: RunSettings, spec: ModelSpec, schedules: list[Schedule],
     """As the user says, or else if the run is long enough to repay it."""
     if run.compile is not None:
         return run.compile
+    if sum(each.minutes or 0 for each in schedules) >= _MINUTES_WORTH_COMPILING:
+        return ranks.device.type in _FLOPS_WORTH_COMPILING
     flops = 0.0
-    for each in schedules:
+    for each in (each for each in schedules if not each.minutes):
         loops = each.objective.loops_in_a_step(spec, each.loops)
         flops += each.steps * each.batch * each.context * training_flops(spec, each.context, loops)
     return flops / ranks.count > _FLOPS_WORTH_COMPILING.get(ranks.device.type, math.inf)

@@ -10,7 +10,7 @@ and a run removes only the files that it wrote.
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,9 +21,10 @@ from torch import Tensor
 from looplm.checkpoint.companions import COMPANION_FILES, read_companions
 from looplm.checkpoint.model import Model
 from looplm.data import Sources
+from looplm.train.keeping import KEPT_MODELS
 from looplm.train.overlap import refuse_out_among
 from looplm.train.ranks import Ranks
-from looplm.train.record import RECORD, TRAINING, RunRecord, read_record, write_record
+from looplm.train.record import RECORD, TRAINING, RunRecord, has_minutes, read_record, write_record
 from looplm.util.atomic import Snapshot, sync_folder
 from looplm.util.errors import LooplmError
 
@@ -74,7 +75,7 @@ class RunFolder:
             raise LooplmError(f"--out {self.path} is a file; give a folder")
         self._record_seen = read_record(self.path)
         if self._record_seen is None:
-            self._refuse_files(*_MODEL_FILES, LOSS_PLOT, REWARD_PLOT)
+            self._refuse_files(*_MODEL_FILES, *KEPT_MODELS, LOSS_PLOT, REWARD_PLOT)
             if not self._has_unsaved_run():
                 self._refuse_files(*_EARLY_FILES)
         return self._record_seen
@@ -147,18 +148,22 @@ class RunFolder:
         step = self.saved_step()
         return f"; the save of step {step} is intact" if step else "; nothing was saved"
 
-    def save(self, step: int, record: RunRecord, model: Model | None, state: dict[str, Tensor]) -> None:
-        """Every rank writes its share of `state`. Only the first has the `model`."""
+    def save(
+        self, step: int, record: RunRecord, model: Model | None, state: dict[str, Tensor], keep: Callable[[Model], None]
+    ) -> None:
+        """Every rank writes its share of `state`. Only the first has the `model`, of which `keep` may write copies."""
         partial = self.training / f".step-{step}"
         try:
             with self.writing(), _without_warnings():
                 # Safetensors, because the default format is a pickle, which would run code when it is opened.
                 dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True))
-            self.ranks.on_first(lambda: self._commit(step, partial, record, model))
+            self.ranks.on_first(lambda: self._commit(step, partial, record, model, keep))
         finally:
             _remove_state(partial)
 
-    def _commit(self, step: int, partial: Path, record: RunRecord, model: Model | None) -> None:
+    def _commit(
+        self, step: int, partial: Path, record: RunRecord, model: Model | None, keep: Callable[[Model], None]
+    ) -> None:
         assert model is not None
         with self.writing():
             for shard in partial.glob(_STATE_FILES):
@@ -167,11 +172,14 @@ class RunFolder:
             if not os.path.exists(self.path / RECORD):
                 self._refuse_files(*_MODEL_FILES)  # again, since the first save may come hours after the start
                 write_record(self.path, record)
+            elif has_minutes(record):  # such a stage's length is known only as it runs
+                write_record(self.path, record)
             # The run's own copies of these never change, so any difference is the user's edit.
             model.companions = model.companions | read_companions(Snapshot(self.path))
         try:
             model.save(self.path)
-        except LooplmError as error:
+            keep(model)
+        except (LooplmError, OSError) as error:
             raise LooplmError(f"{error}{self.what_is_left()}") from error
         with self.writing():
             partial.rename(self._state(step))

@@ -2,10 +2,12 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tensorboardX.writer
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
@@ -57,6 +59,8 @@ class Logs:
         """This writer has no thread, so a full disk is reported to its caller."""
         folder = (self.folder / TENSORBOARD).absolute()  # tensorboardX would take "s3:run" for an address
         folder.mkdir(exist_ok=True)
+        if "wandb" in sys.modules:  # with `sync_tensorboard=True`, it follows the folders that this class is given
+            tensorboardX.writer.EventFileWriter(str(folder)).close()
         events = EventsWriter(str(folder / "events"), f".{step:010}")
         # From this event on, TensorBoard drops what a killed run had logged for the same steps.
         events.write_event(Event(step=step, session_log=SessionLog(status=SessionLog.START)))

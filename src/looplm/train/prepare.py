@@ -6,7 +6,7 @@ A folder that has a record already is resumed only if the two agree.
 
 import math
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from looplm.model.network import Network
 from looplm.spec import ModelSpec
 from looplm.spec.recipe_file import Table
 from looplm.train import inheriting, lora
+from looplm.train.budget import budget_steps
 from looplm.train.fitting import compute_dtype, fitted
 from looplm.train.folder import RunFolder, saved_step
 from looplm.train.learner import CARRY_BOOST
@@ -209,12 +210,23 @@ class _Preparation:
         fields |= fit
         schedule = scheduled(stage.model_copy(update=fit), self.spec)
         corpus, rows = self._open_rows(index, stage, schedule)
+        schedule = replace(schedule, steps=self._steps(index, stage, schedule, corpus))
+        fields["steps"] = schedule.steps
+        rows["count"] = schedule.steps * schedule.batch
         self.stages.append(Stage(schedule, corpus, rows, teacher))
 
         deciding = {key: value for key, value in fields.items() if key not in _NOT_THE_RESULT}
         self.record["identity"] |= flat(f"stage {index + 1}", deciding | {"data": self._data_identity(index, corpus)})
         self.record["defaults"].append({key: fields[key] for key in fields if key not in given.model_fields_set})
         self.record["stage_rows"].append(rows)
+
+    def _steps(self, index: int, stage: StageSettings, schedule: Schedule, corpus: Corpus) -> int:
+        """A run keeps the length that it began with, though a later release may count FLOPs or rows in another way."""
+        unit, amount = stage.budget
+        stored = stage_settings(self.saved, index + 1) if self.saved else {}
+        if stored.get(unit) == amount:
+            return int(stored["steps"])
+        return budget_steps(stage, schedule, self.spec, corpus.train.size)
 
     def _context_needed(self, stage: StageSettings) -> int:
         """For the longest example, unless it may be cut or dropped."""

@@ -28,8 +28,21 @@ class Recipe:
 
 def read_recipe(start: str | os.PathLike[str], options: Table) -> Recipe:
     """An option gives the same recipe as the same key under `[train]`."""
+    file, name = open_start(start)
+    if file.experiment:
+        way = "`looplm train`, or `looplm.experiments.run_experiment`"
+        raise LooplmError(f"{name} has '{next(iter(file.experiment))}', so it is an experiment; run it with {way}")
+    return recipe_from(file, options, name)
+
+
+def open_start(start: str | os.PathLike[str]) -> tuple[RecipeFile, str | None]:
+    """The file that START is or stands for, and its name if it has one."""
     name = os.fspath(start) if os.fspath(start).lower().endswith(".toml") else None
-    file = read_recipe_file(name) if name else _named(start)
+    return read_recipe_file(name) if name else _named(start), name
+
+
+def recipe_from(file: RecipeFile, options: Table, name: str | None) -> Recipe:
+    """`name` is the file's, for complaints."""
     options = {key: value for key, value in options.items() if value is not None}
     with suggesting(f"{name}: " if name else ""):
         _check_top(file.top)

@@ -20,6 +20,12 @@ TRAINING = "training"  # the folder, inside a run's, of all that resuming needs
 RECORD = f"{TRAINING}/run.json"
 BOOKMARKS = f"{TRAINING}/streams.json"
 _DIFFERENCES_SHOWN = 6
+_BEFORE_THEY_WERE_SETTINGS = {
+    "schedule": "wsd",
+    "decay_to": 0,
+    "minutes": None,
+    "teacher": None,
+}  # of a stage, in 0.2.1
 
 
 class RowSpan(TypedDict):
@@ -74,9 +80,13 @@ def read_record(folder: Path | None) -> RunRecord | None:
     return record
 
 
+def encoded_record(record: RunRecord) -> bytes:
+    return json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2).encode()
+
+
 def write_record(folder: Path, record: RunRecord) -> None:
     with replacing(folder / RECORD) as file:
-        file.write_text(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2), "utf-8")
+        file.write_bytes(encoded_record(record))
 
 
 def stage_settings(record: RunRecord, number: int) -> Table:
@@ -88,6 +98,11 @@ def chosen_settings(record: RunRecord, number: int) -> Table:
     """Those of `stage_settings` that were not left to a default."""
     defaults = record["defaults"][number - 1]
     return {key: value for key, value in stage_settings(record, number).items() if key not in defaults}
+
+
+def has_minutes(record: RunRecord) -> bool:
+    """Whether any stage's budget is in minutes."""
+    return any(record["identity"].get(f"stage {number}.minutes") for number in range(1, len(record["defaults"]) + 1))
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -120,6 +135,8 @@ def _nested(name: str, dotted: Table) -> Table:
 def refuse_another(old: Table, new: Table, folder: Path, one_stage: bool) -> None:
     """Compares two identities. A setting that only one has is passed over, since releases add settings."""
     old = old | _model_as_written_today(old)
+    for number in range(1, old["stages"] + 1):
+        old = flat(f"stage {number}", _BEFORE_THEY_WERE_SETTINGS) | old
     keys = sorted(old.keys() & new.keys(), key=lambda key: (_is_model_key(key), key))
     if any(map(_is_model_key, new)):  # a model's optional parts have keys only where they are present
         keys += sorted(filter(_is_model_key, old.keys() ^ new.keys()))
@@ -145,9 +162,13 @@ def _is_model_key(key: str) -> bool:
     return key.startswith("model.")
 
 
+def recorded_spec(identity: Table) -> ModelSpec:
+    return ModelSpec(**_nested("model", identity))
+
+
 def _model_as_written_today(identity: Table) -> Table:
     """With the defaults of the fields that the spec has gained since the run began."""
     try:
-        return flat("model", ModelSpec(**_nested("model", identity)).model_dump(mode="json"))
+        return flat("model", recorded_spec(identity).model_dump(mode="json"))
     except LooplmError:  # such as for a user's part that is not loaded; the stored keys then show the difference
         return {}

@@ -34,6 +34,16 @@ def next_span(earlier: list[RowSpan], corpus: Corpus, seed: int, count: int) -> 
     return span
 
 
+def resize(record: RunRecord, corpora: list[Corpus], index: int, steps: int) -> None:
+    """Give a stage of this run another length. Those after it then begin at other rows."""
+    spans = record["stage_rows"]
+    record["identity"][f"stage {index + 1}.steps"] = steps
+    spans[index]["count"] = steps * record["identity"][f"stage {index + 1}.batch"]
+    for later in range(index + 1, len(spans)):
+        span = spans[later]
+        span["first"] = next_span(record["rows"] + spans[:later], corpora[later], span["seed"], span["count"])["first"]
+
+
 def _last_on_the_same_data(spans: list[RowSpan], span: RowSpan) -> RowSpan | None:
     same = [each for each in spans if each["data"] == span["data"] and each["seed"] == span["seed"]]
     return same[-1] if same else None

@@ -20,11 +20,13 @@ _WARMUP = 0.03
 _SIGMA = 0.5  # of the logarithm of a log-normal-Poisson depth's rate
 
 
-def rate_share(step: int, steps: int, warmup: float, decay: float) -> float:
-    """Warm-up, a stable phase, and a straight decay toward zero. `warmup` and `decay` are shares of the steps."""
+def rate_share(step: int, steps: int, warmup: float, decay: float, cosine: bool = False, floor: float = 0) -> float:
+    """Warm-up, a stable phase, and a decay toward `floor`. `warmup` and `decay` are shares of the steps."""
     rising = (step + 1) / max(1, warmup * steps)
-    falling = (steps - step) / max(1, decay * steps)
-    return min(1, rising, falling)
+    falling = min(1, (steps - step) / max(1, decay * steps))
+    if cosine:
+        falling = (1 - math.cos(math.pi * falling)) / 2
+    return min(rising, floor + (1 - floor) * falling)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Schedule:
     decay: float
     weight_decay: float
     clip: float
+    schedule: str = "wsd"
+    decay_to: float = 0
+    minutes: float | None = None  # then `steps` is an estimate, which changes as the stage runs
     average: float = 0
     micro_batch: int = 1
     recompute: bool = False
@@ -52,7 +57,7 @@ class Schedule:
 
     def rate(self, step: int) -> float:
         """Steps count from 0 within the stage."""
-        return self.lr * rate_share(step, self.steps, self.warmup, self.decay)
+        return self.lr * rate_share(step, self.steps, self.warmup, self.decay, self.schedule == "cosine", self.decay_to)
 
     def draw_depth(self, step: int, *key: int) -> int:
         """It depends on `key` and the step alone, so every rank draws the same, before and after resuming."""
@@ -76,6 +81,8 @@ def default_ramps(given: Optimising, warms_up: bool, decay: float) -> dict[str, 
     """The rate's `warmup` and `decay`, each shortened to what the other leaves of the stage."""
     warmup = min(_WARMUP if warms_up else 0, 1 - (given.decay or 0))
     used = warmup if given.warmup is None else given.warmup
+    if given.schedule == "cosine":  # it has no stable phase
+        decay = 1
     return {"warmup": warmup, "decay": min(decay, 1 - used)}
 
 

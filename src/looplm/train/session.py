@@ -20,6 +20,7 @@ from looplm.ops.devices import explaining_memory
 from looplm.train import lora
 from looplm.train.allocator import keeping_freed_memory
 from looplm.train.folder import RunFolder
+from looplm.train.keeping import Keeper, Standing
 from looplm.train.learner import Diverged, Learner
 from looplm.train.logs import Entry, Logs
 from looplm.train.progress import Display
@@ -32,6 +33,10 @@ from looplm.util.errors import LooplmError
 SECONDS_BETWEEN_SAVES = 300
 # Only Windows has SIGBREAK.
 _STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGBREAK")]
+
+
+class DivergedError(LooplmError):
+    """The run cannot go on with these settings, though one with others might."""
 
 
 class Session(ABC):
@@ -48,6 +53,19 @@ class Session(ABC):
     @property
     def steps(self) -> int:
         return sum(schedule.steps for schedule in self.schedules)
+
+    @property
+    def _keeper(self) -> Keeper:
+        return Keeper(self.folder.path, self.run, self.record)
+
+    @property
+    @abstractmethod
+    def _validates(self) -> bool:
+        """Whether any stage has data to validate on."""
+
+    @abstractmethod
+    def _standing(self, entry: Entry, index: int) -> Standing | None:
+        """None if that step had no validation."""
 
     @abstractmethod
     def _introduce(self, index: int) -> None:
@@ -71,8 +89,14 @@ class Session(ABC):
     def _restore(self, step: int) -> None:
         self.folder.restore(step, self._state())
 
+    def _show(self, entry: Entry) -> None:
+        self.display.show(entry, self.steps)
+
     def _run(self) -> None:
+        if self.run.keep_best and not self._validates:
+            raise LooplmError("--keep-best chooses by validation, and this run has none; give --validation")
         with self.folder.claimed():
+            self._log(self._keeper.begin)
             done = self.ranks.on_first(self.folder.saved_step)
             if done:
                 self._restore(done)
@@ -96,15 +120,16 @@ class Session(ABC):
         self.ranks.on_first(attempt)
 
     def _remaining(self, done: int) -> Iterator[tuple[int, int, int]]:
-        """The arguments of each `_step` that comes after the first `done`."""
+        """The arguments of each `_step` that comes after the first `done`. A step may change its stage's length."""
         before = 0
-        for index, schedule in enumerate(self.schedules):
-            stage_steps = range(max(0, done - before), schedule.steps)
-            if stage_steps:
+        for index in range(len(self.schedules)):
+            stage_step = max(0, done - before)
+            if stage_step < self.schedules[index].steps:
                 self._introduce(index)
-            for stage_step in stage_steps:
+            while stage_step < self.schedules[index].steps:
                 yield before + stage_step + 1, index, stage_step
-            before += schedule.steps
+                stage_step += 1
+            before += self.schedules[index].steps
 
     def _stage_title(self, index: int) -> str:
         """Empty if there is only one."""
@@ -121,11 +146,13 @@ class Session(ABC):
                     with explaining_memory(self._memory_advice(index)):
                         entry = self._step(step, index, stage_step)
                     self._log(self.logs.write, entry)
-                    self.display.show(entry, self.steps)
+                    self._show(entry)
+                    best = self._new_best(entry, index)
                     # A signal or a clock may tell one rank alone, and all must save together.
                     stop, due = self.ranks.any(interrupted.is_set(), self._save_is_due(step, saved_at))
-                    if stop or due:
-                        self._save(step, index)
+                    if stop or due or best:
+                        self._save(step, index, best, is_regular=due)
+                    if due:
                         saved_at = time.monotonic()
                 if stop and step < self.steps:
                     self.display.note(f"Saved step {step}. The same command resumes.")
@@ -137,7 +164,7 @@ class Session(ABC):
             yield
         except Diverged:
             left = self.folder.what_is_left()
-            raise LooplmError(f"the loss is not finite at step {step} (try a lower --lr){left}") from None
+            raise DivergedError(f"the loss is not finite at step {step} (try a lower --lr){left}") from None
 
     def _save_is_due(self, step: int, saved_at: float) -> bool:
         if step == self.steps:
@@ -146,9 +173,23 @@ class Session(ABC):
             return step % self.run.save_every == 0
         return time.monotonic() > saved_at + SECONDS_BETWEEN_SAVES
 
-    def _save(self, step: int, index: int) -> None:
+    def _new_best(self, entry: Entry, index: int) -> Standing | None:
+        standing = self._standing(entry, index) if self.run.keep_best else None
+        if standing and self.ranks.on_first(lambda: self._keeper.is_best(standing)):
+            return standing
+        return None
+
+    def _save(self, step: int, index: int, best: Standing | None = None, is_regular: bool = False) -> None:
+        """Only regular saves are among the last few, so that stopping and resuming does not push them out."""
+
+        def keep(model: Model) -> None:
+            if best:
+                self._keeper.keep_best(model, step, best)
+            if is_regular and self.run.keep_last:
+                self._keeper.keep_recent(model, step)
+
         self._check(index)
-        self.folder.save(step, self.record, self._plain_model(), self._state())
+        self.folder.save(step, self.record, self._plain_model(), self._state(), keep)
         self._after_save()
 
     def _after_save(self) -> None:  # noqa: B027 (most runs have nothing)

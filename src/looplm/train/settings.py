@@ -4,6 +4,7 @@ None stands for a default that depends on the model, the data or the machine; `p
 """
 
 import os
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat
@@ -14,11 +15,28 @@ from looplm.spec.axes import Frozen, Loops, Size
 from looplm.spec.choice import unused
 from looplm.train.methods import MethodChoice
 
+MAX_STEPS = 10**9
+BUDGET_UNITS = ("steps", "tokens", "flops", "minutes", "epochs")
+_MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12, "p": 1e15}
+
 Share = Annotated[float, Field(ge=0, le=1)]
-Steps = Annotated[int, Field(gt=0, le=10**9)]
+Steps = Annotated[int, Field(gt=0, le=MAX_STEPS)]
 Rank = Annotated[int, Field(ge=0, le=4096)]
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16"}
 Precision = Annotated[Literal["float32", "bfloat16"], BeforeValidator(lambda name: _SHORT_NAMES.get(str(name), name))]
+
+
+def _written_out(amount: object) -> object:
+    """Reads "2.5B" and "1,000,000" too."""
+    if not isinstance(amount, str):
+        return amount
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", amount):
+        return amount.replace(",", "")
+    match = re.fullmatch(r"(\d+\.?\d*) ?([a-z])", amount.lower())
+    return float(match[1]) * _MULTIPLES[match[2]] if match and match[2] in _MULTIPLES else amount
+
+
+Amount = Annotated[PositiveFloat, BeforeValidator(_written_out)]
 
 
 def _rising(ends: tuple[int, int] | None) -> tuple[int, int] | None:
@@ -47,14 +65,27 @@ class Optimising(Frozen):
     lr: PositiveFloat | None = None
     warmup: Share | None = None
     decay: Share | None = None
+    schedule: Literal["wsd", "cosine"] = "wsd"  # the decay is a line, or else a cosine that begins after the warm-up
+    decay_to: Share = 0  # of `lr`
     weight_decay: NonNegativeFloat | None = None
     clip: PositiveFloat = 1  # the gradient's largest norm
 
     micro_batch: Size | None = None  # the most rows that a rank runs at once
     recompute: bool | None = None
 
+    @property
+    def budget(self) -> tuple[str, float]:
+        """How long the stage is: one of `BUDGET_UNITS`, and how many."""
+        others = ((unit, getattr(self, unit, None)) for unit in BUDGET_UNITS if unit != "steps")
+        return next(((unit, amount) for unit, amount in others if amount), ("steps", self.steps))
+
 
 class StageSettings(Optimising):
+    tokens: Amount | None = None  # any one of these four stands in place of `steps`
+    flops: Amount | None = None
+    minutes: Annotated[float, Field(gt=0, le=10**7)] | None = None
+    epochs: PositiveFloat | None = None
+
     data: Any = None  # `looplm.data` checks these two
     validation: Any = None
     mix: dict[str, Annotated[float, Field(gt=0, lt=1)]] | None = None  # more sources, each with its share of the rows
@@ -103,6 +134,8 @@ class RunSettings(Frozen):
     shard: bool = False
     save_every: Steps | None = None
     save_dtype: Precision = "float32"
+    keep_best: bool = False  # the model that validated best, in best/
+    keep_last: Annotated[int, Field(ge=0)] = 0  # the models of that many saves, in saves/
     eval_every: Steps | None = None
 
     @property

@@ -12,7 +12,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -25,9 +25,11 @@ from looplm.ops.devices import describe, explaining_memory
 from looplm.spec.axes import DeltaNet
 from looplm.train.average import Average
 from looplm.train.batches import micro_batches, step_batches
+from looplm.train.budget import Clock
 from looplm.train.compiling import CompileError, compile_blocks, explaining_failure, missing_tools, uncompile_blocks
 from looplm.train.fitting import compute_dtype, memory_advice, micro_rows, should_compile, validation_micro_rows
 from looplm.train.folder import RunFolder
+from looplm.train.keeping import Standing
 from looplm.train.learner import Learner, Metrics, Objective
 from looplm.train.logs import Entry, Logs
 from looplm.train.methods import Segments
@@ -37,6 +39,7 @@ from looplm.train.progress import Display
 from looplm.train.ranks import Ranks, joined
 from looplm.train.recipe import Recipe, read_recipe
 from looplm.train.record import BOOKMARKS
+from looplm.train.rows import resize
 from looplm.train.sample import sample_text
 from looplm.train.schedule import Schedule
 from looplm.train.segments import SegmentLoss, Unfinished
@@ -75,7 +78,10 @@ def train(
 
     For `settings`, see `settings.py`. Under torchrun, only the first rank gets the summary.
     """
-    recipe = read_recipe(start, settings)
+    return train_recipe(read_recipe(start, settings), out, sample=sample, quiet=quiet)
+
+
+def train_recipe(recipe: Recipe, out: str | os.PathLike[str], *, sample: bool, quiet: bool) -> Summary | None:
     with joined(recipe.run.device) as ranks, warnings.catch_warnings(action="ignore" if ranks.index else None):
         folder = RunFolder(out, ranks)
         with explaining_memory("try --lora 16, or --shard on several cards"):
@@ -104,6 +110,7 @@ class Trainer(Session):
         self.bookmarks = prepared.bookmarks
         self.unfinished: dict[int, Unfinished] = {}  # of objective 'segments'
         self.schedules = [stage.schedule for stage in self.stages]
+        self.clock = Clock(self.schedules, ranks)
         self.parameters = sum(parameter.numel() for parameter in Model(self.model.spec).parameters())
         self.compiled = should_compile(self.run, self.model.spec, self.schedules, ranks) and self._can_compile()
         if self.compiled:
@@ -154,6 +161,10 @@ class Trainer(Session):
         metrics = self._update(stage, batches, loops, lr)
         self.average.update(schedule.average)
         seconds = time.perf_counter() - began
+        if self.clock.is_needed:
+            self.clock.count(index, seconds)
+            self._follow_clock()
+            schedule = self.schedules[index]
 
         tokens = schedule.batch * schedule.context
         entry = {"step": step, "stage": index + 1, "loops": loops, "lr": lr, "targets": round(metrics.pop("weight"))}
@@ -196,10 +207,30 @@ class Trainer(Session):
         uncompile_blocks(self.model)
         return self._update(stage, batches, loops, lr)
 
+    def _follow_clock(self) -> None:
+        """Give each stage whose budget is in minutes the steps that now seem to fit."""
+        for index, steps in self.clock.lengths().items():
+            self.schedules[index] = replace(self.schedules[index], steps=steps)
+            self.stages[index] = replace(self.stages[index], schedule=self.schedules[index])
+            resize(self.record, [stage.corpus for stage in self.stages], index, steps)
+
+    @property
+    def _validates(self) -> bool:
+        return any(stage.corpus.validation and stage.corpus.validation.size for stage in self.stages)
+
+    def _standing(self, entry: Entry, index: int) -> Standing | None:
+        if "validation" not in entry:
+            return None
+        stage = self.stages[index]
+        return Standing(entry["validation"]["loss"], f"{stage.corpus.fingerprint} {stage.schedule.context}")
+
     def _validation_interval(self, schedule: Schedule, rows: int) -> int:
         """A run with small batches validates less often, so that it spends no larger a share of its time on it."""
         usual = _STEPS_BETWEEN_VALIDATIONS * math.ceil(rows / (4 * schedule.batch))
-        return self.run.eval_every or max(usual, self.steps // 20)
+        interval = max(usual, self.steps // 20)
+        if self.clock.is_needed:  # the steps are an estimate, whose every change must not move the validations
+            interval = usual << round(math.log2(interval / usual))
+        return self.run.eval_every or interval
 
     def _validate(self, schedule: Schedule, held_out: Split, rows: int) -> Metrics:
         with self.average.in_use():
@@ -214,7 +245,11 @@ class Trainer(Session):
         return self.learner.measure(validation, micro_batches(split, 0, rows, rows_at_once, self.ranks))
 
     def _state(self) -> dict[str, Tensor]:
-        return super()._state() | self.average.state
+        return super()._state() | self.average.state | self.clock.state
+
+    def _restore(self, step: int) -> None:
+        super()._restore(step)
+        self._follow_clock()
 
     def _plain_model(self) -> Model | None:
         with self.average.in_use():
@@ -231,6 +266,10 @@ class Trainer(Session):
         return memory_advice(self.stages[index].schedule, self.ranks)
 
     # What the user is told
+
+    def _show(self, entry: Entry) -> None:
+        if self.clock.has_timed_a_step or not self.clock.is_needed:  # until then, nobody knows how many are left
+            super()._show(entry)
 
     def _describe_model(self) -> str:
         spec = self.model.spec
@@ -256,8 +295,9 @@ class Trainer(Session):
     def _introduce(self, index: int) -> None:
         stage = self.stages[index]
         schedule = stage.schedule
-        text = f"{self._stage_title(index)}{schedule.steps} steps of {schedule.batch} x {schedule.context} tokens"
-        if stage.corpus.train.size:
+        length = f"{schedule.minutes:g} minutes in" if schedule.minutes else schedule.steps
+        text = f"{self._stage_title(index)}{length} steps of {schedule.batch} x {schedule.context} tokens"
+        if stage.corpus.train.size and not schedule.minutes:
             text += f" ({schedule.steps * schedule.batch / stage.corpus.train.size:.1f} epochs)"
         depth = f"{schedule.loops} loops" if schedule.depth == "fixed" else f"random depth around {schedule.loops}"
         taught = f", taught by {stage.teacher.name}" if stage.teacher else ""
