@@ -1,1 +1,1 @@
-"""Small runs that test what the papers claim. Run one with `python -m evidence NAME`; see docs/results.md."""
+"""Recipes that test what the papers claim, each run by `looplm train`. See docs/results.md."""

@@ -1,96 +1,69 @@
-"""Each evidence run works at a toy size, and the full-size recipes describe the published models."""
+"""The evidence recipes describe the runs that were reported, and the full-size recipes the published models."""
 
 import json
-import math
-import random
-import re
-import tomllib
 from pathlib import Path
 
 import pytest
+from support import folder
 
-from evidence.__main__ import NAMES, RECIPES, main
-from evidence.report import Panel
+from evidence.no_skipping import without_skipping
 from looplm.checkpoint.model import Model
 from looplm.checkpoint.translation import read_spec
+from looplm.evaluate import Loss, grid, sweep
+from looplm.experiments import compare, run_experiment
+from looplm.experiments.variants import read_experiment
+from looplm.plan import parameters
 from looplm.plan.report import Job, report
 from looplm.train.recipe import read_recipe
 from looplm.train.schedule import filled, scheduled
 
 ROOT = Path(__file__).parents[2]
-SMALLER = {
-    "compile": "false",
-    "seeds": 1,
-    "problems": 4,
-    "windows": 2,
-    "rounds": 1,
-    "distances": [1, 12],
-    "test_loops": [1, 16],
-}
+CLAIMS = ["serial-depth", "random-depth", "gates", "design-choices", "reach", "equal-time"]
 
 
-@pytest.fixture(autouse=True)
-def little_around_the_steps(monkeypatch):
-    """A run of two steps would spend its time on the trainer's plot and validation."""
+def planned_runs(recipe):
+    """The parameters and the tokens of each variant that is evaluated, with those of the variant that it follows."""
+    options = {"data": "books/", "validation": "alice.txt"} if "--data books/" in recipe.read_text() else {}
+    specs = {}
+    tokens = {}
+    for variant in read_experiment(recipe, options, None).variants:
+        spec = specs[variant.name] = specs.get(variant.after) or variant.recipe.spec()
+        (given,) = variant.recipe.stages
+        stage = scheduled(filled(given, spec, {"warmup": 0, "decay": 0, "weight_decay": 0}), spec)
+        tokens[variant.name] = None if stage.minutes else stage.steps * stage.batch * stage.context
+        if variant.after and variant.after.startswith("half"):
+            tokens[variant.name] += tokens[variant.after]
+        if variant.evaluations and not variant.conversion:
+            yield parameters(spec).total, tokens[variant.name]
+
+
+@pytest.mark.parametrize("claim", CLAIMS)
+def test_the_recipes_have_the_sizes_of_the_reported_runs(claim):
+    rows = json.loads((ROOT / "docs" / "results" / f"{claim}.json").read_text())["rows"]
+    reported = {(row["parameters"], None if claim == "equal-time" else row["training_tokens"]) for row in rows}
+    assert {run for recipe in ROOT.glob(f"evidence/{claim}*.toml") for run in planned_runs(recipe)} == reported
+
+
+def test_a_recipe_trains_a_gate_after_its_model_and_evaluates_both(tmp_path, monkeypatch):
     monkeypatch.setattr("looplm.train.logs.Logs.plot", lambda self: None)
     monkeypatch.setattr("looplm.data.rows._TASK_VALIDATION_TOKENS", 1)
     monkeypatch.setattr("looplm.train.trainer.VALIDATION_TOKENS", 1)
+    recipe = tmp_path / "gates.toml"
+    recipe.write_text((ROOT / "evidence" / "gates-sudoku.toml").read_text().replace("limit = 200", "limit = 2"))
+    run_experiment(recipe, tmp_path / "out", seeds=1, variants=["stage II"], steps=1, batch=2, compile=False)
+    first, second = compare(tmp_path / "out").report()["runs"]
+    assert [result["mean_depth"] for result in first["eval"][:4]] == [1, 2, 3, 4]
+    assert second["flops"] == pytest.approx(first["flops"] / 3)  # only the gate learns, so there is no backward pass
+    depths = [result["mean_depth"] for result in second["eval"]]
+    assert depths == sorted(depths) and depths[0] < depths[-1]
 
 
-@pytest.fixture
-def toy(tmp_path, capsys):
-    (books := tmp_path / "books").mkdir()
-    words = random.Random(0).choices(["loop", "gate", "state", "again", "and", "the", "deep"], k=900)
-    (books / "long.txt").write_text(" ".join(words[:700]))
-    (books / "short.txt").write_text(" ".join(words[700:]))
-
-    def run(name, *more):
-        text = re.sub(r"loops = \[1, .*", "loops = [1, 2]", (RECIPES / f"{name}.toml").read_text())
-        for key, value in SMALLER.items():
-            text = re.sub(rf"^{key} = .*", f"{key} = {value}", text, flags=re.M)
-        (recipe := tmp_path / "toy.toml").write_text(text)
-        places = ["--recipe", str(recipe), "--data", str(books), "--out", str(tmp_path / "out")]
-        main([name, *places, "--scale", "0.002", "--json", *more])
-        return json.loads(capsys.readouterr().out)["rows"]
-
-    return run
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_a_run_measures_every_variant(name, toy, tmp_path):
-    rows = toy(name)
-    assert rows == json.loads((tmp_path / "out" / f"{name}.json").read_text())["rows"]
-    assert (tmp_path / "out" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
-    for variant in tomllib.loads((RECIPES / f"{name}.toml").read_text())["variants"]:
-        assert any(variant in row["variant"] for row in rows)
-    assert all(0 <= row["accuracy"] <= 1 if "accuracy" in row else 0 < row["loss"] < math.inf for row in rows)
-    figures = [row["loss"] for row in rows if "loss" in row and row.get("at") is None]
-    assert len(set(figures)) == len(figures)  # no variant is another under a new name
-
-
-def test_the_same_command_adds_seeds_and_another_is_refused(toy, tmp_path):
-    first = toy("random-depth")
-    both = toy("random-depth", "--seeds", "2")
-    assert both[: len(first)] == first  # with the same times, so nothing ran again
-    assert {row["loss"] for row in both[len(first) :]}.isdisjoint(row["loss"] for row in first)
-    with pytest.raises(SystemExit, match="holds a different run"):
-        toy("random-depth", "--scale", "0.003")
-    with pytest.raises(SystemExit, match="is never overwritten"):
-        toy("gates")
-    assert json.loads((tmp_path / "out" / "random-depth.json").read_text())["rows"] == both
-
-
-def test_a_text_run_needs_a_file_to_hold_out(tmp_path):
-    (tmp_path / "one.txt").write_text("only one")
-    with pytest.raises(SystemExit, match="two text files or more"):
-        main(["gates", "--data", str(tmp_path / "one.txt"), "--out", str(tmp_path / "out")])
-
-
-def test_a_point_gathers_its_seeds():
-    rows = [
-        {"variant": "v", "panel": panel, "at": at, "seed": seed} for panel in "ab" for seed in (0, 1) for at in (1, 2)
-    ]
-    assert Panel("a", "loss").lines(rows) == {"v": [[rows[0], rows[2]], [rows[1], rows[3]]]}
+def test_a_gate_read_without_skipping_spans_the_first_loop_to_the_last():
+    model = str(folder("trained-ouro"))
+    benchmark = Loss(str(ROOT / "LICENSE"), 16, 2)
+    first, last = sweep(benchmark, grid(model, loops=[1, 4], device="cpu"))
+    never, always = without_skipping(benchmark, model, [0, 1.1])
+    assert never == pytest.approx((first["loss"], 1)) and always == pytest.approx((last["loss"], 4))
 
 
 @pytest.mark.parametrize(
