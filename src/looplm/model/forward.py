@@ -18,6 +18,7 @@ from torch import Tensor
 
 from looplm.model.packed_memory import Attend, Entries, Layout, PackedMemory
 from looplm.model.rows import Memory, Rows, State
+from looplm.model.skipping import SkippingMemory, places_to_run
 from looplm.model.stage import Stage
 from looplm.ops import reference
 from looplm.ops.interface import Ops
@@ -97,6 +98,7 @@ class Run:
         if threshold is None and network.training and spec.halting.predicts_at_every_loop:
             self.cutoff = math.inf
         self.lockstep = network.training  # whether to run empty loops, as ranks must to make the same calls
+        self.skips = False  # whether the blocks pass over the tokens that have left, or run them to no effect
         self.attend: Attend = reference.attend_to_all if spec.in_place else reference.attend
         outside = cast(Memory, None)  # nothing crosses positions except in a visit
         first_loop = ids.new_zeros((), dtype=torch.long)
@@ -187,12 +189,17 @@ class Run:
         stage = self.stages[index]
         memory = self.memory(stage, loop, active, earlier)
         losses: list[Tensor] = []
-        fresh = stage(
-            state, replace(self.rows, memory=memory, loop=self.rows.loop + loop, note_balance_loss=losses.append)
-        )
+        rows = replace(self.rows, memory=memory, loop=self.rows.loop + loop, note_balance_loss=losses.append)
+        if active is not None:
+            rows.for_active = functools.partial(memory.through_blocks, active)
+        fresh = stage(state, rows)
         return Visit(fresh, memory.entries, losses)
 
     def memory(self, stage: Stage, loop: int, active: Tensor | None, earlier: Entries) -> PackedMemory:
+        if self.skips and active is not None and active is not self.real:
+            places = places_to_run(active)
+            if places is not None:
+                return SkippingMemory(stage.spec, self.layout, loop, active, earlier, self.attend, places)
         return PackedMemory(stage.spec, self.layout, loop, active, earlier, self.cutoff != math.inf, self.attend)
 
     def exit_weights(self) -> Tensor | None:

@@ -5,11 +5,13 @@ Each pass through a stage has a memory of its own, made from what the pass befor
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from looplm.model.rows import Blocks, Rows, State
 from looplm.ops import reference
 from looplm.ops.interface import ScoreBias
 from looplm.spec import StageSpec
@@ -21,6 +23,13 @@ type Entries = dict[int, tuple[Tensor, Tensor]]  # visit -> the keys and values 
 type Attend = Callable[[Tensor, Tensor, Tensor, int, Tensor | None], Tensor]
 
 _FORGET = -20.0  # a log decay that leaves less of a state than float32 resolves
+
+
+class Subset(NamedTuple):
+    """The tokens that a pass runs, if they are not all that it reads: the others have left, or are in a cache."""
+
+    places: Tensor  # [batch, token], in the whole sequences
+    widen: Callable[[Tensor], Tensor]  # from [batch, token, channel] to [batch, position, channel]
 
 
 class Layout:
@@ -35,11 +44,14 @@ class Layout:
         real: Tensor | None = None,
         document: Tensor | None = None,
         both_ways: Tensor | None = None,
+        subset: Subset | None = None,
     ) -> None:
         self.position = position
         self.real = real
         self.document = document
         self.both_ways = both_ways
+        self.subset = subset
+        self.reach: int | None = position.shape[-1]  # no key lies this far back, if that is known
         self._visible: dict[int | None, Tensor | None] = {}
 
     def visible(self, window: int | None, present: Tensor | None) -> Tensor | None:
@@ -52,18 +64,48 @@ class Layout:
 
     def _mask(self, window: int | None, present: Tensor | None) -> Tensor | None:
         length = self.position.shape[-1]
-        is_causal = self.document is None and self.both_ways is None
+        is_causal = self.document is None and self.both_ways is None and self.subset is None
         if present is None and is_causal and (window is None or window >= length):
             return None
-        itself = torch.eye(length, dtype=torch.bool, device=self.position.device)
-        visible = torch.ones_like(itself).tril()
+        place = torch.arange(length, device=self.position.device)
+        own_place = _of_queries(place, self.subset)
+        visible = place <= own_place
         if self.both_ways is not None:
-            visible = visible | (self.both_ways.unsqueeze(-2) & self.both_ways.unsqueeze(-1))
+            visible = visible | (self.both_ways.unsqueeze(-2) & _of_queries(self.both_ways, self.subset))
         if window is not None:
-            visible = visible & (self.position.unsqueeze(-2) > self.position.unsqueeze(-1) - window)
+            visible = visible & (self.position.unsqueeze(-2) > _of_queries(self.position, self.subset) - window)
         if self.document is not None:
-            visible = visible & (self.document.unsqueeze(-2) == self.document.unsqueeze(-1))
-        return visible if present is None else visible & present.unsqueeze(-2) | itself  # no softmax over nothing
+            visible = visible & (self.document.unsqueeze(-2) == _of_queries(self.document, self.subset))
+        if present is None:
+            return visible
+        return visible & present.unsqueeze(-2) | (place == own_place)  # no softmax over nothing
+
+
+def pick(x: Tensor, places: Tensor) -> Tensor:
+    """[batch, token], of a value for each position that all rows may share."""
+    return x.expand(len(places), -1).gather(1, places)
+
+
+def pick_rows(x: Tensor, places: Tensor) -> Tensor:
+    """From [batch, position, channel] to [batch, token, channel]. It copies whole rows, which `gather` does not."""
+    return x.flatten(0, 1).index_select(0, flat_places(places, x.shape[1])).unflatten(0, places.shape)
+
+
+def flat_places(places: Tensor, length: int) -> Tensor:
+    return (places + length * torch.arange(len(places), device=places.device).unsqueeze(1)).flatten()
+
+
+def _of_queries(x: Tensor, subset: Subset | None) -> Tensor:
+    """[..., query, 1], of a value for each position."""
+    return (x if subset is None else pick(x, subset.places)).unsqueeze(-1)
+
+
+def _widened(x: Tensor, subset: Subset | None) -> Tensor:
+    return x if subset is None else subset.widen(x)
+
+
+def _narrowed(x: Tensor, subset: Subset | None) -> Tensor:
+    return x if subset is None else pick_rows(x, subset.places)
 
 
 def prompt_mask(has_target: Tensor, positions: Tensor | None = None) -> Tensor:
@@ -83,6 +125,8 @@ class VisitMemory:
         self.active = whole.active
         self.document = layout.document
         self.position = layout.position
+        self.subset = layout.subset
+        self.reach = layout.reach
         self.kernel = whole.kernel
         self.head_dim = store.head_dim
         self.earlier = whole.earlier.get(visit)
@@ -90,7 +134,7 @@ class VisitMemory:
         self.keeps = store.fills_holes and (whole.exits or not store.writes(whole.loop + 1))
         self.entry: tuple[Tensor, Tensor] | None = None
         self.visible = {
-            local: layout.visible(each.window, layout.real if each.fills_holes else whole.active)
+            local: whole.visible(each.window, each.fills_holes)
             for local, each in own.items()
             if each.kv and each.track(whole.loop) is not None
         }
@@ -102,33 +146,41 @@ class VisitMemory:
             if not local:
                 raise LooplmError("a mixer calls rows.attend, but its cache method does not return KeysAndValues")
             return torch.zeros_like(q)
-        if not local:
-            if self.earlier is not None and not self.writes:
-                k, v = self.earlier
-            elif self.earlier is not None and self.active is not None:
+        if not local and self.earlier is not None and not self.writes:
+            k, v = self.earlier
+        else:
+            k = _widened(k, self.subset)
+            v = _widened(v, self.subset)
+            if not local and self.earlier is not None and self.active is not None:
                 k = k.where(self.active[..., None], self.earlier[0])
                 v = v.where(self.active[..., None], self.earlier[1])
+        if not local:
             self.entry = (k, v) if self.keeps else None
         operands = q, k.to(q.dtype), v.to(q.dtype), self.head_dim, self.visible[local]
         if bias is None:
             return self.kernel(*operands)
-        bias = bias._replace(profiles=bias.profiles[:, : q.shape[1]])  # no key lies further back
-        return reference.biased_attend(*operands, bias, self.position.unsqueeze(-1) - self.position.unsqueeze(-2))
+        bias = bias._replace(profiles=bias.profiles[:, : self.reach])
+        distance = _of_queries(self.position, self.subset) - self.position.unsqueeze(-2)
+        return reference.biased_attend(*operands, bias, distance)
 
     def recur(self, visit: int, qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
-        if self.active is None:
-            return _delta_rule(qkv, taps, strength, log_decay, self.document)
-        order = _marked_first(self.active)  # so the recurrence passes over the other rows
-        qkv, strength, log_decay = (x.take_along_dim(order, 1) for x in (qkv, strength, log_decay))
-        document = None if self.document is None else self.document.take_along_dim(order[..., 0], 1)
-        return _delta_rule(qkv, taps, strength, log_decay, document).take_along_dim(order.argsort(1), 1)
+        def scan(document: Tensor | None, qkv: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
+            return _delta_rule(qkv, taps, strength, log_decay, document)
+
+        return self._in_order(scan, qkv, strength, log_decay)
 
     def history(self, visit: int, x: Tensor, count: int) -> Tensor:
+        return self._in_order(lambda document, x: _history(x, count, document), x)
+
+    def _in_order(self, scan: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """`scan(document, *inputs)` goes along the sequences, and must pass over the tokens that are not active."""
+        whole = [_widened(x, self.subset) for x in inputs]
         if self.active is None:
-            return _history(x, count, self.document)
+            return _narrowed(scan(self.document, *whole), self.subset)
         order = _marked_first(self.active)
         document = None if self.document is None else self.document.take_along_dim(order[..., 0], 1)
-        return _history(x.take_along_dim(order, 1), count, document).take_along_dim(order.argsort(1), 1)
+        result = scan(document, *(x.take_along_dim(order, 1) for x in whole))
+        return _narrowed(result.take_along_dim(order.argsort(1), 1), self.subset)
 
 
 class PackedMemory:
@@ -151,11 +203,19 @@ class PackedMemory:
         self.earlier = earlier
         self.exits = exits
         self.kernel = kernel
+        self._visible: dict[tuple[int | None, bool], Tensor | None] = {}
         found = stores(stage)[::-1]  # so that keys and values win over the states of the same visit
         self.visits = [
             VisitMemory(self, visit, {store.local: store for store in found if visit in store.sizes})
             for visit in range(len(stage.order))
         ]
+
+    def visible(self, window: int | None, fills_holes: bool) -> Tensor | None:
+        """One mask serves all the visits of a pass."""
+        if (window, fills_holes) not in self._visible:
+            present = self.layout.real if fills_holes else self.active
+            self._visible[window, fills_holes] = self.layout.visible(window, present)
+        return self._visible[window, fills_holes]
 
     @property
     def entries(self) -> Entries:
@@ -173,12 +233,23 @@ class PackedMemory:
         return self.visits[visit].recur(visit, qkv, taps, strength, log_decay)
 
     def previous(self, hidden: Tensor) -> Tensor:
-        if self.layout.real is None:
+        layout = self.layout
+        hidden = _widened(hidden, layout.subset)
+        if layout.real is None:
             shifted = _shift(hidden, 1)
         else:
-            order = _marked_first(self.layout.real)
+            order = _marked_first(layout.real)
             shifted = _shift(hidden.take_along_dim(order, 1), 1).take_along_dim(order.argsort(1), 1)
-        return shifted if self.layout.document is None else shifted * (self.layout.position > 0).unsqueeze(-1)
+        if layout.document is not None:
+            shifted = shifted * (layout.position > 0).unsqueeze(-1)
+        return _narrowed(shifted, layout.subset)
+
+    def through_blocks(
+        self, active: Tensor, blocks: Blocks, hidden: Tensor, state: State, rows: Rows
+    ) -> tuple[Tensor, State]:
+        """All rows run, and the caller masks the results. Routers count only those that are `active`."""
+        counted = active.expand(hidden.shape[:2]) if rows.real is None else active & rows.real
+        return blocks(hidden, state, replace(rows, real=counted))
 
 
 def _delta_rule(qkv: Tensor, taps: Tensor, strength: Tensor, log_decay: Tensor, document: Tensor | None) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from looplm.ops.interface import Ops, ScoreBias
 
 type State = dict[str, Tensor]  # what a row carries from loop to loop; "hidden" is the residual stream
+type Blocks = Callable[[Tensor, State, Rows], tuple[Tensor, State]]  # once through those of a stage
 
 
 class Memory(Protocol):
@@ -36,6 +37,8 @@ class Rows:
     note_balance_loss: Callable[[Tensor], None] | None = None
     rotations: dict[str, Tensor] = field(default_factory=dict)  # shared by the blocks that turn their heads alike
     real: Tensor | None = None  # False at padding, which routers leave out of their counts
+    # Runs the blocks for the rows that are still in the loop, if some may not be.
+    for_active: Callable[[Blocks, Tensor, State, Rows], tuple[Tensor, State]] | None = None
     outputs: list[Tensor] | None = None  # each visit's, collected for a tap
     visit: int = 0  # within this pass through the stage
     sources: tuple[Tensor, ...] = ()  # of pooled residuals: those that are complete, normed

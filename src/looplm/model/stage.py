@@ -57,7 +57,10 @@ class Stage(nn.Module):
 
     def forward(self, state: State, rows: Rows) -> State:
         hidden = self.spec.conditioning.mark(self.carry.enter(state, rows), rows)
-        hidden, state = self.through_blocks(hidden, state, rows)
+        if rows.for_active:
+            hidden, state = rows.for_active(self.through_blocks, hidden, state, rows)
+        else:
+            hidden, state = self.through_blocks(hidden, state, rows)
         carried = _updated(state, self.carry.update(state, hidden, rows))
         return _updated(carried, self.halting.update(state, carried["hidden"], rows))
 

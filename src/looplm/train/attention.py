@@ -48,17 +48,20 @@ def short_attention(
 ) -> Tensor:
     """As `reference.attend`, in plain products, to be compiled. If `causal`, `visible` must hide the later tokens."""
     length = q.shape[1]
+    keys = k.shape[1]
+    causal = causal and keys == length  # where only some tokens ask, a tile does not know which keys come after it
     groups = k.shape[-1] // head_dim
     if visible is None:
         visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril(0 if causal else length)
-    bias = torch.where(visible, 0.0, _HIDDEN).view(-1, 1, 1, length, length)
+    bias = torch.where(visible, 0.0, _HIDDEN).view(-1, 1, 1, length, keys)
     k, v = (x.unflatten(-1, (groups, head_dim)).transpose(1, 2) for x in (k, v))
     q = (q * head_dim**-0.5).unflatten(-1, (groups, -1, head_dim)).permute(0, 2, 3, 1, 4)  # [batch, group, head, ...]
     parts = []
     start = 0
     for tile in q.chunk(_TILES if causal else 1, 3):
         end = start + tile.shape[3]
-        mixed = _Tile.apply(tile.flatten(2, 3), k[:, :, :end], v[:, :, :end], bias[..., start:end, :end])
+        seen = end if causal else keys
+        mixed = _Tile.apply(tile.flatten(2, 3), k[:, :, :seen], v[:, :, :seen], bias[..., start:end, :seen])
         parts.append(mixed.view_as(tile).permute(0, 3, 1, 2, 4))
         start = end
     return torch.cat(parts, 1).flatten(2)

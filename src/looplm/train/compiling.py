@@ -15,6 +15,7 @@ from looplm.model.mlp import Dense
 from looplm.model.network import Network
 from looplm.model.packed_memory import PackedMemory
 from looplm.model.rows import Rows
+from looplm.model.skipping import SkippingMemory
 from looplm.ops.devices import can_compile
 
 
@@ -69,6 +70,12 @@ def _compiled() -> Callable[[Block, Tensor, Rows], Tensor]:
     return torch.compile(Block.forward, dynamic=False)
 
 
+@functools.cache
+def _compiled_for_any_length() -> Callable[[Block, Tensor, Rows], Tensor]:
+    """For the tokens that are left in a loop. Once their number has changed, one graph serves every number."""
+    return torch.compile(lambda block, x, rows: Block.forward(block, x, rows))
+
+
 def _forward(block: Block, deepest: int, x: Tensor, rows: Rows) -> Tensor:
     if not block.training or not isinstance(rows.memory, PackedMemory):
         return Block.forward(block, x, rows)
@@ -78,4 +85,5 @@ def _forward(block: Block, deepest: int, x: Tensor, rows: Rows) -> Tensor:
     # Every visit looks like the first to the compiler, so that all share one graph.
     memory: Any = rows.memory.visits[rows.visit]
     as_first = replace(rows, memory=memory, visit=0, loop_limit=max(deepest, rows.loop_limit))
-    return _compiled()(block, x.float(), as_first)
+    forward = _compiled_for_any_length() if isinstance(rows.memory, SkippingMemory) else _compiled()
+    return forward(block, x.float(), as_first)

@@ -44,6 +44,7 @@ class Unrolling:
     backprop_loops: int | None = None  # gradients pass through only this many of the last loops
     recompute: bool = False
     compiled: bool = False
+    skip: bool = True  # tokens that have left, rather than mask them. The loss and the gradients are the same
 
 
 class Unrolled(Run):
@@ -66,6 +67,7 @@ class Unrolled(Run):
         self.how = how
         self.rule = None
         self.lockstep = True
+        self.skips = how.skip and not network.spec.in_place
         # Padding is a document, so it needs no mask.
         self.rows = replace(self.rows, real=real)
         self.untracked = max(0, how.loops - (how.backprop_loops or how.loops))
