@@ -41,7 +41,10 @@ class Network(Assembly):
         self.logit_rule = spec.halting.logit_rule()
 
     def embed(self, tokens: Tensor, rows: Rows) -> Tensor:
-        x = rows.ops.lookup(self.embedding, tokens)
+        return self.from_vectors(rows.ops.lookup(self.embedding, tokens), rows)
+
+    def from_vectors(self, x: Tensor, rows: Rows) -> Tensor:
+        """The first stage's input, from rows of the embedding."""
         if self.embed_norm:
             x = self.embed_norm(x, rows)
         if self.spec.scratch:  # the first of those positions has a learned vector, and the others are empty
@@ -83,7 +86,7 @@ class Network(Assembly):
         depth = self.spec.checked_loops(loops)
         run = Run(self, input_ids, attention_mask, depth, exit_threshold, positions=positions, prompt=prompt_mask)
         x = run.embed()
-        noise = self._noise(x, run.layout.position, seed) if initial_state is None else initial_state.to(x)
+        noise = self.noise(x, run.layout.position, seed) if initial_state is None else initial_state.to(x)
         states = []
         for readout in run.readouts(x, noise):
             if keep_states:
@@ -116,30 +119,35 @@ class Network(Assembly):
         for waiting in passes:
             run = Run(self, input_ids.to(device), None, waiting[-1], exit_threshold, ops=ops, prompt=prompt)
             x = run.embed()
-            for readout in run.readouts(x, self._noise(x, run.layout.position, seed)):
+            for readout in run.readouts(x, self.noise(x, run.layout.position, seed)):
                 if readout.depth == waiting[0]:
                     waiting.pop(0)
                     yield readout
             for _ in waiting:  # every token has left, so a deeper run would give the same
                 yield readout
 
-    def _noise(self, x: Tensor, position: Tensor, seed: int | None) -> Tensor:
+    def noise(self, x: Tensor, position: Tensor, seed: int | None) -> Tensor:
+        """The state that the loop starts from, if it does not start from its input."""
         std = self.spec.state_std
         if not std:
             return x.new_zeros(()).expand_as(x)
         if seed is None and self.training:
             return std * nn.init.trunc_normal_(torch.empty_like(x), a=-3, b=3)
-        keys = (position_key(seed or 0, 0, index) for index in range(int(position.max()) + 1))
-        table = [state_noise(key, self.spec.width) for key in keys]
-        return (std * torch.from_numpy(np.stack(table))).to(x)[position].expand_as(x)
+        distinct, places = position.unique(return_inverse=True)
+        table = [state_noise(position_key(seed or 0, 0, index), self.spec.width) for index in distinct.tolist()]
+        return (std * torch.from_numpy(np.stack(table))).to(x)[places].expand_as(x)
 
-    def _check(self, ids: Tensor, state: Tensor | None, **per_token: Tensor | None) -> None:
+    def check_ids(self, ids: Tensor) -> None:
         spec = self.spec
         if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
             raise LooplmError("input_ids must be a tensor of integers, [batch, position], and not empty")
         if ids.shape[1] > spec.context:
             raise LooplmError(f"{ids.shape[1]} tokens are more than the model's context of {spec.context}")
         spec.check_tokens(int(ids.min()), int(ids.max()))
+
+    def _check(self, ids: Tensor, state: Tensor | None, **per_token: Tensor | None) -> None:
+        spec = self.spec
+        self.check_ids(ids)
         for name, given in per_token.items():
             if given is not None and spec.in_place:
                 raise LooplmError(f"this model answers in place, so each row is one whole grid, and takes no {name}")
