@@ -182,7 +182,7 @@ def test_what_is_not_implemented_or_not_there_is_named(tmp_path):
         ({"base_model_name_or_path": str(tmp_path / "moved")}, "base_model_name_or_path in .*no such folder"),
         ({"base_model_name_or_path": str(adapter)}, "is an adapter too"),
         ({"base_model_name_or_path": "base.gguf"}, "not into a GGUF file"),
-        ({"base_model_name_or_path": "demo"}, "own format"),
+        ({"base_model_name_or_path": "demo"}, "the base has no model.layers"),
         ({"base_model_name_or_path": "owner/name", "revision": "v2"}, "revision"),
     ]
     for changes, named in refused:

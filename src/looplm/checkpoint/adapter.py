@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from looplm.checkpoint.adapter_config import ADAPTER_CONFIG, AdapterConfig, read_adapter_config
-from looplm.checkpoint.families.common import Translation
+from looplm.checkpoint.families.common import Piece, Translation
 from looplm.checkpoint.tensors import Stored, stored_in
 from looplm.checkpoint.translation import warn_of_unknown_keys
 from looplm.util.atomic import Snapshot
@@ -21,7 +21,7 @@ from looplm.util.errors import LooplmError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 # Saved beside a resized table. PEFT passes over it.
 _WRAPPED_COPY = re.compile(r"\.(original_module|modules_to_save)\b")
 _ROLES = {  # by the end of a tensor's name
@@ -85,16 +85,14 @@ class Adapter:
     def applied_to(self, translation: Translation, base: dict[str, Stored]) -> tuple[Translation, dict[str, Stored]]:
         """The base model's translation and tensors, as they are with the adapter."""
         tensors = dict(base)
-        (embedding,) = translation.sources.get("embedding", [None])
-        if embedding is None:
-            raise self._misfit("the base is in looplm's own format, whose modules PEFT does not adapt")
+        (embedding,) = translation.sources.get("embedding", [Piece("embedding")])
         head = translation.tied_head
         if head and embedding.name in tensors:  # PEFT changes one side of a tie and not the other
             tensors.setdefault(head, tensors[embedding.name])
 
         updates: dict[str, dict[str, Stored]] = defaultdict(dict)  # by module, then by role
         for key, stored in self.tensors.items():
-            name = key.removeprefix(_PREFIX)
+            name = key.removeprefix(PREFIX)
             ending = next((ending for ending in _ROLES if name.endswith(ending)), None)
             if ending:
                 updates[name.removesuffix(ending)][_ROLES[ending]] = stored
@@ -141,7 +139,7 @@ class Adapter:
 
     def _require_shape(self, stored: Stored, shape: tuple[int, ...]) -> None:
         if stored.shape != shape:
-            raise self._misfit(f"{stored.name.removeprefix(_PREFIX)} has shape {list(stored.shape)}, not {list(shape)}")
+            raise self._misfit(f"{stored.name.removeprefix(PREFIX)} has shape {list(stored.shape)}, not {list(shape)}")
 
     def _stored_name(self, name: str, translation: Translation, tensors: dict[str, Stored]) -> str:
         """A model that was saved without its head has no prefix."""

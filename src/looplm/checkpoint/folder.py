@@ -61,6 +61,16 @@ def folder_source(model: str | os.PathLike[str]) -> ModelSource:
     return _source(Snapshot(base), adapter)
 
 
+def stored_translation(model: str | os.PathLike[str]) -> Translation:
+    """How the tensors in a model's folder make up its parameters."""
+    folder = None if Path(model).expanduser().is_file() else _fetch(model)
+    if folder is None or _is_adapter(folder):
+        raise LooplmError(f"{model} is not a folder of whole weights in safetensors")
+    files = Snapshot(folder)
+    config = read_json(files.path(CONFIG))
+    return translate(config, with_microscaled(list_tensors(files, weights_file(config))), folder)
+
+
 def _source(files: Snapshot, adapter: Adapter | None = None) -> ModelSource:
     with files.unchanged():
         config = read_json(files.path(CONFIG))

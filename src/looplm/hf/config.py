@@ -33,6 +33,7 @@ class LoopLMConfig(PreTrainedConfig):
         if weights != WEIGHTS:  # older releases took turns between two names
             values["transformers_weights"] = weights
         values["companions"] = {}  # the files beside what transformers saves are the user's
+        self.architectures = self.architectures or ["LoopLMForCausalLM"]  # TRL reads it
         super().__post_init__(**values)
         if self.spec is not None:
             self.describe(self.model_spec())

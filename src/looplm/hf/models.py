@@ -24,7 +24,7 @@ from looplm.checkpoint.source import first_few
 from looplm.data import NO_LOSS
 from looplm.hf.config import LoopLMConfig
 from looplm.hf.run import Call
-from looplm.hf.tables import HeadWithGain, InputTable, logits_of, resized
+from looplm.hf.views import HeadWithGain, InputTable, logits_of, mark_linear_maps, resized
 from looplm.model.network import Network
 from looplm.model.packed_memory import prompt_mask as prompt_before
 from looplm.util.errors import LooplmError, LooplmWarning
@@ -43,6 +43,7 @@ class LoopLMPreTrainedModel(PreTrainedModel):
         super().__init__(config)
         if network is None:
             network = _new_network(config)
+            mark_linear_maps(network)
         vars(self)["network"] = network  # not as a child, which would lengthen every name
         self._parameters = network._parameters
         self._modules = network._modules
@@ -96,7 +97,7 @@ class LoopLMPreTrainedModel(PreTrainedModel):
         network.spec = network.spec.replace(vocab_size=tokens)
         network.embedding = resized(network.embedding, tokens)
         network.head.weight = network.embedding if network.spec.tied_head else resized(network.head.weight, tokens)
-        network.head.out_features = tokens
+        vars(network.head)["out_features"] = tokens
         if network.head.has_gain:
             network.head.gain = resized(network.head.gain, tokens)
         self.config.describe(network.spec)
@@ -222,6 +223,7 @@ def wrap(model: Model) -> LoopLMForCausalLM:
     require_unaltered(model)
     network = Network(model.spec)
     network.assign(lambda name: model.get_parameter(name).detach())
+    mark_linear_maps(network)
     config = LoopLMConfig(spec=model.spec.model_dump(mode="json"), dtype=model.embedding.dtype)
     wrapped = LoopLMForCausalLM(config, network.to(model.embedding.device))
     wrapped.generation_config = GenerationConfig.from_dict(generation_settings(model.companions))

@@ -81,9 +81,7 @@ class Assembly(Part):
                 part.initializers[attribute](getattr(part, attribute))
 
 
-class Linear(nn.Linear, Part):
-    """It is an `nn.Linear` so that libraries such as PEFT find it, and takes nothing else from that class."""
-
+class Linear(Part):
     matrices: tuple[str, ...] = ("weight",)
 
     def __init__(
@@ -94,18 +92,14 @@ class Linear(nn.Linear, Part):
         precise: bool = False,
         bias: bool = False,
     ) -> None:
-        Part.__init__(self)
-        self.in_features = inputs
-        self.out_features = outputs
+        super().__init__()
         self.precise = precise
         self.has_bias = bias
         self.weight = self.declare("weight", (outputs, inputs), initializer or fan_in(inputs))
         if bias:
             self.bias = self.declare("bias", (outputs,), constant(0))
-        else:
-            self.register_parameter("bias", None)
 
-    def forward(self, x: Tensor, rows: Rows) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
         product = rows.ops.linear(x, self.weight)
         return product + self.bias if self.has_bias else product
 

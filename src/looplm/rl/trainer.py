@@ -32,6 +32,7 @@ from looplm.train.folder import RunFolder
 from looplm.train.keeping import Standing
 from looplm.train.learner import Diverged, Learner
 from looplm.train.logs import Entry
+from looplm.train.peft_adapter import save_adapter
 from looplm.train.progress import Display
 from looplm.train.ranks import Ranks, joined
 from looplm.train.session import Session
@@ -71,7 +72,11 @@ def reinforce(
     with joined(read.run.device) as ranks, warnings.catch_warnings(action="ignore" if ranks.index else None):
         display = Display(quiet or ranks.index > 0, "reward")
         folder = RunFolder(out, ranks)
-        return Trainer(prepare(open_source(model), read, folder, ranks), folder, ranks, display).finish()
+        trainer = Trainer(prepare(open_source(model), read, folder, ranks), folder, ranks, display)
+        summary = trainer.finish()
+        if trainer.run.lora:
+            save_adapter(trainer.model, model, folder.path, ranks)
+        return summary
 
 
 class Trainer(Session):

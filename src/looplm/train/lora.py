@@ -48,5 +48,16 @@ def merged(network: Network, name: str) -> Tensor:
     part = network.get_submodule(owner)
     if attribute != "weight" or not hasattr(part, _FACTORS[0]):
         return value
-    down, up = (whole(part.get_parameter(factor)) for factor in _FACTORS)
+    down, up = _factors_of(part)
     return torch.addmm(value.float(), up, down)
+
+
+@torch.no_grad()
+def factors(network: Network) -> dict[str, tuple[Tensor, Tensor]]:
+    """(down, up) for each adapted map. Every rank helps to gather them."""
+    return {name: _factors_of(part) for name, part in _adapted(network)}
+
+
+def _factors_of(part: nn.Module) -> tuple[Tensor, Tensor]:
+    down, up = (whole(part.get_parameter(factor).detach()) for factor in _FACTORS)
+    return down, up

@@ -34,6 +34,7 @@ from looplm.train.learner import Learner, Metrics, Objective
 from looplm.train.logs import Entry, Logs
 from looplm.train.methods import Segments
 from looplm.train.objective import NextToken, Numbered, Validation
+from looplm.train.peft_adapter import save_adapter
 from looplm.train.prepare import Stage, prepare
 from looplm.train.progress import Display
 from looplm.train.ranks import Ranks, joined
@@ -87,6 +88,9 @@ def train_recipe(recipe: Recipe, out: str | os.PathLike[str], *, sample: bool, q
         with explaining_memory("try --lora 16, or --shard on several cards"):
             trainer = Trainer(recipe, folder, ranks, Display(quiet or ranks.index > 0))
         summary = trainer.finish()
+        if trainer.run.lora and recipe.model:
+            with trainer.average.in_use():
+                save_adapter(trainer.model, recipe.model, folder.path, ranks)
     if summary and sample and not trainer.model.spec.in_place:
         corpus = trainer.stages[-1].corpus
         seed = trainer.run.seed

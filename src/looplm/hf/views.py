@@ -1,4 +1,4 @@
-"""The embedding and the head, in the forms that other libraries ask a model for. Neither holds a parameter."""
+"""The embedding, the head and the linear maps, in the forms that other libraries look for in a model."""
 
 import math
 from typing import cast
@@ -7,9 +7,42 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from looplm.model.head import Head
+from looplm.model.layers import Linear, RelaxedLinear
 from looplm.model.network import Network
 from looplm.model.rows import Memory, Rows
 from looplm.ops import reference
+
+
+class TorchLinear(Linear, nn.Linear):  # type: ignore[misc]
+    pass
+
+
+class TorchRelaxedLinear(RelaxedLinear, nn.Linear):  # type: ignore[misc]
+    pass
+
+
+class TorchHead(Head, nn.Linear):  # type: ignore[misc]
+    pass
+
+
+_AS_TORCH = {Linear: TorchLinear, RelaxedLinear: TorchRelaxedLinear, Head: TorchHead}
+
+
+def mark_linear_maps(module: nn.Module) -> None:
+    """PEFT adapts what is an `nn.Linear`. Ours become that too, and compute as before.
+
+    It cannot merge an adapter within an adapter, so a relaxed map's own factors stay as they are. So does a head with
+    gains, since PEFT would put them on its product and not on the update.
+    """
+    for part in module.children():
+        if not isinstance(part, Linear):
+            mark_linear_maps(part)
+        elif type(part) in _AS_TORCH and not (isinstance(part, Head) and part.has_gain):
+            part.__class__ = _AS_TORCH[type(part)]
+            vars(part).update(zip(("out_features", "in_features"), part.weight.shape, strict=True))
+            if not hasattr(part, "bias"):
+                part.register_parameter("bias", None)
 
 
 class InputTable(nn.Module):
@@ -34,7 +67,7 @@ class InputTable(nn.Module):
 
 
 class HeadWithGain(nn.Module):
-    """TRL multiplies by the head's `weight` itself, so that must include each logit's gain, and any adapter."""
+    """TRL multiplies by the head's `weight` itself, so that must include each logit's gain."""
 
     bias = None
 
@@ -44,11 +77,7 @@ class HeadWithGain(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        (network,) = self._network
-        columns = self(torch.eye(network.spec.width, device=network.embedding.device))
-        cap = network.spec.logit_cap
-        matrix = (columns / cap).atanh() * cap if cap else columns
-        return matrix.T.to(network.embedding.dtype)
+        return self._network[0].head.matrix()
 
     def forward(self, hidden: Tensor) -> Tensor:
         return logits_of(self._network[0], hidden)
