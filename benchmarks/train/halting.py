@@ -25,7 +25,6 @@ from looplm.train.objective import NextToken
 from looplm.train.unroll import Unrolling
 
 CONTEXT = 256
-BATCH = 16
 MICRO_BATCH = 8
 ALL_LOOPS = "all loops"
 
@@ -33,7 +32,7 @@ ALL_LOOPS = "all loops"
 def half_depth_router(model: Model, ids: torch.Tensor) -> None:
     """Fits the router to send these tokens evenly to each depth but the last, of which the mean is half the loops."""
     with torch.no_grad():
-        inputs = model(ids, model.spec.loops, exit_threshold=0, keep_states=True).states[0]["start"].flatten(0, 1)
+        inputs = model(ids, 1, keep_states=True).states[0]["start"].flatten(0, 1)
     router = model.stages[1].halting.router
     optimizer = torch.optim.Adam([router], 0.01)
     for _ in range(100):
@@ -64,6 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=4)
     parser.add_argument("--loops", type=int, default=4)
+    parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--compile", action="store_true")
@@ -71,7 +71,7 @@ def main() -> None:
 
     design = {"size": args.size, "loops": args.loops, "trained_loops": (1, args.loops)}
     routed = build("mor-token", **design)
-    ids = torch.randint(routed.spec.vocab_size, (BATCH, CONTEXT + 1), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(routed.spec.vocab_size, (args.batch, CONTEXT + 1), generator=torch.Generator().manual_seed(0))
     half_depth_router(routed, ids[:, :-1])
     sides = {
         ALL_LOOPS: stepper(build("mor-token", halting="fixed", **design), ids, args, skip=False),
@@ -90,7 +90,7 @@ def main() -> None:
 
     print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     mode = "compiled" if args.compile else "eager"
-    print(f"{parameters(routed.spec).total:,} parameters, {BATCH * CONTEXT} tokens a step, {args.dtype}, {mode}\n")
+    print(f"{parameters(routed.spec).total:,} parameters, {args.batch * CONTEXT} tokens a step, {args.dtype}, {mode}\n")
     rows = []
     for name, own in seconds.items():
         ratios = (full / each for full, each in zip(seconds[ALL_LOOPS], own, strict=True))
