@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import lively, random_ids
 from torch.utils.flop_counter import FlopCounterMode
 
+import looplm
 from looplm.data import NO_LOSS, Batch
 from looplm.ops import reference
 from looplm.train import methods
@@ -82,3 +84,36 @@ def test_short_attention_takes_fewer_queries_than_keys():
     q, k, v = (torch.randn(2, length, 16, generator=draw) for length in (4, 9, 9))
     visible = torch.arange(9) <= torch.tensor([[3], [5], [7], [8]])
     torch.testing.assert_close(short_attention(q, k, v, 8, visible), reference.attend(q, k, v, 8, visible))
+
+
+def test_real_exits_weigh_the_losses_that_inference_has_at_each_depth():
+    model = lively("ouro", size=1)
+    gate = model.stages[0].halting
+    gate.bias.data.fill_(-0.5)
+    gate.weight.data *= 2
+    output = model(IDS, exit_threshold=0.6, keep_states=True)
+    assert output.loops.unique().tolist() == [1, 2, 3, 4]
+    hidden = torch.stack([state["hidden"] for state in output.states], 2)
+    losses = F.cross_entropy(
+        (hidden @ model.head.weight.T).movedim(-1, 1), TARGETS[..., None].expand(-1, -1, 4), reduction="none"
+    )
+    stops = torch.sigmoid(hidden @ gate.weight + gate.bias)
+    want = 0
+    for loss, stop, depth in zip(
+        losses.flatten(0, 1), stops.flatten(0, 1), output.loops.flatten().tolist(), strict=True
+    ):
+        unused = F.pad((1 - stop).cumprod(0), (1, 0), value=1)
+        shares = unused[:-1] * stop
+        want += (shares * loss)[: depth - 1].sum() + unused[depth - 1] * loss[depth - 1]
+        decided = min(depth, 3)
+        spread = torch.cat([shares[:decided], (unused[decided] / (4 - decided)).expand(4 - decided)])
+        want -= 0.1 * torch.special.entr(spread).sum()
+    got, rows = trained(model.train(), PLAIN, methods.RealExits(threshold=0.6))
+    torch.testing.assert_close(got, (want, torch.autograd.grad(want, list(model.parameters()))), atol=5e-4, rtol=1e-3)
+    assert rows < 4 * IDS.numel()
+
+
+def test_a_model_that_was_trained_with_real_exits_takes_them_by_default(run):
+    model = looplm.load(run(objective="exits", steps=2))
+    assert model.spec.halting.threshold == 0.5
+    assert model(IDS).loops.float().mean() < 3

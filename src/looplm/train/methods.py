@@ -37,6 +37,10 @@ class Objective(Choice):
         """At a depth of `loops`."""
         return loops
 
+    def exit_threshold(self, spec: ModelSpec) -> float | None:
+        """That at which tokens leave the loop, if the objective decides it. The saved model then leaves there too."""
+        return None
+
     def weights(self, run: Unrolled) -> Tensor | float:
         """[batch, position, readout]. They sum to 1 where the readouts are alternatives."""
         return 1.0
@@ -98,6 +102,28 @@ class Entropy(_ExitWeighted):
     def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
         shares = _exit_weights(run)
         return self.beta * (shares * _log(shares)).sum(-1)
+
+
+class RealExits(Entropy):
+    """Ouro's stage I, but a token does leave at the threshold, so the model learns to read what such tokens leave.
+
+    The loop at which it leaves takes the rest of its weight in the loss. For the entropy that rest is spread over the
+    loops that it did not run: otherwise the gate would get no gradient there, and could never send it deeper again.
+    """
+
+    kind: Literal["exits"] = "exits"  # type: ignore[assignment]
+    threshold: Annotated[float, Field(gt=0, lt=1)] | None = None  # by default the model's, or 0.5 if it never exits
+
+    def exit_threshold(self, spec: ModelSpec) -> float:
+        own = spec.halting.default_threshold
+        return self.threshold or (own if 0 < own < 1 else 0.5)
+
+    def cost(self, run: Unrolled, losses: Tensor) -> Tensor:
+        masses = F.pad(torch.cat(run.masses, -1)[..., :-1], (1, 0))  # a token's stays as it was when it left
+        shares = masses.diff(dim=-1)
+        rest = 1 - masses[..., -1]
+        later_loops = (run.loops - run.depths).clamp(min=1)
+        return self.beta * ((shares * _log(shares)).sum(-1) + rest * _log(rest / later_loops))
 
 
 class Ponder(_ExitWeighted):

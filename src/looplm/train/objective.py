@@ -35,6 +35,8 @@ class NextToken:
         # The teacher runs first, so that its activations are gone before the student's pile up.
         lesson = self._lesson(numbered, places, model.spec.vocab_size)
         run = _unrolled(model, batch, self.how)
+        if threshold := method.exit_threshold(model.spec):
+            run.exit_as_in_inference(threshold)
         with torch.set_grad_enabled(method.trains_network):
             norms = []
             tracked = []

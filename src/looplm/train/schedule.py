@@ -130,6 +130,8 @@ def trained_spec(spec: ModelSpec, schedules: list[Schedule], fresh: bool) -> Mod
     for each in schedules:
         any_depth = each.depth != "fixed" or each.objective.reads_every_loop or each.objective.halting
         depths += [1 if any_depth else each.loops, each.deepest]
+        if threshold := each.objective.exit_threshold(spec):
+            spec = spec.replace(halting=spec.halting.replace(threshold=threshold))
     moved = spec.replace(loops=schedules[-1].loops)
     if _depends_on_loops(moved) != _depends_on_loops(spec):
         moved = spec
