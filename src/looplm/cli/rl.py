@@ -38,7 +38,9 @@ def rl(
     updates: Annotated[Whole, Option(help="In a step, each on its part of the batch. 2 by default.")] = None,
     clip_low: Annotated[Number, Option(help="How far a response's ratio may fall: 0.0003 by default.")] = None,
     clip_high: Annotated[Number, Option(help="How far it may rise: 0.0004 by default.")] = None,
-    lora: Annotated[Whole, Option(help="Freeze the MODEL, and learn updates of this rank.")] = None,
+    lora: Annotated[
+        Whole, Option(help="Freeze the MODEL, and learn updates of this rank. OUT/adapter has them for PEFT.")
+    ] = None,
     optimizer: Annotated[Name, Option(help="muon or adamw.")] = None,
     lr: Annotated[Number, Option(help="The peak rate: 8 / width^2, at most 0.001; 10 times that with LoRA.")] = None,
     test_seconds: Annotated[Number, Option(help="The time for a program and its tests. 10 by default.")] = None,

@@ -45,8 +45,8 @@ def train(
     objective: Annotated[
         Name,
         Option(
-            help="final, per-loop, self-distill (early loops learn from the last), entropy, gate, ponder, act, "
-            "expert-choice, token-choice or segments."
+            help="final, per-loop, self-distill (early loops learn from the last), entropy, exits (entropy, with "
+            "tokens leaving), gate, ponder, act, expert-choice, token-choice or segments."
         ),
     ] = None,
     teacher: Annotated[
@@ -58,7 +58,10 @@ def train(
     depth: Annotated[Name, Option(help="fixed, poisson or log-normal-poisson.")] = None,
     ramp: Annotated[Number, Option(help="The share of the steps over which the depth grows from 1.")] = None,
     backprop_loops: Annotated[Whole, Option(help="Take gradients through only this many last loops.")] = None,
-    lora: Annotated[Whole, Option(help="Freeze the MODEL, and learn updates of this rank. 0 turns it off.")] = None,
+    lora: Annotated[
+        Whole,
+        Option(help="Freeze the MODEL, and learn updates of this rank. OUT/adapter has them for PEFT. 0 turns it off."),
+    ] = None,
     optimizer: Annotated[Name, Option(help="muon, which is the default without LoRA, or adamw.")] = None,
     lr: Annotated[Number, Option(help="The peak learning rate, on AdamW's scale.")] = None,
     warmup: Annotated[Number, Option(help="The share of the steps over which the rate rises.")] = None,

@@ -51,7 +51,13 @@ class NextToken:
             losses = torch.zeros(*counted.shape, len(readouts), device=counted.device)
             weights = (losses + method.weights(run))[places]
             hidden = torch.stack([each[places] for each in readouts], 1)
-            total, losses[places], distilled = self._loss(model, hidden, batch.targets[places], weights, lesson)
+            targets = batch.targets[places]
+            distilled: dict[str, Tensor] = {}
+            if threshold and lesson is None:
+                exits = (run.depths[places] - 1 - run.untracked).clamp(min=0)
+                total, losses[places] = self._loss_until(exits, model, hidden, targets, weights)
+            else:
+                total, losses[places], distilled = self._loss(model, hidden, targets, weights, lesson)
         cost = method.cost(run, losses)
         metrics = {"loss": losses[..., -1].sum(), "state_norms": torch.stack(norms)} | _exits(run, counted)
         metrics |= distilled
@@ -69,6 +75,18 @@ class NextToken:
         network = self.teacher.model
         run = _unrolled(network, batch, Unrolling(network.spec.loops))
         return self.teacher.lesson(run, first_row, places, vocab_size)
+
+    def _loss_until(
+        self, exits: Tensor, model: Network, hidden: Tensor, targets: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As `_loss`, but the readout at which a token leaves stands for its later ones, which have no weight."""
+        readout = torch.arange(hidden.shape[1], device=hidden.device)
+        ran = readout <= exits.unsqueeze(1)
+        wanted = targets.unsqueeze(1).expand_as(ran)[ran]
+        head = model.head
+        total, losses = head_loss(hidden[ran], head.matrix(), wanted, weights[ran], self.how.compiled, head.cap)
+        spread = torch.zeros_like(ran, dtype=losses.dtype).masked_scatter(ran, losses)
+        return total, spread.gather(1, readout.minimum(exits.unsqueeze(1)))
 
     def _loss(
         self, model: Network, hidden: Tensor, targets: Tensor, weights: Tensor, lesson: Lesson | None
