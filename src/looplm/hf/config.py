@@ -1,6 +1,6 @@
 """Our config.json, as transformers reads and writes it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
@@ -18,7 +18,7 @@ class LoopLMConfig(PreTrainedConfig):
     model_type = MODEL_TYPE
     has_no_defaults_at_init = True
     keys_to_ignore_at_inference = ["cache"]  # noqa: RUF012
-    auto_map = None  # TRL looks here for code that comes with the checkpoint, and there is none
+    auto_map: ClassVar[dict[str, str]] = {}  # TRL looks here for code that comes with the checkpoint, and there is none
 
     spec: dict[str, Any] | None = None
     format_version: int = FORMAT_VERSION
