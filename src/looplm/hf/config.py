@@ -21,6 +21,7 @@ class LoopLMConfig(PreTrainedConfig):
     auto_map: ClassVar[dict[str, str]] = {}  # TRL looks here for code that comes with the checkpoint, and there is none
 
     spec: dict[str, Any] | None = None
+    architectures: list[str] | None = None
     format_version: int = FORMAT_VERSION
     loops: int | None = None
     exit_threshold: float | None = None

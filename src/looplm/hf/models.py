@@ -44,11 +44,11 @@ class LoopLMPreTrainedModel(PreTrainedModel):
         if network is None:
             network = _new_network(config)
             mark_linear_maps(network)
-        vars(self)["network"] = network  # not as a child, which would lengthen every name
+        self.__dict__["network"] = network  # not as a child, which would lengthen every name
         self._parameters = network._parameters
         self._modules = network._modules
         self.gradient_checkpointing = False
-        vars(self)["input_table"] = InputTable(network)
+        self.__dict__["input_table"] = InputTable(network)
         if network.spec.unit_head and "lm_head" not in self._modules:
             self.lm_head = HeadWithGain(network)
         self._tied_weights_keys = self.get_expanded_tied_weights_keys()
@@ -157,9 +157,9 @@ class LoopLMForCausalLM(LoopLMPreTrainedModel, GenerationMixin):
     @property
     def base_model(self) -> LoopLMModel:
         """The same network without its head, which TRL runs so as not to hold all logits."""
-        if "headless" not in vars(self):
-            vars(self)["headless"] = LoopLMModel(self.config, self.network)
-        headless = vars(self)["headless"]
+        if "headless" not in self.__dict__:
+            self.__dict__["headless"] = LoopLMModel(self.config, self.network)
+        headless = self.__dict__["headless"]
         headless.config = self.config
         headless.training = self.training
         headless.gradient_checkpointing = self.gradient_checkpointing

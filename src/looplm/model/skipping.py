@@ -46,7 +46,8 @@ class SkippingMemory(PackedMemory):
             subset = Subset(places, partial(_among_zeros, places, active.shape[1]))
             own_layout = Layout(layout.position, *marks, subset)
         else:
-            own_layout = Layout(pick(layout.position, places), *(_picked(each, places) for each in marks))
+            real, document, both_ways = (_picked(each, places) for each in marks)
+            own_layout = Layout(pick(layout.position, places), real, document, both_ways)
             own_layout.reach = layout.reach
             active = pick(active, places)
         super().__init__(stage, own_layout, loop, active, earlier, exits=True, kernel=kernel)
