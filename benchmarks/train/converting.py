@@ -16,6 +16,7 @@ from benchmarks.turns import processor, table
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONVERSIONS = {
     "none": None,
+    "repeat": "--method repeat",
     "upcycle": "--method upcycle",
     "retrofit": "--method retrofit --core 11",
     "tie": "--method tie",
@@ -43,7 +44,8 @@ def main() -> None:
         converted = args.work / name if options else MODEL
         repaired = args.work / f"{name}-{args.steps}"
         if options and not Path(converted).exists():
-            looplm("convert", MODEL, "--out", converted, options=options)
+            data = ("--data", args.train) if name == "repeat" else ()
+            looplm("convert", MODEL, "--out", converted, *data, options=options)
         looplm("train", converted, "--data", args.train, "--out", repaired, "--steps", args.steps, options=REPAIR)
         plan = looplm("plan", converted, options="")
         losses = (looplm("eval", each, "--data", args.test, options=SCORING)["loss"] for each in (converted, repaired))

@@ -30,7 +30,7 @@ CONTEXT = 256
 ROWS = 8
 _SCREENED_TOKENS = 96
 _FEWEST_TARGETS = 256
-_FINALISTS = 3  # of each length
+_FINALISTS = 2  # of each length
 # Screening only estimates a cost. These are multiples of the cost that is allowed, or of `_LEAST_SCREEN` if more.
 _PROMISING = 1.5  # such a window is worth measuring
 _HOPELESS = 3  # no longer window around such a one is tried

@@ -9,7 +9,7 @@ from looplm.spec import ModelSpec
 from looplm.spec.axes.carries import Carry, DampedCarry, NoCarry
 from looplm.util.errors import LooplmError
 
-_MOST_STARTS = 32  # of one length. Neighbouring windows of a deeper model differ little
+_MOST_STARTS = 16  # of each length, where several lengths are tried. Neighbouring windows differ little
 
 
 class Window(NamedTuple):
@@ -61,13 +61,14 @@ def candidates(
     """The windows that agree with what is given, the shortest first."""
     span = placed(blocks, prelude, core, coda)
     lengths = [core] if core else _lengths(blocks - (prelude or 0) - (coda or 0))
+    stride = 1 if core else math.ceil(blocks / _MOST_STARTS)
     for length in lengths if span is None else [len(span)]:
         if prelude is not None:
             starts = [prelude]
         elif coda is not None:
             starts = [blocks - coda - length]
         else:
-            starts = list(range(0, blocks - length + 1, math.ceil(blocks / _MOST_STARTS)))
+            starts = list(range(0, blocks - length + 1, stride))
         for kind in (False, True) if damped is None else (damped,):
             yield from (Window(start, length, kind) for start in starts)
 
