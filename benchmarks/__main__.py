@@ -30,6 +30,7 @@ BENCHMARKS = {
     "planning": "benchmarks.train.planning",
     "data": "benchmarks.train.data",
     "converting": "benchmarks.train.converting",
+    "distilling": "benchmarks.train.distilling",
     "rl": "benchmarks.train.rl",
     "countdown": "benchmarks.train.countdown",
     "evaluation": "benchmarks.evaluate.evaluation",

@@ -96,7 +96,7 @@ def convert(
             drawing.map_figure(found).savefig(staging / MAP_PICTURE)
 
     result = str(folder.resolve())
-    figures = {"out": str(out), "method": method} | _sizes(source, read_spec(result))
+    figures: dict[str, Any] = {"out": str(out), "method": method} | _sizes(source, read_spec(result))
     if found:
         figures["map"] = drawing.map_entries(found)
     if not as_json:
