@@ -28,6 +28,7 @@ BENCHMARKS = {
     "soak": "benchmarks.serve.soak",
     "training": "benchmarks.train.training",
     "planning": "benchmarks.train.planning",
+    "halting": "benchmarks.train.halting",
     "data": "benchmarks.train.data",
     "converting": "benchmarks.train.converting",
     "distilling": "benchmarks.train.distilling",
