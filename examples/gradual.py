@@ -7,15 +7,15 @@ from pydantic import PositiveInt
 from looplm import parts
 
 
-class Damped(parts.Carry):
-    kind: Literal["damped"] = "damped"
+class Gradual(parts.Carry):
+    kind: Literal["gradual"] = "gradual"
     steps: PositiveInt = 4
 
     def build(self, spec):
-        return DampedModule(self.steps)
+        return GradualModule(self.steps)
 
 
-class DampedModule(parts.CarryModule):
+class GradualModule(parts.CarryModule):
     def __init__(self, steps):
         super().__init__()
         self.share = 1 / steps
