@@ -13,6 +13,7 @@ import looplm
 from benchmarks.serve.client import serving
 from docs import make_reference
 from looplm.cli import app
+from looplm.experiments.variants import read_experiment
 from looplm.train.recipe import read_recipe
 
 ROOT = Path(__file__).parent.parent
@@ -68,6 +69,7 @@ def readers_folder(tmp_path, monkeypatch):
             "evaluation",
             "tuning",
             "solving",
+            "exporting",
         )
     ],
 )
@@ -106,6 +108,13 @@ def test_the_design_file_and_the_recipe(tmp_path):
     assert looplm.LLM(looplm.build(tmp_path / "a.toml")).generate([[1]], max_tokens=2)[0].loops == [3, 3]
     (tmp_path / "a.toml").write_text(examples("docs/training.md", "toml")[0])
     assert [stage.steps for stage in read_recipe(tmp_path / "a.toml", {}).stages] == [100, 50]
+
+
+def test_the_recipe_with_variants(readers_folder):
+    Path("test.txt").symlink_to("book.txt")
+    Path("a.toml").write_text(examples("docs/experiments.md", "toml")[0])
+    experiment = read_experiment("a.toml", {"data": "books/"}, None)
+    assert len(experiment.variants) == 6  # two rates, each at two depths and once for longer
 
 
 def test_the_reference_is_that_of_the_help_and_the_types():
