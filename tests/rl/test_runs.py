@@ -36,6 +36,12 @@ def test_the_reward_rises_and_the_saved_model_has_learned(run, tmp_path, setting
     assert looplm.LLM(tmp_path / "run").generate("12+34=", max_tokens=2, temperature=0)[0].text.isalpha()
 
 
+def test_the_best_model_has_the_highest_validation_reward(run, tmp_path):
+    rewards = [entry["validation_reward"] for entry in run(eval_every=1, keep_best=True, lr=0.01)]
+    note = json.loads((tmp_path / "run" / "best" / "save.json").read_text())
+    assert len(set(rewards)) > 1 and note["step"] == 1 + rewards.index(max(rewards))
+
+
 def test_groups_that_agree_are_replaced(run):
     asked = []
 

@@ -3,7 +3,9 @@
 import json
 import shutil
 import signal
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -140,3 +142,12 @@ def test_an_out_beside_the_data_resumes(out, data, shelf, run, capsys):
     run(out=out, data=data, steps=1)
     run(out=out, data=data, steps=1)
     assert "This run has finished" in capsys.readouterr().err
+
+
+def test_weights_and_biases_is_told_where_the_events_are(run, monkeypatch):
+    """`wandb.init(sync_tensorboard=True)` replaces this class, and follows each folder that it is given."""
+    writer = Mock()
+    monkeypatch.setitem(sys.modules, "wandb", Mock())
+    monkeypatch.setattr("tensorboardX.writer.EventFileWriter", writer)
+    out = run(steps=1)
+    writer.assert_called_once_with(str(out / "tensorboard"))

@@ -14,6 +14,7 @@ lazy from matplotlib.axes import Axes
 lazy from matplotlib.figure import Figure
 lazy from matplotlib.lines import Line2D
 lazy from matplotlib.ticker import MaxNLocator
+lazy from matplotlib.typing import LineStyleType
 
 from looplm.experiments.comparison import Comparison
 from looplm.experiments.history import History
@@ -22,7 +23,7 @@ from looplm.util.atomic import creating
 
 _MOST_POINTS = 150  # on a curve; neighbouring steps are averaged
 _COLOURS = 10
-_DASHES = ("-", "--", ":", "-.")
+_DASHES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")
 _LEGEND_LETTERS = 130  # across the figure
 
 
@@ -84,11 +85,11 @@ def figure(comparison: Comparison) -> Figure:
     return made
 
 
-def _style(index: int) -> tuple[str, str]:
+def _style(index: int) -> tuple[str, LineStyleType]:
     return f"C{index % _COLOURS}", _DASHES[index // _COLOURS % len(_DASHES)]
 
 
-def _draw(axes: Axes, run: History, metric: str, key: str, scale: float, style: tuple[str, str]) -> None:
+def _draw(axes: Axes, run: History, metric: str, key: str, scale: float, style: tuple[str, LineStyleType]) -> None:
     points = [point for point in run.measured(metric) if getattr(point, key) is not None]
     if not points:
         return

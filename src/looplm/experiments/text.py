@@ -41,8 +41,9 @@ def tables(report: Table) -> list[Group]:
         ("FLOPs", _cell("flops", lambda flops: f"{flops:.2e}".replace("e+", "e"))),
         ("time", _cell("seconds", _duration)),
         ("last", _mean(metric)),
-        ("best", _cell("best", "{:.3f}".format)),
     ]
+    if any(row.get("best") != row.get(metric) for row in report["runs"]):
+        columns.append(("best", _cell("best", "{:.3f}".format)))
     title = METRIC_NAMES[metric].capitalize()
     if metric == "bits_per_byte":
         title += ", since the tokenizers differ"
