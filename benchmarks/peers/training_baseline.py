@@ -1,4 +1,4 @@
-"""Training as users do it today: transformers' Llama layers in a Python loop, eager, with AdamW."""
+"""Training as users do it today: transformers' Llama layers in a Python loop, with AdamW. It compiles whole."""
 
 import torch
 import torch.nn.functional as F
