@@ -12,7 +12,6 @@ from looplm.plan import training_bytes
 from looplm.plan.report import Job
 from looplm.spec import ModelSpec
 from looplm.train.allocator import keeping_freed_memory
-from looplm.train.compiling import compile_blocks
 from looplm.train.fitting import compute_dtype
 from looplm.train.learner import Learner
 from looplm.train.methods import own_method
@@ -34,17 +33,13 @@ def default_dtype() -> str:
     return str(compute_dtype(RunSettings(), _ranks())).removeprefix("torch.")
 
 
-def random_step(
-    spec: ModelSpec, job: Job, batch: int, micro_batch: int, compiled: bool = False
-) -> Callable[[], object]:
+def random_step(spec: ModelSpec, job: Job, batch: int, micro_batch: int) -> Callable[[], object]:
     """One whole update, on random tokens."""
     ranks = _ranks()
     dtype = torch.float32 if job.number_bytes == 4 else torch.bfloat16
     model = build(spec)
-    if compiled:
-        compile_blocks(model, spec.loops)
     learner = Learner(model, ranks, dtype=dtype)
-    objective = NextToken(own_method(spec), Unrolling(spec.loops, job.backprop_loops, job.recompute, compiled))
+    objective = NextToken(own_method(spec), Unrolling(spec.loops, job.backprop_loops, job.recompute))
     ids = torch.randint(spec.vocab_size, (batch, job.context + 1), generator=torch.Generator().manual_seed(0))
     parts = enumerate(ids.to(ranks.device).split(micro_batch))
     batches = [(index * micro_batch, Batch(part[:, :-1], part[:, 1:], None, None)) for index, part in parts]
