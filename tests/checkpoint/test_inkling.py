@@ -17,6 +17,7 @@ import looplm
 from looplm import plan
 from looplm.checkpoint.microscaled import Microscaled
 from looplm.checkpoint.translation import read_spec, translate
+from looplm.cli import app
 from looplm.data import Batch
 from looplm.train.methods import Objective
 from looplm.train.objective import NextToken
@@ -82,7 +83,7 @@ def released(saved, tmp_path_factory):
     tensors = {}
     for name, value in load_file(saved / "model.safetensors").items():
         if name.endswith(("w13_weight", "w2_weight")):
-            tensors |= random_codes(name, value.shape, is_nvfp4=int(name.split(".")[3]) < 5)
+            tensors |= random_codes(name, value.shape, is_nvfp4=int(name.split(".")[3]) < 3)
         else:
             tensors[name] = value if "quer" in name or name.endswith("gate.bias") else value.bfloat16()
     assert {"model.llm.layers.3.controllers.k.gain_weight", "model.llm.layers.0.mlp.experts.w2_weight_amax"} < {
@@ -142,9 +143,22 @@ def test_the_experts_are_never_expanded(released):
         llm = looplm.LLM(released)
     spec = llm.spec
     weights = spec.mlp.count * 3 * spec.mlp.width * spec.width
-    saved_bits = weights * (5 * (16 - 4.5) + 2 * (16 - 8.5))
+    saved_bits = weights * (3 * (16 - 4.5) + 4 * (16 - 8.5))
     expanded = looplm.LLM(released, dtype="bfloat16")
     assert expanded.weight_bytes - llm.weight_bytes == pytest.approx(saved_bits / 8, rel=0.001)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_the_plan_saves_on_stored_experts_what_the_engine_does(released, saved, quantize, capsys):
+    def sizes(model, **precision):
+        flags = [f"--{name}={value}" for name, value in precision.items() if value]
+        app(["plan", str(model), "--json", *flags], standalone_mode=False)
+        return json.loads(capsys.readouterr().out)["weight_bytes"], looplm.LLM(model, **precision).weight_bytes
+
+    planned, held = sizes(released, quantize=quantize)
+    plain = saved if quantize else released
+    plain_planned, plain_held = sizes(plain, quantize=quantize, dtype="bfloat16")
+    assert plain_planned - planned == pytest.approx(plain_held - held, abs=0.005 * held)
 
 
 @pytest.mark.parametrize(

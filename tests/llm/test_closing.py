@@ -36,6 +36,16 @@ def test_the_weights_the_cache_and_the_threads_go_at_once(name, no_automatic_col
         list(stream)
 
 
+def test_a_stream_that_is_dropped_at_exit_leaves_the_engine_alone(monkeypatch):
+    """Python has by then emptied some of the engine's modules."""
+    monkeypatch.setattr("sys.is_finalizing", lambda: True)
+    llm = looplm.LLM(folder("ouro"))
+    stream = llm.stream([1], max_tokens=50, ignore_eos=True)
+    next(stream)
+    stream.close()
+    assert not llm.engine.is_idle
+
+
 def test_a_closed_llm_says_so():
     llm = looplm.LLM(folder("ouro"))
     prepared = llm.prepare([1])

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-lazy from rich.console import Console
-lazy from rich.progress import Progress
 
 from looplm.checkpoint.generation import generation_settings, stop_ids
 from looplm.model.network import Network
 from looplm.spec import ModelSpec
 from looplm.text import Tokenizer
 from looplm.util.errors import LooplmError
+from looplm.util.progress import showing_progress
 
 
 class Origin(NamedTuple):
@@ -81,15 +80,16 @@ class ModelSource:
     @contextmanager
     def shown(self, what: str) -> Iterator[ModelSource]:
         """The same source. On a terminal, reading from it moves a progress bar."""
-        console = Console(stderr=True)
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-            task = bar.add_task(what, total=sum(shape.numel() for shape in parameter_shapes(self.spec).values()))
+        total = sum(shape.numel() for shape in parameter_shapes(self.spec).values())
+        done = 0
 
-            def read(name: str) -> Tensor:
-                value = self.read(name)
-                bar.advance(task, value.numel())
-                return value
+        def read(name: str) -> Tensor:
+            nonlocal done
+            value = self.read(name)
+            done += value.numel()
+            return value
 
+        with showing_progress(what, lambda: (done, total)):
             yield replace(self, read=read)
 
 

@@ -69,6 +69,11 @@ def _folder_spec(model: str | os.PathLike[str]) -> ModelSpec:
     return translation.spec
 
 
+def read_expert_bits(model: str | os.PathLike[str]) -> float | None:
+    """As `Translation.expert_bits`, from the config alone."""
+    return by_format(model, lambda _: None, lambda each: translate(read_config(config_folder(each))).expert_bits)
+
+
 def config_folder(model: str | os.PathLike[str]) -> Path:
     """The folder whose config describes the model. For an adapter, that is its base's."""
     folder = described_folder(model)

@@ -12,7 +12,7 @@ lazy from rich.console import Console
 from looplm.cli.grids import answers_in_place
 from looplm.cli.output import note
 from looplm.cli.settings import AdaptiveContrastOption, DeviceOption, JsonOption
-lazy from looplm.evaluate import Accuracy, GridAccuracy, Harness, Loss, grid, report, sweep
+lazy from looplm.evaluate import Accuracy, GridAccuracy, Harness, Loss, grid, plotting, report, sweep
 lazy from looplm.tasks import is_task
 
 _Swept = list[str] | None
@@ -119,7 +119,7 @@ def evaluate(
         raise BadParameter("--verifier has an effect only with --strategy best or refine")
 
     if plot:
-        report.check_plot(plot)
+        plotting.check_plot(plot)
     settings = grid(models, initial_state=initial_state, device=device, **axes)
     kinds: dict[str, Any] = {
         "--data": Loss,
@@ -141,7 +141,7 @@ def evaluate(
             console.print("\nAt equal time: accuracy (samples)", equal_time, highlight=False)
         note(report.caption(reports))
     if plot:
-        report.plot(reports, plot)
+        plotting.plot(reports, plot)
         note(f"wrote {plot}")
 
 

@@ -12,7 +12,7 @@ from looplm.cli.output import note
 from looplm.util.errors import LooplmError
 lazy from looplm.checkpoint.locate import BUNDLED
 lazy from looplm.checkpoint.opening import open_source
-lazy from looplm.checkpoint.translation import read_spec
+lazy from looplm.checkpoint.translation import read_expert_bits, read_spec
 lazy from looplm.data import vocabulary_size
 lazy from looplm.plan import text
 lazy from looplm.plan.match import match
@@ -82,7 +82,8 @@ def plan(
         raise LooplmError(f"--{idle[0].replace('_', '-')} {'does not apply with' if match else 'needs'} --match")
     if memory and re.fullmatch(r"[0-9]*\.?[0-9]+", memory.strip()) and float(memory) < 1e6:
         raise LooplmError(f"--memory {memory} needs a unit, such as {memory}GB")
-    spec = _spec(source, loops, size=size, vocab_size=vocab_size).with_options(kv=kv)
+    spec, expert_bits = _read(source, loops, size=size, vocab_size=vocab_size)
+    spec = spec.with_options(kv=kv)
     if match:
         batch = _MATCH_BATCH if batch is None else batch
         micro_batch = (batch // 4 if batch > 0 and batch % 4 == 0 else 1) if micro_batch is None else micro_batch
@@ -92,6 +93,7 @@ def plan(
         context=min(spec.context, _MATCH_CONTEXT if match else DEFAULT_CONTEXT) if context is None else context,
         memory=available_memory() if memory is None else parse_bytes(memory),
         dtype=dtype and dtype.lower(),
+        expert_bits=None if dtype and not quantize else expert_bits,  # as in `LLM`, a dtype alone expands them
         micro_batch=micro_batch,
         recompute=match if recompute is None else recompute,
         backprop_loops=backprop_loops,
@@ -108,20 +110,25 @@ def plan(
         print_all(text.report_tables(name, report(spec, job, loops)))
 
 
-def _spec(source: str, loops: int | None, **options: int | None) -> ModelSpec:
+def _read(source: str, loops: int | None, **options: int | None) -> tuple[ModelSpec, float | None]:
+    """The spec, and the bits of experts that are stored quantised."""
     changes = {name: value for name, value in options.items() if value is not None}
     is_file = source.lower().endswith(".toml")
     if is_file or source in PRESETS:
         recipe = read_recipe_file(source) if is_file else RecipeFile({"preset": source, "size": TRAINING_SIZE})
         if "model" not in recipe.top:
             changes |= {} if loops is None else {"loops": loops}
-            return _as_trained(recipe.design() | changes, recipe.settings.get("tokenizer"), source if is_file else None)
+            tokenizer = recipe.settings.get("tokenizer")
+            return _as_trained(recipe.design() | changes, tokenizer, source if is_file else None), None
         source = str(recipe.top["model"])
     if re.fullmatch(r"[\w-]+", source) and source not in BUNDLED and not os.path.exists(source):
         raise LooplmError(f"{source!r} is neither a design nor a folder; the designs are {', '.join(PRESETS)}")
     if changes:
         raise LooplmError(f"--{min(changes).replace('_', '-')} is for a design; a checkpoint's size is settled")
-    return read_spec(os.path.dirname(source) or "." if os.path.basename(source) == "config.json" else source)
+    if os.path.basename(source) == "config.json":
+        source = os.path.dirname(source) or "."
+    spec = read_spec(source)
+    return spec, read_expert_bits(source) if spec.mlp.kind == "experts" else None
 
 
 def _as_trained(fields: dict[str, Any], tokenizer: object, file: str | None) -> ModelSpec:

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from looplm.evaluate.measurement import Measurement, Score, check_count, in_batches, share_interval
+from looplm.evaluate.measurement import Measurement, Score, share_interval
 from looplm.evaluate.setting import Setting
 from looplm.solve.functions import is_function, open_function
 from looplm.solve.groups import UNFILTERED
 from looplm.solve.solver import SPARE_TOKENS, solve
 from looplm.solve.work import TEMPERATURE
 from looplm.tasks import Problem, Task, open_task
-from looplm.util.errors import LooplmError
+from looplm.util.errors import LooplmError, check_count
+from looplm.util.progress import in_batches
 lazy from looplm.llm import LLM
 
 DEFAULT_PROBLEMS = 1000

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from looplm.evaluate.measurement import in_batches, mean_interval
+from looplm.evaluate.measurement import mean_interval
 from looplm.evaluate.setting import Setting
 from looplm.solve.groups import UNFILTERED
+from looplm.util.progress import in_batches
 lazy from looplm.llm import LLM
 lazy from looplm.llm.results import Result
 

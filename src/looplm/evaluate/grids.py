@@ -10,11 +10,12 @@ from looplm.data.grid_files import Pair, read_pairs
 from looplm.data.grids import task_pairs
 from looplm.data.sources import open_sources
 from looplm.evaluate.accuracy import DEFAULT_PROBLEMS
-from looplm.evaluate.measurement import Measurement, Score, check_count, in_batches, share_interval
+from looplm.evaluate.measurement import Measurement, Score, share_interval
 from looplm.evaluate.setting import Setting
 from looplm.solve import GridAnswer, GridSolver
 from looplm.tasks import Task
-from looplm.util.errors import LooplmError
+from looplm.util.errors import LooplmError, check_count
+from looplm.util.progress import in_batches
 
 
 class GridAccuracy:

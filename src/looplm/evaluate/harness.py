@@ -12,11 +12,11 @@ from typing import Any
 lazy from lm_eval import simple_evaluate
 lazy from lm_eval.tasks import TaskManager
 
-from looplm.evaluate.measurement import Measurement, Score, Z, check_count, share_interval
+from looplm.evaluate.measurement import Measurement, Score, Z, share_interval
 from looplm.evaluate.scorer import Scorer
 from looplm.evaluate.setting import Setting
 from looplm.tasks import TASKS
-from looplm.util.errors import LooplmError
+from looplm.util.errors import LooplmError, check_count
 from looplm.util.hub import limit_timeouts
 lazy from looplm.evaluate.harness_model import HarnessModel
 lazy from looplm.llm import LLM

@@ -12,13 +12,13 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from looplm.evaluate.measurement import check_count, in_batches
 from looplm.evaluate.scorer import Scorer
 from looplm.llm import LLM
 from looplm.llm.results import Result
 from looplm.ops.devices import describe, named_device
 from looplm.text.stream import TextStream, Turn
-from looplm.util.errors import LooplmError
+from looplm.util.errors import LooplmError, check_count
+from looplm.util.progress import in_batches
 
 _REQUESTS_AT_ONCE = 256
 # What a task may set, and otherwise gets. As with the harness's own back end, a penalty is the checkpoint's.

@@ -13,12 +13,13 @@ from looplm.checkpoint.model import load
 from looplm.data import NO_LOSS, Sources
 from looplm.data.encoder import Run
 from looplm.evaluate.depths import score_depths
-from looplm.evaluate.measurement import Measurement, Score, check_count, in_batches, mean_interval
+from looplm.evaluate.measurement import Measurement, Score, mean_interval
 from looplm.evaluate.passages import Passages, read_passages
 from looplm.evaluate.scorer import Scorer
 from looplm.evaluate.setting import Setting
 from looplm.ops.devices import describe, explaining_memory
-from looplm.util.errors import LooplmError, LooplmWarning
+from looplm.util.errors import LooplmError, LooplmWarning, check_count
+from looplm.util.progress import in_batches
 lazy from looplm.llm import LLM
 
 _BATCH_TOKENS = 1024

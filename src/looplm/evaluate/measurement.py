@@ -1,15 +1,12 @@
 """What a benchmark gives for one setting, with 95% confidence intervals."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
-from looplm.util.errors import LooplmError
 lazy from looplm.evaluate.setting import Setting
 
 type Interval = tuple[float, float]
@@ -59,16 +56,3 @@ def share_interval(share: float, count: int) -> Interval:
     centre = share + weight / 2
     margin = math.sqrt(weight * (share * (1 - share) + weight / 4))
     return max(0.0, (centre - margin) / (1 + weight)), min(1.0, (centre + margin) / (1 + weight))
-
-
-def check_count(name: str, value: int | None, least: int = 1, most: int = 1 << 24) -> None:
-    if value is not None and (not isinstance(value, int) or not least <= value <= most):
-        raise LooplmError(f"{name} must be a whole number from {least} to {most}, not {value!r:.40}")
-
-
-def in_batches[Item](items: Sequence[Item], size: int, doing: str) -> Iterator[Sequence[Item]]:
-    """With a progress bar, if stderr is a terminal."""
-    console = Console(stderr=True)
-    starts = range(0, len(items), size)
-    for start in track(starts, doing, console=console, transient=True, disable=not console.is_terminal):
-        yield items[start : start + size]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from looplm.checkpoint.generation import TRAINED_CONTEXT
 from looplm.checkpoint.source import ModelSource
 from looplm.data import Sources
 from looplm.data.corpus import tokenised
@@ -64,7 +65,7 @@ def read_passages(
 
 
 def _usual_context(model: ModelSource) -> int:
-    return min(model.generation_config.get("trained_context") or DEFAULT_CONTEXT, model.spec.context)
+    return min(model.generation_config.get(TRAINED_CONTEXT) or DEFAULT_CONTEXT, model.spec.context)
 
 
 def _check_examples_fit(sources: Sequence[Store | Task], context: int) -> None:

@@ -10,9 +10,9 @@ from looplm.evaluate.accuracy import Accuracy
 from looplm.evaluate.generated import FEWEST_TOKENS, Generated
 from looplm.evaluate.grids import GridAccuracy
 from looplm.evaluate.loss import Loss
-from looplm.evaluate.measurement import Benchmark, Measurement, check_count, mean_interval
+from looplm.evaluate.measurement import Benchmark, Measurement, mean_interval
 from looplm.evaluate.setting import Setting
-from looplm.util.errors import LooplmError, LooplmWarning
+from looplm.util.errors import LooplmError, LooplmWarning, check_count
 
 type Report = dict[str, Any]
 

@@ -4,6 +4,7 @@ Python's callers take turns at stepping, and each step advances everyone's reque
 its own.
 """
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -136,6 +137,7 @@ class Driver:
 
     def _drive(self, call: Call, chunks: deque[Chunk]) -> Generator[Chunk]:
         """Step until the call is over, and give the `chunks` that its listener collects."""
+        is_exiting = sys.is_finalizing  # by then this module may have lost its names
         try:
             with self.lock:
                 self.submit(call)
@@ -153,7 +155,7 @@ class Driver:
         finally:
             # The garbage collector may close a stream in the middle of a step, so this must not wait for the lock.
             self._abandoned.append(call)
-            if self.lock.acquire(blocking=False):
+            if not is_exiting() and self.lock.acquire(blocking=False):
                 try:
                     self._cancel_abandoned()
                 finally:

@@ -19,8 +19,8 @@ from looplm.llm.loading import LoadedModel
 from looplm.llm.requests import RequestBuilder, as_list
 from looplm.llm.results import Result, Stream, Transcript
 from looplm.ops.backend import Backend
-from looplm.ops.devices import describe, explaining_memory
-from looplm.util.errors import LooplmError
+from looplm.ops.devices import explaining_memory
+from looplm.util.errors import LooplmError, check_count
 from looplm.util.machine import usable_cores
 
 type Prompt = str | abc.Sequence[int]
@@ -28,6 +28,7 @@ type Messages = abc.Sequence[abc.Mapping[str, Any]]
 
 MAX_THREADS = 1024
 PREFIX_STORE_BYTES = 20 * 10**9
+_MOST_BYTES = 1 << 60
 
 
 class _Parts(NamedTuple):
@@ -63,9 +64,8 @@ class LLM:
         store_quantized: bool = True,  # False keeps no packed copy of the weights on disk
     ) -> None:
         threads = checked_threads(threads)
-        _check_range("prefill_chunk", prefill_chunk, MAX_CHUNK)
-        if cache_bytes is not None:
-            _check_range("cache_bytes", cache_bytes, 1 << 60)
+        check_count("prefill_chunk", prefill_chunk, most=MAX_CHUNK, required=True)
+        check_count("cache_bytes", cache_bytes, most=_MOST_BYTES)
         prefix_files = _prefix_files(prefix_store, prefix_store_bytes, prefix_cache)
         choices = {"initial_state": initial_state, "halting": halting, "kv": kv}
         loaded = LoadedModel(
@@ -82,11 +82,10 @@ class LLM:
         self.spec = loaded.spec
         self.tokenizer = loaded.tokenizer
         self.weight_bytes = loaded.weight_bytes
-        backend = loaded.backend
         with explaining_memory("try quantize int4, or device cpu"):
             engine = Engine(
                 loaded.network,
-                backend,
+                loaded.backend,
                 weight_bits=loaded.bits,
                 cache_number_bytes=loaded.cache_number_bytes,
                 cache_bytes=cache_bytes,
@@ -98,7 +97,7 @@ class LLM:
         if prefix_files:
             engine.prefixes.use_disk(prefix_files, loaded.identity())
         self.driver = Driver(engine)
-        self.running_on = f"{describe(backend.device)}, with {backend.kernels}"
+        self.running_on = loaded.running_on
         logging.getLogger("looplm").info("Running on %s.", self.running_on)
         requests = RequestBuilder(engine, self.tokenizer, loaded.generation_config)
         self.stop_ids = requests.stop_ids
@@ -205,7 +204,7 @@ class LLM:
 def checked_threads(threads: int | None) -> int:
     """None is one for each core, unless PyTorch has been told to use fewer."""
     threads = min(torch.get_num_threads(), usable_cores()) if threads is None else threads
-    _check_range("threads", threads, MAX_THREADS)
+    check_count("threads", threads, most=MAX_THREADS)
     return threads
 
 
@@ -219,10 +218,5 @@ def _prefix_files(folder: object, limit: int | None, prefix_cache: bool) -> Pref
     if not prefix_cache:
         raise LooplmError("prefix_store needs the prefix cache, which is turned off")
     limit = PREFIX_STORE_BYTES if limit is None else limit
-    _check_range("prefix_store_bytes", limit, 1 << 60)
+    check_count("prefix_store_bytes", limit, most=_MOST_BYTES)
     return PrefixFiles(Path(os.path.expanduser(folder)).absolute(), limit)
-
-
-def _check_range(name: str, value: object, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
-        raise LooplmError(f"{name} must be a whole number from 1 to {most}, not {value!r:.40}")

@@ -93,6 +93,10 @@ class LoadedModel:
 
         read_source(model, load_from)
 
+    @property
+    def running_on(self) -> str:
+        return f"{describe(self.backend.device)}, with {self.backend.kernels}"
+
     def identity(self) -> str:
         """It differs wherever a token could leave other bits in the cache, in this process or another."""
         if not self._stored:

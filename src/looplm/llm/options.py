@@ -17,7 +17,7 @@ MAX_CONTRAST = 10
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _OR_ONE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
@@ -50,7 +50,7 @@ class Options(BaseModel):
     exit_threshold: Any = None
     contrast: Annotated[float, Field(ge=0, le=MAX_CONTRAST)] = 0
     adaptive_contrast: bool = False
-    stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS), _OR_ONE] = Field(default_factory=list)
+    stop: Annotated[list[StopString], Field(max_length=MAX_STOPS), _OR_ONE] = Field(default_factory=list)
     stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKEN_IDS)] = Field(default_factory=list)
     ignore_eos: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None

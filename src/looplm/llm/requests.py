@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from looplm.checkpoint.generation import GENERATION_CONFIG, default_options, stop_ids
+from looplm.checkpoint.generation import GENERATION_CONFIG, TRAINED_CONTEXT, default_options, stop_ids
 from looplm.engine import Constraint, Contrast, Engine, Request, Sequence, Steering, check_contrast
 from looplm.llm.chat import prepare_chat
 from looplm.llm.options import ChatOptions, OptionError, Options
@@ -41,7 +41,7 @@ class RequestBuilder:
         except LooplmError as error:
             raise LooplmError(f"{GENERATION_CONFIG}: {error}") from None
         # A model that was trained on plain text never ends its turn, and would fill the context with one answer.
-        trained = generation_config.get("trained_context")
+        trained = generation_config.get(TRAINED_CONTEXT)
         self._longest_default = trained if isinstance(trained, int) and trained > 0 else DEFAULT_CHAT_TOKENS
         self.stop_ids = stop_ids(tokenizer, generation_config)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from looplm.spec import BlockSpec, ModelSpec, StageSpec
+from looplm.spec.axes import Experts
 from looplm.spec.axes.carries import Carry
 from looplm.spec.axes.shape import inner_loops
 from looplm.spec.cache import stage_loops
@@ -33,10 +34,16 @@ def parameters(spec: ModelSpec) -> Parameters:
     return Parameters(total, inner.total, total - inner.idle)
 
 
-def weight_bytes(spec: ModelSpec, bits: int, precise_bits: int) -> int:
-    """What the engine holds. It maps the embedding from the file, so only a tied head's packed copy counts."""
+def weight_bytes(spec: ModelSpec, bits: int, precise_bits: int, expert_bits: float | None = None) -> int:
+    """What the engine holds. It maps the embedding from the file, so only a tied head's packed copy counts.
+
+    `expert_bits` is for a checkpoint whose experts are quantised already. They stay so, unless `bits` is fewer.
+    """
     count = body(spec)
     packed = (count.matrices + count.idle) * _with_scales(bits)
+    if expert_bits and isinstance(spec.mlp, Experts):
+        in_experts = spec.blocks * spec.mlp.count * 3 * spec.mlp.width * spec.width
+        packed -= in_experts * max(0, _with_scales(bits) - expert_bits)
     head = spec.vocab_size * spec.width * _with_scales(max(bits, LEAST_HEAD_BITS))
     return int(packed + head + (count.precise + count.others) * precise_bits) // 8
 

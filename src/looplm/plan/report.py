@@ -29,6 +29,7 @@ class Job(Frozen):
     sequences: Size = 1  # decoded at once
     dtype: Literal["bfloat16", "bf16", "float32", "fp32"] = "bfloat16"
     quantize: Literal["int8", "int4"] | None = None
+    expert_bits: Annotated[float, Field(gt=0)] | None = None  # for each weight of experts that stay as they are stored
     cache_dtype: Literal["int8", "residual"] | None = None
     micro_batch: Size = 1
     recompute: bool = False
@@ -73,7 +74,7 @@ def report(spec: ModelSpec, job: Job, loops: int | None = None) -> dict[str, Any
 
 def _figures(spec: ModelSpec, loops: int, job: Job) -> dict[str, Any]:
     count = parameters(spec)
-    weights = weight_bytes(spec, _BITS[job.quantize or job.dtype], _BITS[job.dtype])
+    weights = weight_bytes(spec, _BITS[job.quantize or job.dtype], _BITS[job.dtype], job.expert_bits)
     training = training_bytes(spec, job.micro_batch, job.context, loops, **job.step)
 
     def running(context: int) -> int:

@@ -22,6 +22,9 @@ def report_tables(name: str, plan: dict[str, Any]) -> list[Group | str]:
     cache = f"Cache ({plan['cache_dtype']})" if plan["cache_dtype"] else "Cache"
     whole = "{:,}".format
     recomputing = ", recomputing" if plan["recompute"] else ""
+    weights = plan["quantize"] or plan["dtype"]
+    if plan["expert_bits"] and weights != "int4":
+        weights += ", experts as stored (CPU only)"
     lines: dict[str, tuple[str, Callable[[Any], str]]] = {
         "parameters": ("Parameters", whole),
         "non_embedding_parameters": ("  without embeddings and head", whole),
@@ -31,7 +34,7 @@ def report_tables(name: str, plan: dict[str, Any]) -> list[Group | str]:
         "training_flops_per_token": ("FLOPs per token, training", _flops),
         **{key: (f"{cache} {label}", _bytes) for key, label in caches.items()},
         "decoding_bytes": (f"Memory to decode {plan['sequences']} x {context}", _bytes),
-        "weight_bytes": (f"  weights in {plan['quantize'] or plan['dtype']}", _bytes),
+        "weight_bytes": (f"  weights in {weights}", _bytes),
         "decoding_fits": (f"  fits in {memory}", _yes_or_no),
         "longest_context": ("  longest context that fits", whole),
         "training_bytes": (f"Memory to train on {plan['micro_batch']} x {context}", _bytes),

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from looplm.llm.options import MAX_CONTRAST, MAX_SALT_LENGTH, MAX_STOP_LENGTH, MAX_STOP_TOKEN_IDS, MAX_STOPS
+from looplm.llm.options import MAX_CONTRAST, MAX_SALT_LENGTH, MAX_STOP_TOKEN_IDS, MAX_STOPS, StopString
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
@@ -16,8 +16,7 @@ BY_TYPE = Field(discriminator="type")
 ToolName = Annotated[str, Field(pattern="^[A-Za-z0-9_.:/-]{1,128}$")]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
-_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS), QUICK]
+Stops = Annotated[list[StopString], Field(max_length=MAX_STOPS), QUICK]
 _IdText = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 
 
@@ -53,7 +52,7 @@ class Sampling(Fields):
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: _Share | None = None
     seed: Annotated[int, Field(description="-1 takes a fresh one.")] | None = None
-    stop: _Stop | Stops | None = None
+    stop: StopString | Stops | None = None
     stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKEN_IDS), QUICK] | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None

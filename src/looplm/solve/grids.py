@@ -19,7 +19,7 @@ from looplm.engine import GridRunner
 from looplm.llm.llm import checked_threads
 from looplm.llm.loading import LoadedModel
 from looplm.ops.backend import Backend
-from looplm.ops.devices import describe, explaining_memory
+from looplm.ops.devices import explaining_memory
 from looplm.tasks import sudoku_rules
 from looplm.util.errors import LooplmError
 
@@ -73,7 +73,7 @@ class GridSolver:
         self.spec = self._loaded.spec
         self.cells: int | None = self._loaded.generation_config.get(TRAINED_CONTEXT)
         self.is_for_sudoku = self._loaded.generation_config.get(GRID_RULES) == "sudoku"
-        self.running_on = f"{describe(self._loaded.backend.device)}, with {self._loaded.backend.kernels}"
+        self.running_on = self._loaded.running_on
         self._runner: GridRunner | None = None
         self._lock = threading.Lock()
 

@@ -16,7 +16,6 @@ from looplm.data import Sources
 from looplm.engine import Tap
 from looplm.engine.stored import remember_folder
 from looplm.evaluate.generated import FEWEST_TOKENS
-from looplm.evaluate.measurement import check_count
 from looplm.llm import LLM
 from looplm.llm.llm import checked_threads
 from looplm.ops.cpu.backend import CpuBackend
@@ -27,7 +26,7 @@ from looplm.tune.drafter import DrafterReport, fit_drafter, new_fitter, split_ro
 from looplm.tune.options import MAX_OPTIONS, Option, check, usual_options
 from looplm.tune.texts import HELD_OUT, Texts, texts_for
 from looplm.tune.timing import prefill_speed
-from looplm.util.errors import LooplmError
+from looplm.util.errors import LooplmError, check_count
 
 FITTING_TOKENS = 8192
 CALIBRATION_TOKENS = 4096  # many times a block's size

@@ -1,4 +1,4 @@
-"""What looplm raises and warns about."""
+"""What looplm raises and warns about, and the commonest check."""
 
 
 class LooplmError(ValueError):
@@ -16,3 +16,11 @@ class ContextFullError(LooplmError):
 
 class LooplmWarning(UserWarning):
     """Something that runs, but may not be what was meant."""
+
+
+def check_count(name: str, value: object, least: int = 1, most: int = 1 << 24, *, required: bool = False) -> None:
+    """None counts as left out, unless the value is `required`."""
+    if value is None and not required:
+        return
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise LooplmError(f"{name} must be a whole number from {least} to {most}, not {value!r:.40}")

@@ -1,7 +1,7 @@
 """Progress on stderr, for work that is often too quick to need it."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 lazy from rich import progress
@@ -38,6 +38,15 @@ def showing_progress(what: str, measure: Measure, is_download: bool = False) -> 
     finally:
         done.set()
         watcher.join()
+
+
+def in_batches[Item](items: Sequence[Item], size: int, what: str) -> Iterator[Sequence[Item]]:
+    """With a bar for the batches that are done."""
+    start = 0
+    with showing_progress(what, lambda: (start, len(items))):
+        while start < len(items):
+            yield items[start : start + size]
+            start += size
 
 
 def _draw_bar(console: Console, what: str, measure: Measure, is_download: bool, done: threading.Event) -> None:

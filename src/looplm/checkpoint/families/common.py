@@ -31,6 +31,7 @@ class Translation:
     stored_as: dict[str, str] = field(default_factory=dict)  # by the name in transformers' model, where that differs
     fused: dict[str, list[str]] = field(default_factory=dict)  # a stored tensor -> the names of its equal runs of rows
     chat_template: str | None = None  # for a tokenizer that has none, but has its tags
+    expert_bits: float | None = None  # for each weight, with its scales, where the experts are stored quantised
 
 
 def block_names(spec: ModelSpec) -> list[str]:

@@ -19,6 +19,9 @@ from looplm.util.errors import LooplmError
 _SLIDING = "hybrid_sliding"
 _FULL = "hybrid"
 _FULL_EVERY = 6
+_NVFP4_BITS = 4.5  # with the scales, as the engine holds them
+_MXFP8_BITS = 8.5
+_MXFP8_LAYERS = 4  # the last of the release; only its tensors say so, and planning reads none
 _NOT_TEXT = re.compile(r"\b(visual|vision_tower|mtp)\.")  # the image encoder, and a drafter
 _RENAMED = {  # the release's spelling, as a pattern -> transformers'
     r"^model\.llm\.unembed\.": "lm_head.",
@@ -57,9 +60,11 @@ _RENAMED = {  # the release's spelling, as a pattern -> transformers'
 
 def inkling(outer: Config, tensors: Collection[str]) -> Translation:
     outer.ignore(["vision_config", "image_token_id", "mtp_config"])
+    is_quantized = False
     match outer.peek("quantization_config"):
         case {"quant_method": "modelopt"}:  # each tensor's own type tells how it is stored
             outer.ignore(["quantization_config"])
+            is_quantized = True
     outer.off("tie_word_embeddings")
     config = outer.model_section("text_config") if outer.peek("model_type") == "inkling2_loop" else outer
     config.off("q_bias", "o_bias", "n_shared_experts", "tie_word_embeddings")
@@ -101,7 +106,13 @@ def inkling(outer: Config, tensors: Collection[str]) -> Translation:
         stored_as = {
             re.sub(r"^model\.", "model.language_model.", name): stored for name, stored in stored_as.items()
         } | stored_as
-    return Translation(spec, sources, derived=unused, stored_as=stored_as)
+    expert_bits = _expert_bits(layers) if is_quantized else None
+    return Translation(spec, sources, derived=unused, stored_as=stored_as, expert_bits=expert_bits)
+
+
+def _expert_bits(layers: int) -> float:
+    wider = min(layers, _MXFP8_LAYERS)
+    return (wider * _MXFP8_BITS + (layers - wider) * _NVFP4_BITS) / layers
 
 
 def _spelled(config: Config, first: str, second: str) -> str:

@@ -15,7 +15,6 @@ from looplm.checkpoint.drafters import write_block_drafter
 from looplm.checkpoint.opening import open_source
 from looplm.data import Sources
 from looplm.engine import check_drafter
-from looplm.evaluate.measurement import check_count
 from looplm.llm import LLM
 from looplm.llm.llm import checked_threads
 from looplm.model.block_drafter import BlockDrafter, BlockDrafterSpec
@@ -34,7 +33,7 @@ from looplm.tune.blocks.recording import LIKELIEST, LONGEST_ANSWER, TEMPERATURE,
 from looplm.tune.blocks.rounds import measure_rounds
 from looplm.tune.texts import Texts, texts_for
 from looplm.util.atomic import require_unused
-from looplm.util.errors import LooplmError
+from looplm.util.errors import LooplmError, check_count
 from looplm.util.machine import require_memory
 
 TOKENS = 250_000
