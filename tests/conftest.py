@@ -1,5 +1,7 @@
+import gc
 import importlib
 import os
+import signal
 import tempfile
 
 import pytest
@@ -27,12 +29,14 @@ def llama_cpp():
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # tests press Ctrl-C, which a background job ignores
     cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # for fixtures that outlast `private_cache`
     config.add_cleanup(cache.cleanup)
     os.environ["LOOPLM_CACHE"] = cache.name
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)  # the tensors are tiny, and test processes would spin against each other
+    os.environ["OMP_NUM_THREADS"] = "1"  # so would the processes that they start
 
 
 @pytest.hookimpl(wrapper=True)
@@ -45,6 +49,19 @@ def pytest_runtest_protocol(item):
                 if kind.is_available():
                     patch.setattr(kind, "is_available", lambda: False)
         return (yield)
+
+
+def pytest_collection_finish(session):
+    gc.freeze()
+    session.config.add_cleanup(gc.unfreeze)  # or Triton would report leaks at exit
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Hide what outlives a file of tests from the collector, or each `LLM.close` would sweep all the imports."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -1,16 +1,16 @@
-"""One float32 suite for every design: each preset, and specs drawn at random."""
+"""One float32 suite for every design: each preset, and designs that mix all the choices."""
 
 import copy
 
 import pytest
 import torch
-from hypothesis import Phase, given, reject, settings
-from hypothesis import strategies as st
 from stepwise import stepwise
 from support import lively, logprob_table, random_ids, with_costs
+from varied_designs import DELTANET, RELATIVE, varied_designs
 
 import looplm
 from looplm import testing
+from looplm.spec import design
 
 SAMPLED = {"temperature": 0.6, "seed": 3, "ignore_eos": True}
 PROMPT = 21
@@ -87,6 +87,11 @@ def the_cache_stays_within_its_prediction(model):
             assert peak == reserved or model.spec.halting.kind != "fixed"
 
 
+def shallow(name):
+    """Two presets run eight loops, of which the later ones only repeat what the second does."""
+    return lively(name, loops=3) if design(name).loops > 4 else lively(name)
+
+
 IDENTITIES = [
     engine_equals_forward_and_oracle,
     policies_change_no_bit_and_leak_no_page,
@@ -99,13 +104,13 @@ IDENTITIES = [
 @pytest.mark.parametrize("identity", IDENTITIES)
 @pytest.mark.parametrize("name", looplm.TEXT_PRESETS)
 def test_preset(name, identity):
-    identity(lively(name))
+    identity(shallow(name))
 
 
 @pytest.mark.parametrize("precision", [{"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}], ids=str)
 @pytest.mark.parametrize("name", ["huginn", "lt2-hybrid", "loopie", "relaxed", "mor-expert", "plt"])
 def test_speculation_changes_no_bit_at_any_precision(name, precision):
-    model, prompt, options = lively(name), [[1, 2, 3] * 5], {"max_tokens": 40, "logprobs": 2, **SAMPLED}
+    model, prompt, options = shallow(name), [[1, 2, 3] * 5], {"max_tokens": 40, "logprobs": 2, **SAMPLED}
     guessing = with_costs(looplm.LLM(model, **precision)).generate(prompt, **options)
     assert guessing == looplm.LLM(model, speculate=False, **precision).generate(prompt, **options)
 
@@ -116,85 +121,8 @@ def test_an_early_readout_saves_passes(name):
     assert result.passes_per_token < 0.7 * sum(result.loops) / len(result.loops)
 
 
-def options(*choices):
-    return st.sampled_from(choices)
-
-
-attention = st.fixed_dictionaries(
-    {
-        "kind": st.just("attention"),
-        "heads": st.just(2),
-        "kv_heads": options(1, 2),
-        "head_dim": st.just(16),
-        "window": options(None, None, 1, 5),
-        "qk_norm": options("none", "head", "all", "unit"),
-        "qk_bias": st.booleans(),
-        "output_gate": st.booleans(),
-        "unit_output": st.booleans(),
-    }
-)
-DELTANET = {"kind": "deltanet", "heads": 2, "head_dim": 16}
-RELATIVE = {"kind": "relative", "heads": 2, "kv_heads": 1, "head_dim": 16, "rank": 3, "extent": 7, "dynamic_taps": True}
-# These thresholds make a random model's tokens leave at different loops.
-HALTINGS = {"gate": 0.7, "ponder": None, "act": None, "expert-choice": None, "token-choice": None, "latent": 0.6}
-HALTINGS |= {"entropy": 0.02, "kl": 0.05, "minp-kl": 0.05, "argmax": 1}
-specs = st.fixed_dictionaries(
-    {
-        "vocab_size": st.just(40),
-        "width": options(32, 40),
-        "context": st.just(128),
-        "loops": options(3, 4, 2, 1),
-        "shape": st.fixed_dictionaries(
-            {
-                "prelude": options(0, 1),
-                "core": options(2, 1),
-                "coda": options(0, 1),
-                "order": options(*["cycle"] * 4, "sequence"),
-                "inner": options([], [], [{"blocks": 1, "loops": 2}]),
-            }
-        ),
-        "mixers": st.lists(
-            st.one_of(attention, attention, options(DELTANET, RELATIVE)),
-            min_size=1,
-            max_size=2,
-        ),
-        "mlp": options(
-            {"kind": "swiglu", "width": 48},
-            {"kind": "gelu", "width": 50},
-            {"kind": "swiglu", "width": 40, "up_gain": True, "unit_hidden": True},
-            {"kind": "experts", "width": 20, "count": 4, "top_k": 2},
-            {"kind": "experts", "width": 20, "count": 4, "top_k": 2, "sigmoid": True, "renormalize": False},
-        ),
-        "norms": options("before", "around-branch", "around-sum", "after-branch", "after-sum", "sphere"),
-        "positions": options("rope", "learned", "none"),
-        "overrides": options([], [{"blocks": [0], "norms": "after-sum", "mlp": {"kind": "gelu", "width": 24}}]),
-        "tied_head": st.booleans(),
-        "branch_taps": options(None, None, 2),
-        "unit_head": options(False, False, True),
-        "carry": options("none", "norm", "input", "adapter", "decay", "shift", "gated", "unit-input"),
-        "conditioning": options("none", "step-code", "modulation", "lora", "residual-scale"),
-        "halting": st.just("fixed")
-        | options(*({"kind": kind, "threshold": value} for kind, value in HALTINGS.items())),
-        "kv": options(
-            "per-loop",
-            "active",
-            "shared",
-            "last-loop",
-            "shared-last",
-            {"kind": "shared-window", "window": 4},
-            {"kind": "modulo", "slots": 2},
-        ),
-    }
-)
-
-
-@settings(max_examples=30, phases=[Phase.generate])  # shrinking would take minutes
-@given(specs)
-def test_random_design(fields):
-    try:
-        spec = looplm.ModelSpec(**fields)
-    except looplm.LooplmError:
-        reject()
+@pytest.mark.parametrize("spec", varied_designs(14))
+def test_varied_design(spec):
     for identity in IDENTITIES:
         identity(lively(spec))
 

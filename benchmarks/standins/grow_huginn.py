@@ -18,7 +18,7 @@ RELEASED = {"width": 5280, "heads": 55, "inner": 17_920, "vocab_size": 65_536}
 
 
 @torch.no_grad()
-def grown_huginn(width: int, heads: int, inner: int, vocab_size: int) -> Model:
+def grown_huginn(width: int, heads: int, inner: int, vocab_size: int, own_tokens: int = 4000) -> Model:
     """The blocks are as many as the small model's, since a spare one would still norm the residual stream."""
     small = looplm.load(SMALL, device="cpu")
     spec = small.spec
@@ -35,7 +35,7 @@ def grown_huginn(width: int, heads: int, inner: int, vocab_size: int) -> Model:
         small.companions,
     )
     noise = torch.randn(1_000_003, generator=generator)
-    never_row = _never_row(small)
+    never_row = _never_row(small, own_tokens)
 
     def padded(name: str) -> Tensor:
         tensor = small.get_parameter(name)
@@ -59,9 +59,9 @@ def grown_huginn(width: int, heads: int, inner: int, vocab_size: int) -> Model:
     return large.eval()
 
 
-def _never_row(small: Model) -> Tensor:
+def _never_row(small: Model, own_tokens: int) -> Tensor:
     """A row of the head whose logit is far below the others' on the small model's own text and on random words."""
-    (text,) = LLM(SMALL, device="cpu").generate(PROMPTS["prose"], max_tokens=4000, seed=0, ignore_eos=True)
+    (text,) = LLM(SMALL, device="cpu").generate(PROMPTS["prose"], max_tokens=own_tokens, seed=0, ignore_eos=True)
     every_word = torch.randperm(small.spec.vocab_size, generator=torch.Generator().manual_seed(0))
     ids = torch.cat([torch.tensor(text.token_ids), every_word]).view(-1, 32)
     seen = []

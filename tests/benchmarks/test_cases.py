@@ -9,7 +9,7 @@ SAMPLED = {"max_tokens": 60, "seed": 0, "ignore_eos": True}
 
 
 def test_a_grown_huginn_keeps_its_logits():
-    model = grow_huginn.grown_huginn(width=192, heads=2, inner=320, vocab_size=5000)
+    model = grow_huginn.grown_huginn(width=192, heads=2, inner=320, vocab_size=5000, own_tokens=128)
     grow_huginn.check(looplm.LLM(model, "float32"))
     model.stages[1].carry.adapter.weight.data.neg_()
     with pytest.raises(AssertionError):

@@ -1,4 +1,4 @@
-"""`looplm` and `looplm generate`, as processes."""
+"""`looplm` and `looplm generate`, mostly as processes."""
 
 import json
 import subprocess
@@ -9,6 +9,7 @@ import pytest
 from support import folder
 
 import looplm
+from looplm.cli import main
 
 MODEL = str(folder("trained-ouro"))
 
@@ -58,7 +59,11 @@ def test_json_stdin_as_windows_saves_it_and_the_depth_warning():
         ([str(folder("ouro")), "a"], "needs a tokenizer"),
     ],
 )
-def test_bad_input_gets_one_line(arguments, cause):
-    status, text, (line,) = run("generate", *arguments)
-    assert (status != 0, text) == (True, "")
+def test_bad_input_gets_one_line(arguments, cause, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["looplm", "generate", *arguments])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    text, notes = capsys.readouterr()
+    (line,) = [line for line in notes.splitlines() if not line.startswith("Compiling kernels")]
+    assert (ended.value.code in (1, 2), text) == (True, "")
     assert cause in line

@@ -36,6 +36,14 @@ DESIGNS = {
 PROMPT, SAMPLED = [1, 2, 3] * 2, {"temperature": 1, "seed": 3, "max_tokens": 5, "logprobs": 40}
 
 
+@pytest.fixture
+def no_trial_run(monkeypatch):
+    """A graph is first run on zeros, which the interpreter takes as long over as real rows. Other tests keep that."""
+    if not torch.cuda.is_available():
+        pytest.importorskip("triton")
+        monkeypatch.setattr("looplm.ops.cuda.backend.TritonBackend.capture", lambda _, function: function)
+
+
 def small(name):
     return lively(name, **SMALL | DESIGNS[name])
 
@@ -69,27 +77,29 @@ def test_triton_runs_the_engine_with_speculation(name):
 @pytest.mark.parametrize("kind", ["reference", pytest.param("triton", marks=pytest.mark.triton)])
 def test_a_prompt_that_attends_both_ways_runs_whole_and_in_parts(kind, monkeypatch):
     model = lively("nanbeige", **SMALL, prefix_lm=True)
-    (want,) = looplm.LLM(model, device="cpu").generate([PROMPT], **SAMPLED)
+    options = SAMPLED | {"max_tokens": 2}
+    (want,) = looplm.LLM(model, device="cpu").generate([PROMPT], **options)
     llm = looplm.LLM(model, device=backend(kind), prefix_cache=False)
-    assert_alike(llm.generate([PROMPT], **SAMPLED)[0], want)
+    assert_alike(llm.generate([PROMPT], **options)[0], want)
     monkeypatch.setattr("looplm.engine.runner.PASS_ROWS", 4)
-    assert_alike(llm.generate([PROMPT], **SAMPLED)[0], want)
+    assert_alike(llm.generate([PROMPT], **options)[0], want)
 
 
 @pytest.mark.triton
-def test_speculation_batch_mates_and_the_prefix_cache_change_no_bit():
-    model, prompt, precision = lively("nanbeige", **SMALL), PROMPT * 3, {"quantize": "int4"}
+def test_speculation_batch_mates_and_the_prefix_cache_change_no_bit(no_trial_run, monkeypatch):
+    monkeypatch.setattr("looplm.engine.cache.prefixes.SHORTEST", 4)
+    model, prompt, precision = lively("nanbeige", **SMALL), PROMPT, {"quantize": "int4"}
     (plain,) = looplm.LLM(model, speculate=False, device=backend("triton"), **precision).generate([prompt], **SAMPLED)
     llm = with_costs(looplm.LLM(model, device=backend("triton"), **precision), 0.05)
     assert llm.generate([[9], prompt], **SAMPLED)[1] == plain
     (again,) = llm.generate([prompt], **SAMPLED)
-    assert (again, again.stats.cached_tokens) == (plain, 17)
+    assert (again, again.stats.cached_tokens) == (plain, len(prompt) - 1)
     assert again.stats.rows > again.stats.passes
 
 
 @pytest.mark.triton
 @pytest.mark.parametrize("kind", ["small model", "block"])
-def test_a_second_model_drafts_on_triton_as_on_the_cpu_and_changes_no_bit(kind, tmp_path):
+def test_a_second_model_drafts_on_triton_as_on_the_cpu_and_changes_no_bit(kind, tmp_path, no_trial_run):
     model = drafter = lively("nanbeige", **SMALL)
     if kind == "block":
         drafter = tmp_path / "drafter"
@@ -117,7 +127,7 @@ def write_small_block_drafter(target, path):
 
 @pytest.mark.triton
 @pytest.mark.parametrize("name", ["ouro", "plt"])
-def test_pytorch_attends_for_the_far_part_of_a_prompt_and_nothing_else_changes_a_bit(name, monkeypatch):
+def test_pytorch_attends_for_the_far_part_of_a_prompt_and_nothing_else_changes_a_bit(name, no_trial_run, monkeypatch):
     """The prompt starts on our kernel and crosses a tile's edge. Ouro's early exits leave gaps among its rows."""
     long_prompts = pytest.importorskip("looplm.ops.cuda.long_prompts")
     monkeypatch.setattr(long_prompts, "TILE", 8)
@@ -137,7 +147,7 @@ def test_pytorch_attends_for_the_far_part_of_a_prompt_and_nothing_else_changes_a
 
 
 @pytest.mark.triton
-def test_a_residual_cache_rounds_as_on_the_cpu_and_speculation_changes_no_bit(monkeypatch):
+def test_a_residual_cache_rounds_as_on_the_cpu_and_speculation_changes_no_bit(no_trial_run, monkeypatch):
     """Attention over it multiplies in bfloat16 here, so the match is not exact. PyTorch takes the prompt's end."""
     monkeypatch.setattr("looplm.ops.cuda.long_prompts.TILE", 8)
     monkeypatch.setattr("looplm.ops.cuda.backend.TritonBackend.prompts_differ_from", 4)
@@ -151,7 +161,7 @@ def test_a_residual_cache_rounds_as_on_the_cpu_and_speculation_changes_no_bit(mo
 
 
 @pytest.mark.triton
-def test_one_graph_serves_every_loop_and_the_host_waits_once_a_pass():
+def test_one_graph_serves_every_loop_and_the_host_waits_once_a_pass(no_trial_run):
     device = backend("triton")
     llm = with_costs(looplm.LLM(lively("ouro", **SMALL | {"loops": 3}), device=device), 0.2)
     device.download = Mock(wraps=device.download)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from looplm.ops.cpu.target import MACHINE
+from looplm.ops.cpu.target import HAS_BF16_DOT, MACHINE, PATH
 
 KERNEL_TESTS = [str(Path(__file__).with_name(name)) for name in ("test_kernels.py", "test_linear.py")]
 PROCESSORS = {  # -> its features, the path that they select, and the kernels that differ there
@@ -23,6 +23,8 @@ def test_kernels(name):
     features, path, selection = PROCESSORS[name]
     if not set(features.split(",")) <= set(MACHINE[2].split(",")):
         pytest.skip(f"this processor cannot run code for {name}")
+    if path == PATH and not HAS_BF16_DOT:
+        pytest.skip(f"the kernels' own tests take the {path} path on this processor")
     program = f"""
 import sys, pytest
 from looplm.ops.cpu.target import HAS_BF16_DOT, PATH

@@ -86,7 +86,9 @@ def test_every_preset_has_a_table(run, name):
     ],
 )
 @pytest.mark.filterwarnings("ignore:vocab_size is raised")
-def test_it_counts_the_model_that_train_builds(run, tmp_path, recipe, options):
+def test_it_counts_the_model_that_train_builds(run, tmp_path, recipe, options, monkeypatch):
+    monkeypatch.setattr("looplm.train.logs.Logs.plot", lambda self: None)
+    monkeypatch.setattr("looplm.train.trainer.VALIDATION_TOKENS", 1)
     source = "relaxed"
     if recipe:
         source = tmp_path / "a.toml"
@@ -95,7 +97,7 @@ def test_it_counts_the_model_that_train_builds(run, tmp_path, recipe, options):
     words = ("".join(draw.choices("abcdefghijklmnop", k=5)) for _ in range(12_000))  # enough for a whole vocabulary
     (tmp_path / "words.txt").write_text(" ".join(words))
     settings = {"data": tmp_path / "words.txt", "out": tmp_path / "run", "steps": 1, "batch": 1, "context": 8}
-    looplm.train.train(source, compile=False, **settings, **options)
+    looplm.train.train(source, compile=False, sample=False, **settings, **options)
     planned = run(source, *(["--vocab-size", options["vocab_size"]] if options else []), "--json")
     assert planned["parameters"] == sum(value.numel() for value in looplm.load(tmp_path / "run").parameters())
 

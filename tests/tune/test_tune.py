@@ -176,7 +176,7 @@ def test_only_options_that_suit_the_design_are_tried(name, flags):
 
 @pytest.mark.parametrize("name", ["huginn", "mor-expert"])
 def test_other_designs_and_models_without_a_tokenizer(name, tmp_path):
-    lively(name, loops=3).save(tmp_path / name)
+    lively(name, size=1, loops=3).save(tmp_path / name)
     options = [option for option in usual_options(looplm.load(tmp_path / name).spec) if "quantize" not in option]
     found = tune(tmp_path / name, options=[{"quantize": "int8-calibrated"}, *options[2:4]], **QUICK)
     assert [cost.skipped for cost in found.costs] == [None] * 3
