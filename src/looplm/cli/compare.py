@@ -9,7 +9,7 @@ from typer import Argument, BadParameter, Option
 from looplm.cli.output import note
 from looplm.util.errors import LooplmError
 lazy from looplm import experiments
-lazy from looplm.evaluate.report import check_plot
+lazy from looplm.evaluate.plotting import check_plot
 lazy from looplm.experiments.plot import add_plot, write_plot
 lazy from looplm.experiments.text import tables
 lazy from looplm.util.tables import print_all
