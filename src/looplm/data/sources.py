@@ -94,7 +94,8 @@ class HubData(Files):
             arguments["data_files"] = _numbered(arguments["data_files"])
         datasets = optional("datasets")
         limit_timeouts()
-        logging.getLogger("datasets.utils.file_utils").setLevel(logging.ERROR)  # it would log each of 20 retries
+        for name in ("datasets.utils.file_utils", "fsspec.http"):  # they would log each of many retries
+            logging.getLogger(name).setLevel(logging.ERROR)
         try:
             self._rows = datasets.load_dataset(**arguments, streaming=settings.streaming)
         except Exception as error:  # the library passes on its readers' and its HTTP client's errors

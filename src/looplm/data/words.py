@@ -17,10 +17,16 @@ import tokenizers
 type Span = tuple[int, int]
 
 _MOST_KEPT = 1 << 21  # characters of words
-_CUT_TOGETHER = 1 << 16  # characters, whose words then stay in the processor's cache
+_CUT_TOGETHER = 1 << 18  # characters, whose words then stay in the processor's cache
 _CODEC = ("utf-32-le", "surrogatepass")  # ids are kept as the characters of those numbers, since strings join fastest
 # A word has the white space before it, and ends before a plain space. SentencePiece reads "▁" as one.
 _WORD = re.compile(r"(?s:.)[^ ]*+(?:(?<=[\s▁]) [^ ]*+)*+")
+# Line ends come in endless company, so it pays to cut there too. GPT-2's pattern joins none to the text before it,
+# nor a single one to the text after. The later patterns join none to the text after it, but for a slash.
+_WORD_BY_SPLITTER = {
+    "ByteLevel": re.compile(r"\n(?=\S)|(?s:.)[^ \n]*+(?:(?<=\s)[ \n][^ \n]*+)*+"),
+    "Split": re.compile(r"(?s:.)[^ \n]*+(?:(?:(?<=\s) |\n(?![^\s/]))[^ \n]*+)*+\n?"),
+}
 _JOINS_WORDS = re.compile("[^▁]▁")
 
 # No match of these has a space after anything but white space, and none looks behind.
@@ -44,6 +50,8 @@ class WordEncoder:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         self.cuts_words = _can_cut(backend)
+        splitters = [step["type"] for step in _steps(backend.pre_tokenizer) if _splits_words(step)]
+        self._word = _WORD_BY_SPLITTER[splitters[0]] if len(splitters) == 1 else _WORD
         # The library finds these first, and of two that start at one place takes the longer.
         spellings = [token.content for token in backend.get_added_tokens_decoder().values() if not token.normalized]
         self._added = re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
@@ -71,9 +79,9 @@ class WordEncoder:
         start = 0
         for added in self._added.finditer(text):
             end = added.start()
-            words += _WORD.findall(text, start, end)
+            words += self._word.findall(text, start, end)
             start = end
-        return words + _WORD.findall(text, start)
+        return words + self._word.findall(text, start)
 
     def _learn(self, words: set[str]) -> None:
         if self._kept > _MOST_KEPT:
@@ -132,7 +140,7 @@ def _token_span(encoding: tokenizers.Encoding, span: Span) -> Span:
 
 def _can_cut(backend: tokenizers.Tokenizer) -> bool:
     for token in backend.get_added_tokens_decoder().values():
-        if token.lstrip or token.rstrip or token.single_word or re.search(r"\S ", token.content):
+        if token.lstrip or token.rstrip or token.single_word or re.search(r"\S\s|\n\S", token.content):
             return False
     model = backend.model
     if backend.get_vocab_size() > sys.maxunicode // 2:  # ids may have gaps
