@@ -3,7 +3,7 @@
 import math
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support import edited, folder, lively, logprob_table, random_ids, with_costs
 
 import looplm
+from looplm.spec import design
 
 SEEDED = {"seed": 1, "max_tokens": 40, "ignore_eos": True}
 
@@ -202,3 +203,19 @@ def test_a_request_that_was_interrupted_is_refused_and_never_passed_off_as_whole
     chunks.close()
     with pytest.raises(looplm.LooplmError, match="prepare it again"):
         llm.complete([transcript])
+
+
+@pytest.mark.parametrize("coda", [0, 1])
+def test_a_prompts_last_visit_stops_at_the_cache_unless_it_is_read(coda):
+    model = looplm.build(design("ouro", size=1, loops=2, shape={"core": 2, "coda": coda}, vocab_size=64, context=512))
+    prompt = [position % 61 for position in range(200)]
+    with looplm.LLM(model, device="cpu", prefix_cache=False, speculate=False) as llm:
+        runner = llm.engine.runner
+        last = (runner.coda or runner.core).step.ops
+        with patch.object(last, "run_for_cache", wraps=last.run_for_cache) as shortened:
+            (read,) = llm.generate([prompt], max_tokens=3, temperature=0, logprobs=2, prompt_logprobs=0)
+            assert not shortened.called
+            (unread,) = llm.generate([prompt], max_tokens=3, temperature=0, logprobs=2)
+            assert shortened.called
+        assert last._cache_written < len(last.tape)
+    assert unread.logprobs == read.logprobs

@@ -11,6 +11,7 @@ from kernel_support import POOL, pack, run, seeds
 
 from looplm.ops import reference
 from looplm.ops.backend import CANDIDATES
+from looplm.ops.cpu.attention import team_rows
 from looplm.ops.cpu.memory import allocate
 from looplm.ops.cpu.recorder import Recorder
 from looplm.ops.cpu.tape import Tape
@@ -82,6 +83,7 @@ def test_attention_matches_however_slots_and_rows_are_arranged(head_dim, group, 
 
     def attend(positions, settled):
         views = Views(len(positions))
+        views.team_limits.add(team_rows(group))
         views.set([(table.ctypes.data, settled, 0, p, table[p]) for p in positions], table[settled:length].tolist())
         inputs = (x[positions] for x in (q, k, v))
         return run(lambda ops, q, k, v: ops.attend(q, k, v, head_dim, window, views, 0, size), *inputs)
@@ -92,6 +94,8 @@ def test_attention_matches_however_slots_and_rows_are_arranged(head_dim, group, 
     want = reference.attend(q[None], *stored, head_dim, (distance >= 0) & (distance < window) & present)[0]
     torch.testing.assert_close(got[present], want[present], atol=1e-5, rtol=1e-5)
     assert torch.equal(attend([length - 1], max(0, length - 7)), got[-1:])
+    for alone in range(0, length, 13):  # among many rows, these read staged blocks
+        assert torch.equal(attend([alone], length)[0], got[alone])
 
 
 @given(seeds, st.integers(1, 150))

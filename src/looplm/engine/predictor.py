@@ -98,7 +98,7 @@ class Predictor:
                 continue
             contrasted = [node for node in group if node.sequence.request.contrast]
             first_loop_rows = {node: row for row, node in enumerate(contrasted, len(group))}
-            x = self._head_input(group, contrasted)
+            x = self._head_input(group, contrasted, bool(wanted))
             for own_rows in batched(wanted, HEAD_ROWS // reads, strict=False):
                 chosen = [group[row] for row in own_rows]
                 rows = [*own_rows, *(first_loop_rows[node] for node in chosen if node in first_loop_rows)]
@@ -114,7 +114,7 @@ class Predictor:
             return True
         return self._logit_rule is not None and node.progress is Progress.LOOPING
 
-    def _head_input(self, nodes: list[Node], contrasted: list[Node]) -> Array:
+    def _head_input(self, nodes: list[Node], contrasted: list[Node], is_read: bool) -> Array:
         """A row for each node as it is now, and then one for each of `contrasted` as it was after its first loop."""
         runner = self._runner
         x = self._backend.stack([node.state for node in nodes] + [node.first_state for node in contrasted])
@@ -122,8 +122,8 @@ class Predictor:
             x = runner.core.finish(x)
         if runner.coda:
             loops = [node.loop - 1 if self._logit_rule else 0 for node in nodes]
-            x = runner.coda.begin(x)
-            x = runner.coda.finish(runner.visit(runner.coda, nodes + contrasted, loops + [1] * len(contrasted), x))
+            loops += [1] * len(contrasted)
+            x = runner.coda.finish(runner.visit(runner.coda, nodes + contrasted, loops, runner.coda.begin(x), is_read))
         return x
 
     def _sample(self, nodes: list[Node], head_output: Array) -> Iterator[Prediction]:

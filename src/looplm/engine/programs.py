@@ -134,6 +134,12 @@ class Program:
         self.ops.run(count)
         return self.output[:count]
 
+    def run_for_cache(self, x: Array | list[Array]) -> Array:
+        """What it returns has the shape of the result, and must not be used."""
+        self.input[: len(x)] = self.backend.stack(x) if isinstance(x, list) else x
+        self.ops.run_for_cache(len(x))
+        return self.output[: len(x)]
+
     def __call__(self, x: Array | list[Array]) -> Array:
         x = self.backend.stack(x) if isinstance(x, list) else x
         if self.is_identity:

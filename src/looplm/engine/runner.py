@@ -84,8 +84,15 @@ class Runner:
             x = self._whole_stage(stage, nodes, x, [self.spec.loops] * len(nodes))
         return x
 
-    def visit(self, stage: StagePrograms, nodes: list[Node], loops: list[int], states: Array | list[Array]) -> Array:
-        """One pass of rows through a stage's blocks. The result is valid until the next."""
+    def visit(
+        self,
+        stage: StagePrograms,
+        nodes: list[Node],
+        loops: list[int],
+        states: Array | list[Array],
+        is_read: bool = True,
+    ) -> Array:
+        """One pass of rows through a stage's blocks. The result is valid until the next, and only if it `is_read`."""
         self._tapped = []
         if stage.looped:
             self.row_passes += len(nodes)
@@ -94,7 +101,7 @@ class Runner:
         self._feed(stage, nodes, loops, self._views(stage, nodes, loops))
         for pages, links in stage.memory.links.items():
             links[: len(nodes)] = state_links(pages, nodes, loops)
-        output = stage.step(states)
+        output = stage.step(states) if is_read else stage.step.run_for_cache(states)
         self._keep_tapped(stage, len(nodes))
         return output
 
@@ -208,13 +215,10 @@ class Runner:
             states = [self._from_previous_position(core, node, loop) for node, loop in zip(nodes, loops, strict=True)]
         else:
             states = [node.state for node in nodes]
-        watched = [
-            row
-            for row, node in enumerate(nodes)
-            if self._loops_at_once or node.sequence.tap or node.sequence.request.contrast
-        ]
+        watched = [row for row, node in enumerate(nodes) if self._loops_at_once or _wants_states(node)]
         for _ in range(batch.passes):
-            states = self.backend.copy(self.visit(core, nodes, loops, states))
+            is_read = bool(watched or self.coda or self._exposed_loops) or _are_read_after(nodes, loops)
+            states = self.backend.copy(self.visit(core, nodes, loops, states, is_read))
             loops = [loop + 1 for loop in loops]
             if self._exposed_loops:
                 for node, outputs in zip(nodes, self._tapped, strict=True):
@@ -253,6 +257,19 @@ class Runner:
         for node in nodes:
             if node.progress is Progress.LOOPING and node.sequence.request.cutoff < math.inf:
                 node.progress = Progress.UNDECIDED
+
+
+def _wants_states(node: Node) -> bool:
+    sequence = node.sequence
+    return bool(sequence.request.contrast or (sequence.tap and sequence.tap.state_loops))
+
+
+def _are_read_after(nodes: list[Node], loops: list[int]) -> bool:
+    """Of a prompt token's last visit, later tokens need only what it leaves in the cache."""
+    return any(
+        node.position >= node.sequence.read_from or loop + 1 < node.sequence.request.loops
+        for node, loop in zip(nodes, loops, strict=True)
+    )
 
 
 def check_visits(visits: Sequence[int], spec: ModelSpec) -> None:

@@ -62,6 +62,9 @@ class Recorder(Protocol):
 
     def run(self, rows: int) -> None: ...
 
+    def run_for_cache(self, rows: int) -> None:
+        """As `run`, but it may stop after its last write to the cache, and leave the result unwritten."""
+
     def run_with_pauses(self, rows: int) -> Iterator[bool]:
         """As `run`, but it yields True between each write to the cache and the attention that follows.
 

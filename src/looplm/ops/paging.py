@@ -13,7 +13,7 @@ from itertools import chain
 import numpy as np
 
 TABLE_SLACK = 64  # entries past a table's last position that prefetching may read
-TEAM_ROWS = 8
+TEAM_ROWS = 8  # every backend takes so many
 
 # A row's view of the cache. It reads positions below SETTLED from TABLE, and the rest, up to its own, from the list at
 # TAIL. It writes to SLOT, unless that is 0.
@@ -29,6 +29,7 @@ class Views:
         self.team_starts = np.zeros(max_rows + 1, np.int64)
         self.teams = np.zeros(1, np.int64)
         self.tails = np.zeros(max_rows, np.int64)
+        self.team_limits: set[int] = set()  # each kernel that reads these may note that it takes more than TEAM_ROWS
         self.differences: Views | None = None  # in a residual cache, the same rows' views of what follows these anchors
 
     @property
@@ -46,8 +47,9 @@ class Views:
             self.rows[:count, TAIL] = self.tails.ctypes.data + 8 * self.rows[:count, TAIL]
         starts: list[int] = []
         team_table = None
+        team_rows = min(self.team_limits, default=TEAM_ROWS)
         for index, row in enumerate(rows):
-            if row[TABLE] != team_table or index - starts[-1] == TEAM_ROWS:
+            if row[TABLE] != team_table or index - starts[-1] == team_rows:
                 starts.append(index)
                 team_table = row[TABLE]
         self.teams[0] = len(starts)

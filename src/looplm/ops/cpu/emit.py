@@ -113,6 +113,12 @@ class Emitter:
     def variable(self, value: ir.Value) -> ir.Value:
         return cgutils.alloca_once_value(self.b, value)
 
+    def room(self, kind: ir.Type) -> ir.Value:
+        """An uninitialised variable."""
+        room = cgutils.alloca_once(self.b, kind)
+        room.align = CACHE_LINE
+        return room
+
     def in_order(self, value: ir.Value) -> ir.Value:
         """`value`, in an x86 vector register by now. LLVM would put integer sums off, and spill their terms."""
         return self.b.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], side_effect=True)
@@ -120,6 +126,10 @@ class Emitter:
     def product(self, left: ir.Value, right: ir.Value) -> ir.Value:
         """One that is not regrouped with the next. Numba lets LLVM do that to any that has no flag of its own."""
         return self.b.fmul(left, right, flags=("nsz",))
+
+    def sum(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        """Likewise."""
+        return self.b.fadd(left, right, flags=("nsz",))
 
     def accumulate(self, variable: ir.Value, left: ir.Value, right: ir.Value) -> None:
         self.b.store(self.math("fmuladd", left, right, self.b.load(variable)), variable)

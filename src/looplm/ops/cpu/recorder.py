@@ -12,7 +12,18 @@ import torch
 from torch import Tensor
 
 from looplm.ops.backend import CANDIDATES
-from looplm.ops.cpu import attention, experts, gguf_blocks, linear, microscaled, residual_cache, rowwise, sampling
+from looplm.ops.cpu import (
+    attention,
+    cache_write,
+    experts,
+    gguf_blocks,
+    linear,
+    microscaled,
+    residual_cache,
+    rowwise,
+    sampling,
+)
+from looplm.ops.cpu.attention_block import laid_out
 from looplm.ops.cpu.delta_rule import delta_rule
 from looplm.ops.cpu.formats import Kind
 from looplm.ops.cpu.gguf_blocks import BlockTable, StackedMatrix
@@ -55,12 +66,16 @@ class Recorder:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.max_rows = tape.max_rows
+        self._cache_written = 0  # after so many calls
 
     def seal(self) -> None:
         self.tape.seal()
 
     def run(self, rows: int) -> None:
         self.tape.run(rows)
+
+    def run_for_cache(self, rows: int) -> None:
+        self.tape.run(rows, self._cache_written)
 
     def run_with_pauses(self, rows: int) -> Iterator[bool]:
         return self.tape.run_with_pauses(rows)
@@ -242,23 +257,26 @@ class Recorder:
         out = self.new(q.width)
         heads = k.width // head_dim
         differences = views.differences.rows if views.differences else np.zeros_like(views.rows)
+        offsets = offset, difference_offset(offset, head_dim) if size == ANCHOR else 0
         if size == ANCHOR:
             slots = _each_row(views.rows), _each_row(differences)
-            offsets = offset, difference_offset(offset, head_dim)
             self.tape.add(compiled(residual_cache.write, head_dim), *slots, k.each_row, v.each_row, *offsets, heads)
         else:
-            write = compiled(attention.write, head_dim, size)
+            write = compiled(cache_write.write, head_dim, size)
             self.tape.add(write, _each_row(views.rows), k.each_row, v.each_row, offset, heads)
+        self._cache_written = len(self.tape)
         self.tape.allow_pause()
-        shape = [head_dim, size, q.width // k.width]
+        group = q.width // k.width
+        shape = [head_dim, size, group]
         profiles: Any = 0
         if bias:
             shape += [q.width // head_dim, *bias.profiles.shape]
-            profiles = attention.laid_out(_constant(bias.profiles).reshape(bias.profiles.shape))
+            profiles = laid_out(_constant(bias.profiles).reshape(bias.profiles.shape))
             q = self.concat(q, cast(Value, bias.states), cast(Value, bias.sinks))
         kernel = compiled(attention.attend, *shape)
         teams = views.by_team
-        operands = *q.all_rows, *out.all_rows, offset, window, profiles, differences
+        teams.team_limits.add(attention.team_rows(group))
+        operands = *q.all_rows, *out.all_rows, np.array(offsets, np.int64), window, profiles, differences
         self.tape.add(kernel, TASK, views.rows, teams.team_starts, teams.teams, *operands, per=teams.teams, tasks=heads)
         return out
 
@@ -272,12 +290,14 @@ class Recorder:
         state = self.tape.rows, links, offset, heads, _constant(taps)
         operands = *qkv.all_rows, *gates.all_rows, *out.all_rows
         self.tape.add(kernel, TASK, *state, *operands, per=self.tape.once, tasks=heads)
+        self._cache_written = len(self.tape)
         return out
 
     def history(self, x: Value, count: int, links: np.ndarray, offset: int) -> Value:
         out = self.new(count * x.width)
         state = self.tape.rows, links, offset, x.width, count
         self.tape.add(compiled(history), *state, *x.all_rows, *out.all_rows, per=self.tape.once)
+        self._cache_written = len(self.tape)
         return out
 
     def sample(self, logits: Value, rules: np.ndarray, keys: np.ndarray) -> np.ndarray:

@@ -62,6 +62,9 @@ class Tape:
         self._calls: list[_Call] = []
         self._pauses: list[int] = []  # each before the call of that index
 
+    def __len__(self) -> int:
+        return len(self._calls)
+
     def add(self, kernel: Any, *arguments: Argument, per: np.ndarray | None = None, tasks: int = 1) -> None:
         """Call `kernel` for `tasks` times the count in `per`, which is the number of rows unless given."""
         assert len(arguments) == len(kernel.ctypes.argtypes)
@@ -101,11 +104,13 @@ class Tape:
         self._last_use = last_use
         self._instructions = words.ctypes.data_as(_WORDS)
 
-    def run(self, rows: int) -> None:
+    def run(self, rows: int, calls: int | None = None) -> None:
+        """The first `calls`, or all."""
         assert 0 < rows <= self.max_rows
-        if self._calls:
+        calls = len(self) if calls is None else calls
+        if calls:
             self.all_rows[2] = rows
-            self._pool.run(self._instructions, len(self._calls))
+            self._pool.run(self._instructions, calls)
 
     def run_with_pauses(self, rows: int) -> Iterator[bool]:
         """At each pause it sets aside the values that it still needs, since other runs use the same memory."""

@@ -85,6 +85,9 @@ class TensorRecorder:
         self.feed(rows)
         self.replay(rows)
 
+    def run_for_cache(self, rows: int) -> None:
+        self.run(rows)  # a card replays whole graphs
+
     def run_with_pauses(self, rows: int) -> Iterator[bool]:
         size = self.feed(rows)
         for _ in self._replay_with_pauses(size):
