@@ -13,6 +13,8 @@ from pathlib import Path
 BENCHMARKS = {
     "generation": "benchmarks.decode.generation",
     "drafters": "benchmarks.drafters.run",
+    "prefill": "benchmarks.decode.prefill",
+    "long-context": "benchmarks.decode.long_context",
     "cases": "benchmarks.decode.cases",
     "designs": "benchmarks.decode.designs",
     "dory": "benchmarks.decode.dory",

@@ -1,4 +1,4 @@
-"""Decoding in int8 away from the headline: drafters, edits, long contexts, 32 loops, AVX2, no loops, a busy machine."""
+"""Decoding in int8 away from the headline: drafters, edits, 32 loops, AVX2, no loops, a busy machine."""
 
 import argparse
 import json
@@ -23,7 +23,7 @@ from benchmarks.peers.timing import NEW_TOKENS, STEADY_TOKENS
 from benchmarks.prompts import EDITS, FITTING, PROMPTS, prompt_ids
 from benchmarks.standins import grow_huginn
 from benchmarks.standins.drafters import SMOLLM
-from benchmarks.standins.grow import SOURCES, grown
+from benchmarks.standins.grow import grown
 from benchmarks.standins.scripted import script_drafts, script_text
 from benchmarks.turns import in_own_process, processor, table, with_spread
 from looplm import LLM, Result
@@ -31,13 +31,11 @@ from looplm.checkpoint.opening import open_source
 from looplm.engine.drafter_file import read_drafter
 from looplm.engine.speculation import Speculator
 from looplm.engine.speculation.tree import cache_share
-from looplm.ops.records import LOSSY_CACHES
 from looplm.tune.drafter import fit_drafter
 from looplm.util.files import cache_root
 from looplm.util.machine import usable_cores
 lazy from benchmarks.peers.llama_cpp_cases import LlamaCppCases  # its threads stay out of our turns
 
-LONG_CONTEXT = 4096
 SAMPLED = {"max_tokens": NEW_TOKENS, "temperature": 0.7, "top_k": 0, "top_p": 1, "ignore_eos": True}
 LOOKUP = "its n-gram lookup"
 
@@ -145,22 +143,6 @@ def editing(work: Path) -> Iterator[Figure]:
         yield from beside_peer(what, result, peer(folder, work, prompt, answer))
 
 
-def long(work: Path) -> Iterator[Figure]:
-    folder = grown("Ouro-1.4B", work)
-    small = LLM(SOURCES["Ouro-1.4B"][0], device="cpu")
-    seeds = range(LONG_CONTEXT // NEW_TOKENS)
-    pieces = small.complete([small.prepare(PROMPTS["prose"], seed=seed, **SAMPLED) for seed in seeds])
-    prompt = [token for piece in pieces for token in piece.token_ids]
-    llms = {"": in_int8(folder)} | {f", {kind} cache": in_int8(folder, cache_dtype=kind) for kind in LOSSY_CACHES}
-    for llm in llms.values():
-        llm.engine.prefixes.limit = 1 << 40  # one prefill serves all rounds
-    for seed in range(len(PROMPTS)):
-        results = {name: run(llm, prompt, seed) for name, llm in llms.items()}
-        theirs = peer(folder, work, prompt, results[""].token_ids, 12)
-        for name, result in results.items():
-            yield from beside_peer(f"Ouro shape at 4,096 tokens{name}", result, theirs)
-
-
 def _against_peer(what: str, folder: Path, work: Path, steps: int = STEADY_TOKENS) -> Iterator[Figure]:
     llm = in_int8(folder)
     for seed, kind in enumerate(PROMPTS):
@@ -218,7 +200,7 @@ def busy(work: Path) -> Iterator[Figure]:
             yield figure(f"{name}, one other busy process", "the quiet machine", result, quiet)
 
 
-CASES = {case.__name__: case for case in (tuned, editing, long, deep, avx2, unlooped, busy)}
+CASES = {case.__name__: case for case in (tuned, editing, deep, avx2, unlooped, busy)}
 
 
 def _figures(name: str, work: Path) -> list[Figure]:

@@ -23,7 +23,7 @@ from looplm.util.files import cache_root
 from looplm.util.machine import usable_cores
 lazy from benchmarks.peers.llama_cpp_logits import quantize_file
 lazy from benchmarks.standins.grow import FIXTURES
-lazy from benchmarks.standins.random_models import random_model
+lazy from benchmarks.standins.random_models import random_model, save_random_model
 lazy from looplm import LLM
 lazy from looplm.checkpoint.opening import open_source
 lazy from looplm.checkpoint.translation import read_spec
@@ -39,10 +39,6 @@ FIRST_TOKEN = {
     "; run = lambda: Auto.from_pretrained({0!r}, dtype=torch.bfloat16)(torch.tensor([[5]]))",
 }
 AGAIN = "; from timeit import repeat; print(min(repeat(run, 'gc.collect()', number=1, repeat=3, globals=vars())))"
-
-
-def save_ouro(folder: Path) -> None:
-    random_model(read_spec(FIXTURES / "released-configs/Ouro-1.4B")).save(folder)
 
 
 def save_llama(folder: Path, size: int, blocks: int, vocab: int) -> None:
@@ -62,7 +58,7 @@ def python(*arguments: object, stdin: str = "") -> tuple[float, str]:
 def prompt(args: argparse.Namespace, work: Path) -> Iterator[Comparison]:
     model = args.model or work / "ouro"
     if not args.model:
-        in_own_process(save_ouro, model)
+        in_own_process(save_random_model, read_spec(FIXTURES / "released-configs/Ouro-1.4B"), model)
     ids = " ".join(map(str, Random(0).choices(range(256), k=args.tokens)))
     command = ["-m", "looplm", "generate", model, "-", "--ids", "--json", "--quantize", "int8", "--device", "cpu"]
     command += ["--max-tokens", 1, "--temperature", 0, "--logprobs", 2]

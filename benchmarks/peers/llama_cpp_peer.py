@@ -34,7 +34,7 @@ class LlamaCpp:
     Settings that are left alone (repacking on, an f16 cache, micro-batches of 512) were as fast as any tried.
     """
 
-    def __init__(self, model: Path | ModelSpec, kind: str, threads: int, work: Path) -> None:
+    def __init__(self, model: Path | ModelSpec, kind: str, threads: int, work: Path, cache: str = "F16") -> None:
         """A GGUF file is run as it is. Of any other `model`, a random file of the type `kind` is made in `work`."""
         path = model
         if not (isinstance(model, Path) and model.is_file()):
@@ -48,6 +48,7 @@ class LlamaCpp:
         if not self.model:
             raise RuntimeError(f"llama.cpp could not load {path}")
         self.threads = threads
+        self.cache_type = getattr(llama_cpp, f"GGML_TYPE_{cache}")
         self.context = None
         self.context_job: tuple[int, int] | None = None
 
@@ -79,6 +80,7 @@ class LlamaCpp:
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx = settings.n_batch = tokens
         settings.n_threads = settings.n_threads_batch = self.threads
+        settings.type_k = settings.type_v = self.cache_type
         settings.flash_attn_type = (
             llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
         )

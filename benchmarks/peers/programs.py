@@ -49,9 +49,10 @@ def _is_ready(server: Server) -> bool:
     return False
 
 
-def ik_speed(program: Path, model: Path, threads: int, tokens: int) -> float:
-    """From an empty context and with no sampling, which favours the peer. It repacks the weights as it loads them."""
-    options = ["-m", model, "-t", threads, "-p", 0, "-n", tokens, "-r", 1, "-rtr", 1, "-mmp", 0, "-o", "json"]
+def ik_speed(program: Path, model: Path, threads: int, tokens: int = 0, prompt_tokens: int = 0) -> float:
+    """Of decoding or of prefill. It starts from an empty context and does not sample, which favours the peer."""
+    options = ["-m", model, "-t", threads, "-p", prompt_tokens, "-n", tokens, "-r", 1, "-mmp", 0, "-o", "json"]
+    options += ["-rtr", 1]  # it repacks the weights as it loads them
     done = subprocess.run([program, *map(str, options)], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"llama-bench ended with status {done.returncode}:\n{done.stderr}")

@@ -1,5 +1,6 @@
 """Large models with random weights, made in a second, and long contexts that cost no prefill."""
 
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -21,6 +22,13 @@ def near_a_billion(name: str) -> ModelSpec:
 
 def random_model(spec: ModelSpec) -> Model:
     return with_random_weights(Model(spec))
+
+
+def save_random_model(spec: ModelSpec, folder: Path) -> None:
+    model = random_model(spec)
+    for parameter in model.parameters():  # a file cannot hold views of one another
+        parameter.data = parameter.data.clone()
+    model.save(folder)
 
 
 def with_random_weights[T: Assembly](model: T) -> T:

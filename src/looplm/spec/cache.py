@@ -8,7 +8,6 @@ from itertools import accumulate
 from typing import Literal
 
 from looplm.spec.axes import Kv
-from looplm.spec.axes.kv import PerLoopKv
 from looplm.spec.axes.mixers import RecurrentState
 from looplm.spec.model import ModelSpec
 from looplm.spec.stage import StageSpec
@@ -96,7 +95,7 @@ def stores(stage: StageSpec, residual: bool = False) -> list[Store]:
             window = local_window(kept.window, stage.kv.local_window)
             groups.setdefault((window, True, kept.head_dim, None, 0), {})[visit] = kept.size
     found = [Store(sizes, stage.kv, *fields) for fields, sizes in groups.items()]
-    if residual and stage.looped and isinstance(stage.kv, PerLoopKv):
+    if residual and stage.looped and stage.kv.takes_differences:
         found = [replace(store, part=part) for store in found for part in ("anchors", "differences")]
     return [*found, Store(states)] if states else found
 

@@ -14,6 +14,7 @@ class Format(NamedTuple):
     runs: int = 1  # the parts of a group, each with a scale of its own
     has_minimum: bool = False  # a weight is then scale * level - minimum, with levels from 0
     is_float: bool = False  # the codes are small floats, as in `microscaled`
+    has_factor: bool = False  # a float32 for each matrix, which multiplies its products
 
     @property
     def is_mixed(self) -> bool:
@@ -33,6 +34,6 @@ FORMATS: dict[Kind, Format] = {
     "Q4_0": Format(4, is_gguf=True),
     "Q6_K": Format(6, is_gguf=True, block_scales=1, runs=2),
     "Q4_K": Format(4, is_gguf=True, block_scales=2, has_minimum=True),
-    "E2M1": Format(4, runs=2, is_float=True),
+    "E2M1": Format(4, runs=2, is_float=True, has_factor=True),
     "E4M3": Format(8, is_float=True),
 }

@@ -87,7 +87,7 @@ def _rearrange_panel(kind: str) -> Callable[..., None]:
 
 
 def factors(matrix: PackedMatrix) -> np.ndarray:
-    assert matrix.data is not None and matrix.kind == "E2M1"
+    assert matrix.data is not None and FORMATS[matrix.kind].has_factor
     return matrix.data[-4 * matrix.shape[0] :].view(np.float32)
 
 
@@ -103,7 +103,7 @@ def fill_from_codes(matrix: PackedMatrix, experts: Iterable[tuple[Tensor, Tensor
         tape.add(kernel, TASK, panel, *stored, len(codes), matrix.groups, tasks=matrix.panels)
         tape.seal()
         tape.run(1)
-        if matrix.kind == "E2M1":
+        if FORMATS[matrix.kind].has_factor:
             factors(matrix)[index] = factor
 
 

@@ -186,7 +186,7 @@ class PackedMatrix:
 
     @property
     def size(self) -> int:
-        factor_bytes = 4 if self.kind == "E2M1" else 0  # all matrices' factors follow the last one's panels
+        factor_bytes = 4 if FORMATS[self.kind].has_factor else 0  # all matrices' factors follow the last one's panels
         return math.prod(self.shape[:-2]) * (self.panels * self.groups * mean_group_bytes(self.kind) + factor_bytes)
 
     def place(self, data: np.ndarray) -> None:

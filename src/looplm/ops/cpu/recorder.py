@@ -25,7 +25,7 @@ from looplm.ops.cpu import (
 )
 from looplm.ops.cpu.attention_block import laid_out
 from looplm.ops.cpu.delta_rule import delta_rule
-from looplm.ops.cpu.formats import Kind
+from looplm.ops.cpu.formats import FORMATS, Kind
 from looplm.ops.cpu.gguf_blocks import BlockTable, StackedMatrix
 from looplm.ops.cpu.history import history
 from looplm.ops.cpu.kernel import compiled
@@ -178,7 +178,7 @@ class Recorder:
         assert weight.data is not None
         matrix = weight.data, weight.panels, weight.groups
         self.tape.add(multiplier(weight.kind), TASK, segments, *matrix, *x, out, stride, per=count, tasks=weight.panels)
-        if weight.kind == "E2M1":
+        if FORMATS[weight.kind].has_factor:
             products = microscaled.factors(weight), out, stride, weight.shape[-2]
             self.tape.add(compiled(microscaled.apply_factor), TASK, segments, *products, per=count)
 

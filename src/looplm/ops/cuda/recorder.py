@@ -122,7 +122,7 @@ class TritonRecorder(TensorRecorder):
         """A product or a norm adds its own residual, since a launch costs as much as reading some megabytes."""
         if operator == ADD and isinstance(x, Symbol) and isinstance(y, Symbol) and y.recorder is self:
             step = y.storage
-            if _adds_residual(step) and x.width == y.width == step.width:
+            if _is_plain(step, linear.linear, rowwise.rms_norm) and x.width == y.width == step.width:
                 return self.call(step.function, x.width, *step.operands, x)
         return super().binary(operator, x, y)
 
@@ -147,7 +147,7 @@ class TritonRecorder(TensorRecorder):
 
     def swiglu(self, x: Symbol) -> Symbol:
         step = x.storage
-        if step.function is linear.linear and len(step.operands) == 2 and x.width == step.width:
+        if _is_plain(step, linear.linear) and x.width == step.width:
             return self.call(partial(linear.linear, gated=True), x.width // 2, *step.operands)
         return self.call(rowwise.swiglu, x.width // 2, x)
 
@@ -219,13 +219,9 @@ def _kernel(step: Step) -> Any:
     return step.function.func if isinstance(step.function, partial) else step.function
 
 
-def _adds_residual(step: Step) -> bool:
-    """Whether it can take one as a further operand, and has none yet."""
-    return (step.function, len(step.operands)) in ((linear.linear, 2), (rowwise.rms_norm, 3))
-
-
-def _is_plain_norm(step: Step) -> bool:
-    return step.function is rowwise.rms_norm and _adds_residual(step)
+def _is_plain(step: Step, *kernels: Any) -> bool:
+    """Whether it is one of those kernels, and adds no residual yet: that would be a further operand."""
+    return step.function in kernels and len(step.operands) == {linear.linear: 2, rowwise.rms_norm: 3}[step.function]
 
 
 def _unfused(q: Symbol, k: Symbol, heads: Heads) -> tuple[Symbol, Symbol, Symbol | None, Heads]:
@@ -237,7 +233,7 @@ def _unfused(q: Symbol, k: Symbol, heads: Heads) -> tuple[Symbol, Symbol, Symbol
         k = both[..., k.start : k.start + k.width]
         heads = heads._replace(adjacent=adjacent)
     if q.storage is k.storage and q.storage.function is reference.concat:
-        norms = [part.storage.operands for part in q.storage.operands if _is_plain_norm(part.storage)]
+        norms = [part.storage.operands for part in q.storage.operands if _is_plain(part.storage, rowwise.rms_norm)]
         if [isinstance(gain, Tensor) and gain.shape[1] == heads.dim for _, gain, _ in norms] == [True, True]:
             (q, q_gain, eps), (k, k_gain, _) = norms
             heads = heads._replace(gains=(q_gain, k_gain), eps=eps)

@@ -17,6 +17,7 @@ class Kv(Choice):
     merges_generated: ClassVar[bool] = False  # whether a generated token has one slot, and a prompt token one a loop
     reads_last_loop: ClassVar[bool] = False  # whether each loop of a generated token reads the prompt's last loop
     one_token_at_a_time: ClassVar[bool] = False  # whether even a prompt's token must finish before the next starts
+    takes_differences: ClassVar[bool] = False  # whether a residual cache may keep one loop relative to another
 
     @classmethod
     def parse(cls, value: Any) -> Self:
@@ -68,6 +69,8 @@ class Kv(Choice):
 
 class PerLoopKv(Kv):
     kind: Literal["per-loop"] = "per-loop"
+
+    takes_differences = True
 
     def objections(self, spec: ModelSpec) -> Iterator[str]:
         yield from ()
