@@ -22,7 +22,7 @@ from looplm.train import Learner
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 EVERY_PART = EXAMPLES / "every_part.toml"
-import_file(EXAMPLES / "gradual.py")
+import_file(EXAMPLES / "damped.py")
 import_file(EXAMPLES / "every_part.py")
 
 
@@ -31,14 +31,14 @@ def guessing(model, **options):
 
 
 def test_the_manuals_example_is_the_file_and_follows_its_formula():
-    code = (EXAMPLES / "gradual.py").read_text("utf-8").partition('"""\n\n')[2]
+    code = (EXAMPLES / "damped.py").read_text("utf-8").partition('"""\n\n')[2]
     assert code in (ROOT / "docs/designs.md").read_text("utf-8")
-    gradual = looplm.build("vanilla", size=1, carry={"kind": "gradual", "steps": 5})
+    damped = looplm.build("vanilla", size=1, carry={"kind": "damped", "steps": 5})
     ids = random_ids(1, 6)
     whole, part = (
-        model(ids, keep_states=True).states[0]["hidden"] for model in (looplm.build("vanilla", size=1), gradual)
+        model(ids, keep_states=True).states[0]["hidden"] for model in (looplm.build("vanilla", size=1), damped)
     )
-    torch.testing.assert_close(part, 0.8 * gradual.embedding[ids] + 0.2 * whole)
+    torch.testing.assert_close(part, 0.8 * damped.embedding[ids] + 0.2 * whole)
 
 
 def test_one_part_of_each_kind_obeys_the_identities():
@@ -87,9 +87,9 @@ def test_the_manuals_commands(tmp_path, monkeypatch):
 
 def test_a_saved_model_names_its_part_and_imports_nothing(tmp_path):
     """A file with the part's name lies in the model's folder, which is also the working one."""
-    looplm.build("ouro", size=1, carry="gradual").save(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["spec"]["carry"] == {"kind": "gradual", "steps": 4}
-    (tmp_path / "gradual.py").write_text("raise SystemExit('imported')")
+    looplm.build("ouro", size=1, carry="damped").save(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["spec"]["carry"] == {"kind": "damped", "steps": 4}
+    (tmp_path / "damped.py").write_text("raise SystemExit('imported')")
 
     def plan(*options):
         command = [sys.executable, "-m", "looplm", *options, "plan", ".", "--json"]
@@ -98,8 +98,8 @@ def test_a_saved_model_names_its_part_and_imports_nothing(tmp_path):
     refused = plan()
     assert refused.returncode == 1
     assert refused.stderr.count("\n") == 1
-    assert "there is no carry 'gradual'" in refused.stderr and "--import FILE.py" in refused.stderr
-    assert json.loads(plan("--import", EXAMPLES / "gradual.py").stdout)["block_applications"] == 4
+    assert "there is no carry 'damped'" in refused.stderr and "--import FILE.py" in refused.stderr
+    assert json.loads(plan("--import", EXAMPLES / "damped.py").stdout)["block_applications"] == 4
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_file_runs_once_and_does_not_hide_a_module_of_its_name(tmp_path, capsy
 
 
 def test_the_environment_can_name_the_file(tmp_path, monkeypatch):
-    code = (EXAMPLES / "gradual.py").read_text("utf-8").replace('"gradual"', '"listed"')
+    code = (EXAMPLES / "damped.py").read_text("utf-8").replace('"damped"', '"listed"')
     (tmp_path / "listed.py").write_text(code)
     with pytest.raises(looplm.LooplmError, match="no carry 'listed'"):
         design("ouro", carry="listed")

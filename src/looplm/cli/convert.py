@@ -108,9 +108,7 @@ def convert(
     if as_json:
         print(json.dumps(figures))
     elif data:
-        change = figures["loss"] - figures["source_loss"]
-        line = "loss {source_loss:.3f} before, {loss:.3f} after ({change:+.3f} nats), on {tokens:,} tokens"
-        print(line.format(**figures, change=change))
+        print(_change_in_loss(figures["source_loss"], figures["loss"], figures["tokens"]))
     if found:
         note(f"The map is in {out / MAP_PICTURE}.")
     if method != "unroll":
@@ -143,7 +141,11 @@ def _summary(figures: dict[str, Any]) -> str:
         "{out}: {prelude} + {core} x {loops} + {coda} blocks{damped}, "
         "{parameters:,} parameters (from {source_parameters:,}), "
         "{block_applications} block applications (from {source_block_applications})"
-    ).format(**figures, damped=", damped" if figures["carry"] == "damped" else "")
+    ).format(**figures, damped=", damped" if figures["carry"] == "partial" else "")
+
+
+def _change_in_loss(before: float, after: float, tokens: int) -> str:
+    return f"loss {before:.3f} before, {after:.3f} after ({after - before:+.3f} nats), on {tokens:,} tokens"
 
 
 def _losses(loss: Loss, before: Setting, after: Setting) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from looplm.convert.blocks import check_counts
 from looplm.spec import ModelSpec
-from looplm.spec.axes.carries import Carry, DampedCarry, NoCarry
+from looplm.spec.axes.carries import Carry, PartialCarry, NoCarry
 from looplm.util.errors import LooplmError
 
 _MOST_STARTS = 16  # of each length, where several lengths are tried. Neighbouring windows differ little
@@ -29,7 +29,7 @@ class Window(NamedTuple):
         return self.damped == other.damped and self.start <= other.start and other.end <= self.end
 
     def carry(self, loops: int) -> Carry:
-        return DampedCarry(step=1 / loops) if self.damped else NoCarry()
+        return PartialCarry(step=1 / loops) if self.damped else NoCarry()
 
     def looping(self, plain: ModelSpec, loops: int) -> ModelSpec:
         """One plain loop is the source itself, but one damped loop is only part of a step."""

@@ -101,7 +101,7 @@ class GatedCarry(CarryModule):
         return hidden + rows.ops.lookup(self.gates, rows.loop) * state["hidden"]
 
 
-class DampedCarry(CarryModule):
+class PartialCarry(CarryModule):
     """Smaller steps of the same flow, which a model that was never trained to loop takes far better than whole ones."""
 
     def __init__(self, step: float) -> None:

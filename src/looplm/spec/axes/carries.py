@@ -130,16 +130,19 @@ class GatedCarry(Carry):
         return Count(others=spec.loops * spec.width)
 
 
-class DampedCarry(Carry):
-    """Each loop goes only part of the way that its blocks would take the state: x + step (blocks(x) - x)."""
+class PartialCarry(Carry):
+    """Each loop goes only part of the way that its blocks would take the state: x + step (blocks(x) - x).
 
-    kind: Literal["damped"] = "damped"
+    It is a damped loop. The kind 'damped' is left free, because users' checkpoints have it from the manual's example.
+    """
+
+    kind: Literal["partial"] = "partial"
     step: Annotated[float, Field(gt=0, le=1)] = 0.5
 
     state_copies = 0
 
     def build(self, spec: ModelSpec) -> modules.CarryModule:
-        return modules.DampedCarry(self.step)
+        return modules.PartialCarry(self.step)
 
     def parameters(self, spec: ModelSpec) -> Count:
         return Count()

@@ -7,15 +7,15 @@ from pydantic import PositiveInt
 from looplm import parts
 
 
-class Gradual(parts.Carry):
-    kind: Literal["gradual"] = "gradual"
+class Damped(parts.Carry):
+    kind: Literal["damped"] = "damped"
     steps: PositiveInt = 4
 
     def build(self, spec):
-        return GradualModule(self.steps)
+        return DampedModule(self.steps)
 
 
-class GradualModule(parts.CarryModule):
+class DampedModule(parts.CarryModule):
     def __init__(self, steps):
         super().__init__()
         self.share = 1 / steps
