@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from looplm.convert.blocks import check_counts
 from looplm.spec import ModelSpec
-from looplm.spec.axes.carries import Carry, PartialCarry, NoCarry
+from looplm.spec.axes.carries import Carry, NoCarry, PartialCarry
 from looplm.util.errors import LooplmError
 
 _MOST_STARTS = 16  # of each length, where several lengths are tried. Neighbouring windows differ little
