@@ -75,6 +75,22 @@ def test_bad_records_are_left_out_only_when_asked(write, tokens):
 
 
 @pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"text": "One"}\n{"text": "Cut sh\n{"text":\n{"text": "Two"}\n{"te'),
+        ("a.csv", "text\nOne, and more\nOne\nTwo\n"),
+    ],
+)
+def test_lines_that_cannot_be_parsed_are_bad_records_too(write, tokens, name, content):
+    path = write(name, content)
+    wanted = tokens(write("usual.jsonl", [{"text": "One"}, {"text": "Two"}]))
+    with pytest.warns(LooplmWarning, match="line 2: .* other bad ones are left out"):
+        assert tokens(f"{path}:skip_bad=true") == wanted
+    with pytest.raises(LooplmError, match="line 2"):
+        tokens(path)
+
+
+@pytest.mark.parametrize(
     ("source", "complaint"),
     [
         ("a.jsonl", "has die frage, reply; .* FILE:question=COLUMN"),

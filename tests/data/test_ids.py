@@ -89,12 +89,20 @@ def test_labels_or_a_mask_make_an_example(write, companions, runs, marks):
         ("a.jsonl", [{"input_ids": [5, 6, 7], "labels": [6]}], "'labels' has 1 numbers"),
         ("a.jsonl", [{"input_ids": [5, 6], "labels": [-100, -100]}], "no token to learn"),
         ("a.bin", np.arange(5, 50, dtype=np.uint32).tobytes(), r"as in a\.bin:dtype=uint32"),
+        ("a.bin", np.arange(5, 50, dtype=np.int64).tobytes(), r"as in a\.bin:dtype=int64"),
         ("a.bin", b"abc", "cut short"),
     ],
 )
 def test_a_mistake_gets_one_line(write, tokens, name, content, complaint):
     with pytest.raises(LooplmError, match=complaint):
         tokens(write(name, content))
+
+
+def test_a_dtype_that_is_too_narrow_is_refused(write, tokens):
+    path = write("a.bin", np.arange(5, 50, dtype=np.int64).tobytes())
+    with pytest.raises(LooplmError, match=r"wider than uint32.*dtype=int64"):
+        tokens(f"{path}:dtype=uint32")
+    assert tokens(f"{path}:dtype=int64") == tokens(write("b.bin", np.arange(5, 50, dtype=np.uint16).tobytes()))
 
 
 def test_ids_cannot_train_a_tokenizer(write):

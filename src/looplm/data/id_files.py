@@ -43,15 +43,27 @@ def _flat(path: Path, start: bytes, dtype: str | None) -> np.ndarray:
     size = path.stat().st_size
     llmc_type = _LLMC_TYPES.get(int.from_bytes(start[:4], "little"))
     offset = _LLMC_HEADER if llmc_type else 0
-    stated = llmc_type or _megatron_type(path) or dtype
-    kind = np.dtype(stated or ID_TYPES[0])
+    stated = llmc_type or _megatron_type(path)
+    kind = np.dtype(stated or dtype or ID_TYPES[0])
     count, rest = divmod(size - offset, kind.itemsize)
     if rest or (llmc_type and count != int.from_bytes(start[8:12], "little")):
         raise ValueError(f"its {size:,} bytes are not all of a file of {kind} ids; it may have been cut short")
     ids = np.memmap(path, kind, "r", offset) if count else np.empty(0, kind)
-    if not stated and count >= _FEWEST_TO_JUDGE and ids[1:_PIECE:2].max() <= _LARGEST_UPPER_HALF:
-        raise ValueError(f"its ids seem to be wider than uint16; say which they are, as in {path.name}:dtype=uint32")
+    wider = None if stated else _wider_type(ids[:_PIECE])
+    if wider == "int64" or (wider and not dtype):  # a tiny vocabulary may look like uint32, so there the user decides
+        raise ValueError(f"its ids seem to be wider than {kind}; say which they are, as in {path.name}:dtype={wider}")
     return ids
+
+
+def _wider_type(ids: np.ndarray) -> str | None:
+    """Ids that are read in too narrow a type have their upper parts, which are next to nothing, between them."""
+    if len(ids) < _FEWEST_TO_JUDGE or ids.itemsize == np.dtype("int64").itemsize:
+        return None
+    quarters = ids[: len(ids) // 4 * 4].view("uint16").reshape(-1, 4)  # of what would be an int64
+    if not quarters[:, 2:].any():
+        return "int64"
+    is_short = ids.itemsize == quarters.itemsize
+    return "uint32" if is_short and quarters[:, 1::2].max() <= _LARGEST_UPPER_HALF else None
 
 
 def _megatron_type(path: Path) -> str | None:

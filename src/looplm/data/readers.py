@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 from looplm.data.documents import PIECE_CHARACTERS, pieces
 from looplm.data.id_files import read_id_file
-from looplm.data.records import EXPECTED_FIELDS, MAPPING_ADVICE, Record, interpret, layout
+from looplm.data.records import EXPECTED_FIELDS, MAPPING_ADVICE, Record, interpret, layout, left_out
 from looplm.util.errors import LooplmError
 from looplm.util.files import reading
 from looplm.util.jsons import MAX_NESTING, check_nesting
@@ -34,6 +34,7 @@ class Schema(NamedTuple):
     layout: Callable[[Iterable[str]], tuple[str, ...] | None]  # the columns that it uses, if these will do
     expected: str  # the same in words
     id_type: str | None = None  # in a file of token ids that does not say
+    skip_bad: bool = False  # a line that cannot be parsed is left out
 
 
 RECORDS = Schema(interpret, layout, EXPECTED_FIELDS)
@@ -94,6 +95,10 @@ def _text(path: Path, _: Schema) -> Iterator[Record]:
     return pieces(blocks())
 
 
+class _NotJsonError(LooplmError):
+    pass
+
+
 class _JsonReader:
     """Values one after another, in a buffer that holds little more than the current one."""
 
@@ -134,6 +139,13 @@ class _JsonReader:
         self._at += 1
         return True
 
+    def skip_line(self) -> None:
+        while (end := self._buffer.find("\n", self._at)) < 0:
+            self._advance(len(self._buffer))
+            if not self._read_more():
+                return
+        self._advance(end)
+
     def records(self, schema: Schema) -> Iterator[Record]:
         """Those in the next value."""
         self.peek()
@@ -159,7 +171,7 @@ class _JsonReader:
                     cause += f", or the record is over {MAX_RECORD_CHARACTERS} characters"
                 elif self._read_more():  # the buffer may have ended inside the value
                     continue
-            raise LooplmError(f"{self.place}: the record is not valid JSON: {cause}")
+            raise _NotJsonError(f"{self.place}: the record is not valid JSON: {cause}")
 
 
 def _json(path: Path, schema: Schema) -> Iterator[Record]:
@@ -168,7 +180,13 @@ def _json(path: Path, schema: Schema) -> Iterator[Record]:
         reader = _JsonReader(path, file)
         while reader.peek():
             if not reader.take("["):
-                yield from reader.records(schema)
+                try:
+                    yield from reader.records(schema)
+                except _NotJsonError as error:
+                    if not schema.skip_bad or extension(path) == ".json":  # whose records may span lines
+                        raise
+                    yield left_out(error)
+                    reader.skip_line()
                 continue
             while not reader.take("]"):
                 yield from reader.records(schema)
@@ -214,8 +232,12 @@ def _table(path: Path, schema: Schema) -> Iterator[Record]:
         if cells is None:
             return
         if any(cell.strip() for cell in cells[len(names) :]):
-            raise LooplmError(f"{place}: {len(cells)} cells under {len(names)} columns; quote a cell with a separator")
-        if any(cell.strip() for cell in cells):
+            cause = f"{len(cells)} cells under {len(names)} columns; quote a cell with a separator"
+            refusal = LooplmError(f"{place}: {cause}")
+            if not schema.skip_bad:
+                raise refusal
+            yield left_out(refusal)
+        elif any(cell.strip() for cell in cells):
             yield from schema.interpret(dict(zip(names, cells, strict=False)), place)
 
 

@@ -151,7 +151,7 @@ def _forgiving(schema: Schema) -> Schema:
         except LooplmError as error:
             return iter([left_out(error)])
 
-    return schema._replace(interpret=interpret)
+    return schema._replace(interpret=interpret, skip_bad=True)
 
 
 def open_sources(sources: Sources) -> tuple[list[Files | Task], list[float] | None]:
