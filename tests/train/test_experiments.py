@@ -14,6 +14,7 @@ from looplm import LooplmError, LooplmWarning
 from looplm.cli import app
 from looplm.evaluate import Loss, grid, sweep
 from looplm.experiments import compare, run_experiment
+from looplm.experiments.evaluation import Evaluation, evaluate_run
 from looplm.experiments.plot import figure
 from looplm.experiments.variants import read_experiment, selected
 from looplm.plan import training_flops
@@ -138,7 +139,8 @@ def test_a_run_of_0_2_1_compares_before_and_after_it_is_finished(tmp_path, monke
 
 def test_runs_with_different_tokenizers_compare_by_the_byte(experiment, run):
     other = run(steps=1, vocab_size=288)
-    report = compare([other, experiment[0]]).report()
+    with pytest.warns(LooplmWarning, match="only if their data is the same"):
+        report = compare([other, experiment[0]]).report()
     assert report["metric"] == "bits_per_byte"
     assert report["runs"][0]["best"] == entries(other)[0]["validation"]["bits_per_byte"]
 
@@ -227,12 +229,35 @@ def test_a_fault_in_any_variant_is_named_before_one_trains(text, message, read):
         read(text)
 
 
+def test_variants_whose_long_names_differ_only_at_the_end_have_their_own_folders(read):
+    text = "sweep.train = { weight_decay = [0.1], schedule = ['cosine'], decay_to = [0.1], batch = [64], lr = [1, 2] }"
+    assert len({variant.folder_name for variant in read(text + "\nvariants.baseline = {}").variants}) == 2
+
+
+@pytest.mark.parametrize("text", ["eval.data = 'typo.txt'", "variants = { a = {}, b.train.data = 'typo.txt' }"])
+def test_a_missing_file_is_named_before_a_variant_trains(text, book, tmp_path):
+    (tmp_path / "a.toml").write_text(BASE.format(top=text))
+    with pytest.raises(LooplmError, match=r"no such file or folder: typo\.txt"):
+        run_experiment(tmp_path / "a.toml", tmp_path / "out", data=book)
+    assert not (tmp_path / "out").exists()
+
+
+def test_two_evaluations_of_one_name_are_not_averaged(experiment, tmp_path):
+    run = shutil.copytree(experiment[0] / "shallow" / "seed-0", tmp_path / "run")
+    held = experiment[0].parent / "held.txt"
+    (tmp_path / "held.txt").write_text("a cat sat " * 20)
+    evaluate_run(run, [Evaluation(data=str(path), limit=1) for path in (held, tmp_path / "held.txt")], "cpu")
+    rows = compare(run).report()["runs"][0]["eval"]
+    assert [(row["on"], row["seeds"]) for row in rows] == [("held.txt", 1), ("held.txt (eval 2)", 1)]
+
+
 def test_an_experiment_is_not_mistaken_for_one_run(experiment, book, tmp_path):
     out = experiment[0]
     with pytest.raises(LooplmError, match="so it is an experiment"):
         train(out.parent / "a.toml", tmp_path / "run", data=book)
     with pytest.raises(LooplmError, match="holds a single run"):
         run_experiment("ouro", out / "shallow" / "seed-0", seeds=2, data=book)
-    with pytest.raises(LooplmError, match="is among the data"):
-        run_experiment("ouro", tmp_path / "out", seeds=2, data=tmp_path)
+    for data in (tmp_path, f"{tmp_path}:streaming=true"):
+        with pytest.raises(LooplmError, match="is among the data"):
+            run_experiment("ouro", tmp_path / "out", seeds=2, data=data)
     assert looplm.build(out.parent / "a.toml").spec.width == 64

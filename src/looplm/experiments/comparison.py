@@ -142,4 +142,9 @@ def _metric(runs: Sequence[History]) -> str:
         if not same_tokens:
             warnings.warn("these runs have different tokenizers, so their losses are not comparable", LooplmWarning, 3)
         return f"training_{metric}"
-    return "bits_per_byte" if metric == "loss" and not same_tokens else metric
+    if metric == "reward" or same_tokens:
+        return metric
+    # Data is known only by its tokens, and a new model's tokenizer differs whenever its data does.
+    message = "these runs have different tokenizers; their bits per byte are comparable only if their data is the same"
+    warnings.warn(message, LooplmWarning, 3)
+    return "bits_per_byte"

@@ -88,7 +88,13 @@ def evaluate_run(run: Path, evaluations: list[Evaluation], device: str) -> None:
     asked = to_jsonable_python([each.model_dump(exclude_none=True) for each in evaluations], fallback=str)
     if asked == _stored(run).get("asked", []):
         return
-    results = [result for each in evaluations for result in each.measure(run, device)]
+    results: list[Table] = []
+    for number, evaluation in enumerate(evaluations, 1):
+        taken = {result["on"] for result in results}
+        for result in evaluation.measure(run, device):
+            if result["on"] in taken:  # as by a file of the same name; `compare` would take the two for seeds
+                result["on"] += f" (eval {number})"
+            results.append(result)
     with replacing(run / _RESULTS) as file:
         file.write_text(json.dumps({"format_version": FORMAT_VERSION, "asked": asked, "results": results}), "utf-8")
 

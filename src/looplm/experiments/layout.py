@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from looplm.data import Sources
+from looplm.data.source_settings import split_settings
 from looplm.train.record import TRAINING
 from looplm.util.atomic import replacing
 from looplm.util.errors import LooplmError
@@ -38,8 +39,10 @@ def refuse_taken(out: Path, folder_names: list[str], sources: list[Sources]) -> 
         raise LooplmError(f"--out {out} holds a single run; give an experiment a folder of its own")
     for data in sources:
         for name in data if isinstance(data, list | tuple | dict) else [data]:
-            folder = Path(name).expanduser() if isinstance(name, str | os.PathLike) else None
-            if folder and os.path.isdir(folder) and out.resolve().is_relative_to(folder.resolve()):
+            if not isinstance(name, str | os.PathLike):  # `looplm.data` refuses it
+                continue
+            folder = Path(os.path.expanduser(split_settings(os.fspath(name))[0]))
+            if os.path.isdir(folder) and out.resolve().is_relative_to(folder.resolve()):
                 raise LooplmError(f"--out {out} is among the data of {name}; give the experiment a folder elsewhere")
     for folder in (out / name for name in folder_names):
         if os.path.lexists(folder / _LABEL) and not read_label(folder):

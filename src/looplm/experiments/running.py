@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from looplm.data.sources import open_sources
 from looplm.experiments.evaluation import evaluate_run
 from looplm.experiments.layout import Label, refuse_taken, write_label
 from looplm.experiments.variants import Variant, read_experiment, selected
@@ -50,12 +51,22 @@ def run_experiment(
     chosen = selected(experiment.variants, [variants] if isinstance(variants, str) else variants)
     with joined(chosen[0].recipe.run.device) as ranks:
         runs = _Runs(experiment.variants, Path(out).expanduser(), ranks, quiet)
+        ranks.on_first(lambda: _find_data(chosen))
         # Seed by seed, so that an experiment that is stopped early has some of every variant.
         planned = [(variant, seed) for seed in experiment.seeds for variant in chosen]
         for number, (variant, seed) in enumerate(planned, 1):
             runs.display.note(f"Run {number} of {len(planned)}: {variant.name!r}, seed {seed}")
             runs.finish(variant, seed)
     return None if ranks.index else runs.outcome
+
+
+def _find_data(variants: list[Variant]) -> None:
+    """So that a misspelled file does not wait for hours of training."""
+    needed = [data for variant in variants for stage in variant.recipe.stages for data in stage.all_data]
+    needed += [each.data for variant in variants for each in variant.evaluations if each.data is not None]
+    with warnings.catch_warnings(action="ignore", category=LooplmWarning):  # they come again when it is read
+        for data in {repr(data): data for data in needed}.values():
+            open_sources(data)
 
 
 class _Runs:

@@ -4,6 +4,7 @@ A variant is written like the recipe, and its keys replace the recipe's. A sweep
 and stands for every combination. An option replaces the recipe's setting and not a variant's, unless it is a budget.
 """
 
+import hashlib
 import itertools
 import math
 import os
@@ -66,7 +67,11 @@ class Variant:
     @property
     def folder_name(self) -> str:
         """Safe on every system, whatever the name."""
-        return re.sub(r"[^\w.]+", "-", self.name.casefold())[:_FOLDER_LETTERS].strip("-.") or "variant"
+        name = re.sub(r"[^\w.]+", "-", self.name.casefold()).strip("-.") or "variant"
+        if len(name) <= _FOLDER_LETTERS:
+            return name
+        digest = hashlib.sha256(name.encode()).hexdigest()[:8]  # the names of a sweep may differ only at their ends
+        return f"{name[:_FOLDER_LETTERS]}-{digest}"
 
 
 @dataclass(frozen=True)
