@@ -113,6 +113,12 @@ def test_real_exits_weigh_the_losses_that_inference_has_at_each_depth():
     assert rows < 4 * IDS.numel()
 
 
+def test_an_adapter_cannot_hold_the_threshold_so_its_run_names_it(run):
+    base = run(out="base", steps=1)
+    with pytest.warns(looplm.LooplmWarning, match="give exit_threshold=0.5 to run it as it was trained"):
+        run(base, objective="exits", lora=2, steps=1)
+
+
 def test_a_model_that_was_trained_with_real_exits_takes_them_by_default(run):
     model = looplm.load(run(objective="exits", steps=2))
     assert model.spec.halting.threshold == 0.5

@@ -18,6 +18,7 @@ from looplm.checkpoint.adapter_config import ADAPTER_CONFIG
 from looplm.checkpoint.families.common import Piece, Translation
 from looplm.checkpoint.folder import stored_translation
 from looplm.model.network import Network
+from looplm.spec import ModelSpec
 from looplm.train import lora
 from looplm.train.ranks import Ranks
 from looplm.util.atomic import updating
@@ -42,9 +43,19 @@ def save_adapter(network: Network, base: str | os.PathLike[str], run: Path, rank
     except (LooplmError, OSError, SafetensorError) as error:
         warnings.warn(f"the merged model is saved, but no PEFT adapter: {error}", LooplmWarning, stacklevel=1)
         return
-    if translation.spec.loops != network.spec.loops:
-        message = f"{folder} was trained at {network.spec.loops} loops, and its base runs at {translation.spec.loops}"
-        warnings.warn(f"{message}; give loops={network.spec.loops} when you use it", LooplmWarning, stacklevel=1)
+    options = _options_to_give(network.spec, translation.spec)
+    if options:
+        message = f"{folder} runs with its base's defaults; give {' and '.join(options)} to run it as it was trained"
+        warnings.warn(message, LooplmWarning, stacklevel=1)
+
+
+def _options_to_give(trained: ModelSpec, base: ModelSpec) -> list[str]:
+    """A run may change these, and an adapter cannot hold them."""
+    changes = {
+        "loops": (trained.loops, base.loops),
+        "exit_threshold": (trained.halting.default_threshold, base.halting.default_threshold),
+    }
+    return [f"{name}={new}" for name, (new, old) in changes.items() if new != old]
 
 
 def _refuse_another(folder: Path) -> None:
