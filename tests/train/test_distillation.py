@@ -8,12 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import lively, random_ids
+from torch.utils.flop_counter import FlopCounterMode
 
 import looplm
 from looplm import LooplmError, convert
 from looplm.cli import app
 from looplm.data import NO_LOSS, Batch, train_tokenizer
-from looplm.train import head_loss, train
+from looplm.experiments.history import read_history
+from looplm.train import Learner, head_loss, train
 from looplm.train.methods import Entropy, Final, PerLoop, SelfDistill
 from looplm.train.objective import NextToken, Validation
 from looplm.train.teacher import Teacher
@@ -149,6 +151,23 @@ def test_a_taught_model_beats_a_plain_one_that_has_little_data(run, teacher, boo
         model = looplm.load(run("nanbeige", name, data=str(little), steps=30, **settings))
         losses[name] = F.cross_entropy(model(unseen[:, :-1]).logits.transpose(1, 2), unseen[:, 1:])
     assert losses["taught"] < losses["plain"] - 0.1
+
+
+def test_a_budget_in_flops_and_the_runs_history_count_the_teacher(run, teacher, monkeypatch):
+    """To within attention's own products, which PyTorch does not count on a CPU."""
+    counter = FlopCounterMode(display=False)
+    step = Learner.step
+
+    def counted(*arguments):
+        with counter:
+            return step(*arguments)
+
+    settings = {"teacher": teacher, "optimizer": "adamw", "context": 8}
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "step", counted)
+        (point,) = read_history(run(steps=1, **settings)).points
+    assert point.flops == pytest.approx(counter.get_total_flops(), rel=0.02)
+    assert last_entry(run(out="budget", steps=None, flops=6 * point.flops, **settings))["step"] == 6
 
 
 def test_self_distillation_raises_the_first_loops_agreement(run, teacher, book, tmp_path):

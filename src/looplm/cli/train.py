@@ -28,7 +28,9 @@ def train(
     ] = None,
     steps: Annotated[Whole, Option(help="300 by default. A recipe's stages share them in proportion.")] = None,
     tokens: Annotated[Name, Option(metavar="N", help="A budget in place of --steps, such as 500M or 2e9.")] = None,
-    flops: Annotated[Name, Option(metavar="N", help="Or one in FLOPs, with every token in every loop.")] = None,
+    flops: Annotated[
+        Name, Option(metavar="N", help="Or one in FLOPs: a teacher's too, and as if no token were skipped.")
+    ] = None,
     minutes: Annotated[Number, Option(help="Or one in time. Compiling, validation and saves come on top.")] = None,
     epochs: Annotated[Number, Option(help="Or one in passes over the data.")] = None,
     seed: Annotated[Whole, Option(help="0 by default.")] = None,

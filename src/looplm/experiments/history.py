@@ -4,7 +4,7 @@ import functools
 import hashlib
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,9 +86,10 @@ def _flops_counter(record: RunRecord, spec: ModelSpec) -> Callable[[int, int], i
         fields = {key: value for key, value in stored.items() if key in Schedule.__dataclass_fields__}
         try:
             with warnings.catch_warnings(action="ignore"):  # they were given when it trained
-                schedules[number] = scheduled(checked(StageSettings, fields), spec)
+                schedule = scheduled(checked(StageSettings, fields), spec)
         except LooplmError:  # a user's objective that is not loaded
             return None
+        schedules[number] = replace(schedule, teacher_flops=record.get("teacher_flops", {}).get(number, 0))
     return functools.cache(lambda number, loops: step_flops(spec, schedules[number], loops))
 
 

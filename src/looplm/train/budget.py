@@ -23,7 +23,7 @@ _SHORTEST_STEP = 0.01  # seconds, assumed until a step is timed; too long a gues
 
 
 def step_flops(spec: ModelSpec, schedule: Schedule, loops: int) -> int:
-    """Of a step at that depth, with every token in every loop, nothing recomputed, and no teacher."""
+    """Of a step at that depth, with every token in every loop, nothing recomputed, and any teacher's forward pass."""
     objective = schedule.objective
     loops = objective.loops_in_a_step(spec, loops)
 
@@ -32,7 +32,7 @@ def step_flops(spec: ModelSpec, schedule: Schedule, loops: int) -> int:
 
     tracked = min(loops, schedule.backprop_loops)
     backward = 2 * forward(tracked) if objective.trains_network else 0
-    return schedule.batch * schedule.context * (forward(loops) + backward)
+    return schedule.batch * schedule.context * (forward(loops) + backward + schedule.teacher_flops)
 
 
 def _mean_step_flops(spec: ModelSpec, schedule: Schedule) -> float:

@@ -209,6 +209,9 @@ class _Preparation:
         fit = self._fit(stage)
         fields |= fit
         schedule = scheduled(stage.model_copy(update=fit), self.spec)
+        if teacher:
+            schedule = replace(schedule, teacher_flops=teacher.token_flops(schedule.context))
+            self.record.setdefault("teacher_flops", {})[index + 1] = schedule.teacher_flops
         corpus, rows = self._open_rows(index, stage, schedule)
         schedule = replace(schedule, steps=self._steps(index, stage, schedule, corpus))
         fields["steps"] = schedule.steps

@@ -58,6 +58,7 @@ class RunRecord(TypedDict):
     rows: NotRequired[list[RowSpan]]  # read by the runs that came before this one
     stage_rows: NotRequired[list[RowSpan]]
     carry_boost: NotRequired[float]
+    teacher_flops: NotRequired[dict[int, int]]  # for each token, by the number of the stage
     problems_drawn: NotRequired[dict[str, int]]  # by earlier runs of RL, from each set of problems
 
 

@@ -54,6 +54,7 @@ class Schedule:
     micro_batch: int = 1
     recompute: bool = False
     regather: bool = False
+    teacher_flops: int = 0  # for each token
 
     def rate(self, step: int) -> float:
         """Steps count from 0 within the stage."""

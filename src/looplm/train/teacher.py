@@ -14,6 +14,7 @@ from looplm.checkpoint.model import Model, materialize
 from looplm.checkpoint.opening import open_source
 from looplm.checkpoint.source import ModelSource
 from looplm.ops.devices import explaining_memory
+from looplm.plan import training_flops
 from looplm.spec import ModelSpec
 from looplm.text import Tokenizer
 from looplm.train.methods import Segments
@@ -33,6 +34,10 @@ class Teacher:
     temperature: float = 1
     name: str = ""  # as the user gave it
     digest: str = ""  # of its weights
+
+    def token_flops(self, context: int) -> int:
+        """Of its forward pass, which is a third of a training step's."""
+        return training_flops(self.model.spec, context, reads=1) // 3
 
     @torch.no_grad()
     def lesson(self, run: Unrolled, first_row: int, places: tuple[Tensor, ...], vocab_size: int) -> Lesson:
