@@ -153,7 +153,7 @@ class Predictor:
         began = perf_counter()
         for start in range(0, len(tapped), HEAD_ROWS):
             group = tapped[start : start + HEAD_ROWS]
-            logits = self._backend.download(self.readout.head(self._head_input(group, [])))
+            logits = self._backend.download(self.readout.head(self._head_input(group, [], is_read=True)))
             for node, row in zip(group, logits, strict=True):
                 assert node.sequence.tap
                 node.sequence.tap.on_logits(node.position, node.loop, row)

@@ -221,7 +221,7 @@ def _kernel(step: Step) -> Any:
 
 def _is_plain(step: Step, *kernels: Any) -> bool:
     """Whether it is one of those kernels, and adds no residual yet: that would be a further operand."""
-    return step.function in kernels and len(step.operands) == {linear.linear: 2, rowwise.rms_norm: 3}[step.function]
+    return step.function in kernels and len(step.operands) == (2 if step.function is linear.linear else 3)
 
 
 def _unfused(q: Symbol, k: Symbol, heads: Heads) -> tuple[Symbol, Symbol, Symbol | None, Heads]:
