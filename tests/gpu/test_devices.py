@@ -151,9 +151,10 @@ class AsOnACard(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", looplm.TEXT_PRESETS)
 def test_a_micro_batch_stays_on_its_device_and_waits_once(name):
+    """Skipping would also wait once a loop, to learn how many tokens are left."""
     model, ids = looplm.build(name, loops=2 - (name == "vanilla")).to("meta").train(), random_ids(2, 8).to("meta")
     learner = Learner(model, dtype=torch.bfloat16)
-    objective = NextToken(methods.own_method(model.spec), Unrolling(model.spec.loops))
+    objective = NextToken(methods.own_method(model.spec), Unrolling(model.spec.loops, skip=False))
     with warnings.catch_warnings(action="ignore"), learner._working_copies(), AsOnACard() as card:
         learner._score(objective, (0, Batch(ids, ids, ids, ids > 0)), {}).backward()
     assert card.waits == {"nonzero": 1}

@@ -39,7 +39,8 @@ def random_step(spec: ModelSpec, job: Job, batch: int, micro_batch: int) -> Call
     dtype = torch.float32 if job.number_bytes == 4 else torch.bfloat16
     model = build(spec)
     learner = Learner(model, ranks, dtype=dtype)
-    objective = NextToken(own_method(spec), Unrolling(spec.loops, job.backprop_loops, job.recompute))
+    # Where a random model's tokens leave says nothing of a trained one's, so all of them run, as the plan counts them.
+    objective = NextToken(own_method(spec), Unrolling(spec.loops, job.backprop_loops, job.recompute, skip=False))
     ids = torch.randint(spec.vocab_size, (batch, job.context + 1), generator=torch.Generator().manual_seed(0))
     parts = enumerate(ids.to(ranks.device).split(micro_batch))
     batches = [(index * micro_batch, Batch(part[:, :-1], part[:, 1:], None, None)) for index, part in parts]
