@@ -14,7 +14,7 @@ from looplm import LooplmError, LooplmWarning
 from looplm.cli import app
 from looplm.evaluate import Loss, grid, sweep
 from looplm.experiments import compare, run_experiment
-from looplm.experiments.evaluation import Evaluation, evaluate_run
+from looplm.experiments.evaluation import Evaluation, evaluate_run, stored_results
 from looplm.experiments.plot import figure
 from looplm.experiments.variants import read_experiment, selected
 from looplm.plan import training_flops
@@ -96,12 +96,13 @@ def test_a_name_stays_text(experiment):
     assert all(len(axes.lines) == 4 and list(axes.lines[3].get_ydata()) == curve for axes in drawn.axes)
 
 
-def test_the_same_command_again_trains_and_writes_nothing(experiment, monkeypatch):
-    out, printed, words = experiment
+def test_the_same_command_again_trains_nothing(experiment, monkeypatch):
+    out, _, words = experiment
     calls = before_step(monkeypatch, 0, None)
     monkeypatch.setattr("looplm.train.logs.Logs.plot", lambda self: None)
-    monkeypatch.setattr("looplm.experiments.evaluation.sweep", None)
-    assert looplm_says(*words).stdout == printed
+    losses = [result["loss"] for result in stored_results(out / "shallow" / "seed-0")]
+    looplm_says(*words)
+    assert [result["loss"] for result in stored_results(out / "shallow" / "seed-0")] == losses
     assert not calls and len(list(out.glob("*.png"))) == 1
 
 
@@ -249,6 +250,16 @@ def test_two_evaluations_of_one_name_are_not_averaged(experiment, tmp_path):
     evaluate_run(run, [Evaluation(data=str(path), limit=1) for path in (held, tmp_path / "held.txt")], "cpu")
     rows = compare(run).report()["runs"][0]["eval"]
     assert [(row["on"], row["seeds"]) for row in rows] == [("held.txt", 1), ("held.txt (eval 2)", 1)]
+
+
+def test_an_evaluation_follows_its_data(experiment, tmp_path):
+    run = shutil.copytree(experiment[0] / "shallow" / "seed-0", tmp_path / "run")
+    losses = set()
+    for text in ("a cat sat ", "on the mat "):
+        (tmp_path / "held.txt").write_text(text * 20)
+        evaluate_run(run, [Evaluation(data=str(tmp_path / "held.txt"), limit=1)], "cpu")
+        losses.add(stored_results(run)[0]["loss"])
+    assert len(losses) == 2
 
 
 def test_an_experiment_is_not_mistaken_for_one_run(experiment, book, tmp_path):

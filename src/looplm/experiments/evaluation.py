@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveInt
-from pydantic_core import to_jsonable_python
 
 from looplm.evaluate import Accuracy, GridAccuracy, Loss, grid, sweep
 from looplm.evaluate.measurement import Benchmark
@@ -84,9 +83,8 @@ def read_evaluations(written: list[Table] | Table, validation: Any) -> list[Eval
 
 
 def evaluate_run(run: Path, evaluations: list[Evaluation], device: str) -> None:
-    """Unless the same has been measured before."""
-    asked = to_jsonable_python([each.model_dump(exclude_none=True) for each in evaluations], fallback=str)
-    if asked == _stored(run).get("asked", []):
+    """Anew each time, since the model or the data may have changed."""
+    if not evaluations and not stored_results(run):
         return
     results: list[Table] = []
     for number, evaluation in enumerate(evaluations, 1):
@@ -96,15 +94,11 @@ def evaluate_run(run: Path, evaluations: list[Evaluation], device: str) -> None:
                 result["on"] += f" (eval {number})"
             results.append(result)
     with replacing(run / _RESULTS) as file:
-        file.write_text(json.dumps({"format_version": FORMAT_VERSION, "asked": asked, "results": results}), "utf-8")
+        file.write_text(json.dumps({"format_version": FORMAT_VERSION, "results": results}), "utf-8")
 
 
 def stored_results(run: Path) -> list[Table]:
-    results: list[Table] = _stored(run).get("results", [])
-    return results
-
-
-def _stored(run: Path) -> Table:
-    """Those of another format are measured again."""
+    """Those of another format must be measured again."""
     stored = read_json(run / _RESULTS) if (run / _RESULTS).exists() else {}
-    return stored if stored.get("format_version") == FORMAT_VERSION else {}
+    results: list[Table] = stored.get("results", []) if stored.get("format_version") == FORMAT_VERSION else []
+    return results
