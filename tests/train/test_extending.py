@@ -143,7 +143,8 @@ def test_a_model_with_a_damaged_record_still_trains(run):
 
 def problems(context):
     """Stands for a corpus of generated problems, which are numbered from `context` times their row."""
-    return SimpleNamespace(fingerprint="task", sources=("task",), train=SimpleNamespace(context=context, size=None))
+    rows = SimpleNamespace(context=context, size=None)
+    return SimpleNamespace(fingerprint="task", sources=("task",), train=rows, head=None)
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
