@@ -75,7 +75,7 @@ class Clock:
         self._minutes = [schedule.minutes for schedule in schedules]
         self._ranks = ranks
         self._readings = torch.zeros(len(schedules), 3, dtype=torch.float64)  # steps taken, steps timed, seconds
-        self._running: int | None = None  # the stage of this session's last step
+        self._running: int | None = None  # the stage of this process's last step
         self.is_needed = any(self._minutes)
         self.state = {"clock": self._readings} if self.is_needed else {}
 
@@ -84,7 +84,7 @@ class Clock:
         return bool(self._readings[:, 1].any())
 
     def count(self, index: int, seconds: float) -> None:
-        """A step of that stage. Its first in a session may compile, so it counts as a step of the usual length."""
+        """A step of that stage. Its first in a process may compile, so it counts as a step of the usual length."""
         seconds = self._ranks.on_first(lambda: seconds)  # or the ranks would end at different steps
         reading = [1, 1, seconds] if index == self._running else [1, 0, 0]
         self._readings[index] += torch.tensor(reading, dtype=torch.float64)

@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from looplm.ops.cpu.emit import F32, I8, I32, I64, Emitter, filled, vector
+from looplm.ops.cpu.emit import F32, I8, I32, I64, Emitter, addresses_of, filled, vector
 from looplm.ops.cpu.target import LANES
 
 BLOCK = 32  # keys
@@ -61,10 +61,6 @@ def _records(b: ir.IRBuilder, head_dim: Any, size: Any, block: ir.Value) -> _Rec
 
 def _lanes(head_dim: int) -> int:
     return math.gcd(LANES, head_dim)
-
-
-def _addresses(b: ir.IRBuilder, *pointers: ir.Value) -> list[ir.Value]:
-    return [b.ptrtoint(each, I64) for each in pointers]
 
 
 def _sum_each(e: Emitter, vectors: list[ir.Value]) -> ir.Value:
@@ -213,7 +209,7 @@ def score(_: Any, head_dim: Any, size: Any, block: Any, count: Any, queries: Any
     def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> None:
         records = _records(b, head_dim, size, args[2])
         for each in records.e.cases(args[3], _TILE_QUERIES):
-            _emit_scores(records, each, *_addresses(b, *args[4:]))
+            _emit_scores(records, each, *addresses_of(b, args[4:]))
 
     return types.void(head_dim, size, block, types.int64, queries, scores), emit
 
@@ -221,7 +217,7 @@ def score(_: Any, head_dim: Any, size: Any, block: Any, count: Any, queries: Any
 @intrinsic(prefer_literal=True)
 def stage(_: Any, head_dim: Any, size: Any, block: Any, staged: Any) -> Any:
     def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> None:
-        _emit_stage(_records(b, head_dim, size, args[2]), *_addresses(b, args[3]))
+        _emit_stage(_records(b, head_dim, size, args[2]), b.ptrtoint(args[3], I64))
 
     return types.void(head_dim, size, block, staged), emit
 
@@ -229,7 +225,7 @@ def stage(_: Any, head_dim: Any, size: Any, block: Any, staged: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def score_staged(_: Any, head_dim: Any, staged: Any, queries: Any, scores: Any) -> Any:
     def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> None:
-        _emit_staged_scores(Emitter(b), head_dim.literal_value, *_addresses(b, *args[1:]))
+        _emit_staged_scores(Emitter(b), head_dim.literal_value, *addresses_of(b, args[1:]))
 
     return types.void(head_dim, staged, queries, scores), emit
 
@@ -237,7 +233,7 @@ def score_staged(_: Any, head_dim: Any, staged: Any, queries: Any, scores: Any) 
 @intrinsic
 def weigh(_: Any, keys: Any, scores: Any, softmax: Any) -> Any:
     def emit(_context: Any, b: ir.IRBuilder, _signature: Any, args: Any) -> None:
-        _emit_weights(Emitter(b), args[0], *_addresses(b, *args[1:]))
+        _emit_weights(Emitter(b), args[0], *addresses_of(b, args[1:]))
 
     return types.void(types.int64, scores, softmax), emit
 
@@ -254,7 +250,7 @@ def add_values(_: Any, head_dim: Any, size: Any, block: Any, count: Any, weights
             return [records.numbers(address, dim + channel) for channel in channels]
 
         for each in records.e.cases(args[3], _TILE_QUERIES):
-            _emit_values(records.e, dim, each, records.keys, read, *_addresses(b, *args[4:]))
+            _emit_values(records.e, dim, each, records.keys, read, *addresses_of(b, args[4:]))
 
     return types.void(head_dim, size, block, types.int64, weights, states), emit
 
@@ -269,6 +265,6 @@ def add_staged_values(_: Any, head_dim: Any, staged: Any, keys: Any, weights: An
             address = e.step(b.ptrtoint(args[1], I64), key, 4 * dim)
             return [e.load(vector(F32, _lanes(dim)), address, 4 * (BLOCK * dim + channel)) for channel in channels]
 
-        _emit_values(e, dim, STAGED_QUERIES, args[2], read, *_addresses(b, *args[3:]))
+        _emit_values(e, dim, STAGED_QUERIES, args[2], read, *addresses_of(b, args[3:]))
 
     return types.void(head_dim, staged, types.int64, weights, states), emit

@@ -30,6 +30,10 @@ def filled(kind: ir.Type, value: float) -> ir.Value:
     return kind([value] * kind.count if isinstance(kind, ir.VectorType) else value)
 
 
+def addresses_of(b: ir.IRBuilder, pointers: Sequence[ir.Value]) -> list[ir.Value]:
+    return [b.ptrtoint(each, I64) for each in pointers]
+
+
 class Emitter:
     """Shorthand over an IR builder. Addresses are 64-bit integers, and offsets are in bytes."""
 

@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 lazy import torch
 lazy from torch import Tensor
 
-from looplm.ops.cpu.emit import F32, I64, Emitter, filled, vector
+from looplm.ops.cpu.emit import F32, I64, Emitter, addresses_of, filled, vector
 from looplm.ops.cpu.kernel import Floats, helper
 from looplm.ops.cpu.scalar import ahead, f32, on_stack
 from looplm.ops.cpu.target import LANES
@@ -65,17 +65,13 @@ _ROW = vector(F32, PANEL)  # one input's weight for each output
 _ROW_BYTES = 4 * PANEL
 
 
-def _addresses(b: Any, pointers: Any) -> list[Any]:
-    return [b.ptrtoint(each, I64) for each in pointers]
-
-
 @intrinsic
 def _add_multiple(_: Any, target: Any, source: Any, factor: Any) -> Any:
     """target += factor * source, for each output."""
 
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         e = Emitter(b)
-        to, terms = _addresses(b, args[:2])
+        to, terms = addresses_of(b, args[:2])
         e.store(e.math("fmuladd", e.load(_ROW, terms), e.splat(args[2], PANEL), e.load(_ROW, to)), to)
 
     return types.void(target, source, types.float32), emit
@@ -87,7 +83,7 @@ def _butterfly(_: Any, low: Any, high: Any) -> Any:
 
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         e = Emitter(b)
-        first, second = _addresses(b, args)
+        first, second = addresses_of(b, args)
         halves = [e.product(e.load(_ROW, row), filled(_ROW, 0.5)) for row in (first, second)]
         e.store(b.fadd(*halves, flags=("nsz",)), first)
         e.store(b.fsub(*halves, flags=("nsz",)), second)
@@ -152,7 +148,7 @@ def _try_scales(_: Any, values: Any, scales: Any, costs: Any, reaches: Any, stri
 
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         e = Emitter(b)
-        group, out, first_cost, first_reach = _addresses(b, args[:4])
+        group, out, first_cost, first_reach = addresses_of(b, args[:4])
         extremes = _emit_extremes(e, group)
         least = e.variable(filled(_ROW, 0.0))
         with e.repeat(_TRIALS) as trial:
@@ -177,7 +173,7 @@ def _try_scales(_: Any, values: Any, scales: Any, costs: Any, reaches: Any, stri
 def _to_levels(_: Any, values: Any, scales: Any, lowest: Any) -> Any:
     def emit(_context: Any, b: Any, _signature: Any, args: Any) -> None:
         e = Emitter(b)
-        group, scale = _addresses(b, args[:2])
+        group, scale = addresses_of(b, args[:2])
         inverses = _emit_inverses(e, e.load(_ROW, scale))
         with e.repeat(GROUP) as i:
             row = e.step(group, i, _ROW_BYTES)
