@@ -11,6 +11,7 @@ from looplm.ops.checks.cards import FLA, GROUPED_PRODUCTS, trusted
 from looplm.ops.interface import Caps, Function, ScoreBias
 lazy from looplm.ops.cuda.compile_cache import guard_compile_cache
 
+_ROW_STEP = 16
 _FUNCTIONS = {
     "exp": torch.exp,
     "gelu": lambda x: F.gelu(x, approximate="tanh"),
@@ -159,15 +160,28 @@ def experts(
     weights, chosen = route(
         scores.flatten(0, -2), top_k, renormalize, None if ranking is None else ranking.flatten(0, -2)
     )
-    ranked, order = chosen.flatten().sort(stable=True)
+    picks = chosen.flatten()
+    weights = weights.flatten()
+    if x.is_cpu and x.requires_grad and down.dtype == torch.bfloat16:
+        picks, weights = _in_round_numbers(picks, weights)
+    ranked, order = picks.sort(stable=True)
     ends = torch.searchsorted(ranked, torch.arange(len(down), device=x.device), right=True, out_int32=True)
-    rows = order // top_k
+    rows = order // top_k % len(chosen)  # a pick that only fills up takes any row
     on_gpu = x.is_cuda or x.is_mps
     products = separate_products if on_gpu and not trusted(GROUPED_PRODUCTS, x.device) else grouped_products
     hidden = swiglu(products(x.flatten(0, -2)[rows], gate_up, ends), caps)
     outputs = products(hidden, down, ends)
-    weighted = (outputs * weights.flatten()[order, None]).to(x.dtype)
+    weighted = (outputs * weights[order, None]).to(x.dtype)
     return torch.zeros_like(x).flatten(0, -2).index_add(0, rows, weighted).view_as(x)
+
+
+def _in_round_numbers(picks: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """With more picks, of no weight, so that every expert has a multiple of `_ROW_STEP` rows.
+
+    oneDNN compiles a bfloat16 product for each new shape, which takes longer than running a small expert's.
+    """
+    fillers = torch.repeat_interleave(-picks.bincount() % _ROW_STEP)
+    return torch.cat([picks, fillers]), F.pad(weights, (0, len(fillers)))
 
 
 def grouped_products(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
