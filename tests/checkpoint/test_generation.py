@@ -75,6 +75,14 @@ def test_the_generation_configs_stop_strings_and_banned_tokens_apply(tmp_path):
     assert (result.text, result.finish_reason) == (banned.text.partition(stop)[0], "stop")
 
 
+def test_a_requests_logit_bias_leaves_other_tokens_banned(tmp_path):
+    options = {"max_tokens": 1, "temperature": 0}
+    (first,) = looplm.LLM(folder("trained-ouro")).generate("Once upon a time", **options)[0].token_ids
+    llm = looplm.LLM(with_settings(tmp_path, "trained-ouro", {"suppress_tokens": [first]}))
+    assert llm.generate("Once upon a time", logit_bias={first + 1: -1}, **options)[0].token_ids != [first]
+    assert llm.generate("Once upon a time", logit_bias={first: 0}, **options)[0].token_ids == [first]
+
+
 def test_an_llm_samples_a_chat_by_the_familys_settings_unless_the_checkpoint_has_its_own(tmp_path):
     options = {"seed": 0, "max_tokens": 12, "ignore_eos": True}
     bare = looplm.LLM(with_settings(tmp_path, "trained-ouro", {"eos_token_id": 2}))

@@ -1,5 +1,6 @@
 """The settings of one request. `keywords.py` and `looplm generate --help` say what each does."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, ValidationError, model_validator
@@ -72,12 +73,15 @@ class Options(BaseModel):
 
     @classmethod
     def merged(cls, defaults: dict[str, Any], given: dict[str, Any]) -> Self:
-        """A setting given as None counts as left out."""
+        """A setting given as None counts as left out. A `logit_bias` joins the default one, unless it is empty."""
         fields = cls.model_fields
         unset = {name for name, value in given.items() if value is None and name in fields}
         unset |= {name for name in ("logprobs", "prompt_logprobs") if given.get(name) is False}
+        settings = defaults | {name: value for name, value in given.items() if name not in unset}
+        if (bias := given.get("logit_bias")) and isinstance(bias, Mapping):
+            settings["logit_bias"] = {**defaults.get("logit_bias", {}), **bias}
         try:
-            return cls(**(defaults | {name: value for name, value in given.items() if name not in unset}))
+            return cls(**settings)
         except ValidationError as error:
             raise LooplmError(describe(error)) from None
 
