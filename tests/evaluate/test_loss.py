@@ -251,3 +251,8 @@ def test_a_bad_setting_is_refused_before_any_runs(choices, message, book, monkey
     monkeypatch.delattr(Loss, "measure_exact")
     with pytest.raises(LooplmError, match=message):
         run(book, **choices)
+
+
+def test_a_sweep_of_no_settings_is_refused(book):
+    with pytest.raises(LooplmError, match="at least one setting"):
+        list(sweep(Loss(book), []))

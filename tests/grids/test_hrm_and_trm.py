@@ -11,6 +11,7 @@ from support import lively, random_ids
 import looplm
 from looplm import plan
 from looplm.data import Batch
+from looplm.plan.report import Job, report
 from looplm.solve import GridSolver
 from looplm.train import train
 from looplm.train.methods import own_method
@@ -120,6 +121,11 @@ def test_the_full_recipes_have_the_published_sizes(name, millions):
     assert plan.parameters(spec).total == sum(each.numel() for each in looplm.Model(spec).parameters())
     assert round(plan.parameters(spec).total / 1e6, 1) == millions
     assert spec.loops == 16 * PUBLISHED[name]["cycles"]
+
+
+def test_a_plan_refuses_a_lossy_cache():
+    with pytest.raises(looplm.LooplmError, match="keeps no cache"):
+        report(looplm.spec.preset("trm"), Job(context=81, memory=1, cache_dtype="residual"))
 
 
 def test_the_saved_model_is_the_average_of_the_weights(tmp_path, monkeypatch):

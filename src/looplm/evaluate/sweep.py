@@ -25,6 +25,8 @@ def sweep(
     Where scoring given text would hide a setting's cost or harm, each also generates texts of `generated_tokens`.
     0 turns that off.
     """
+    if not settings:
+        raise LooplmError("a sweep needs at least one setting")
     check_count("seed", seed, 0, (1 << 32) - 2000)
     check_count("generated_tokens, unless it is 0,", generated_tokens or None, FEWEST_TOKENS)
     if isinstance(benchmark, Loss):  # rounding activations would move the loss by more than many settings do

@@ -61,6 +61,8 @@ class Job(Frozen):
 
 def report(spec: ModelSpec, job: Job, loops: int | None = None) -> dict[str, Any]:
     loops = spec.checked_loops(loops)
+    if spec.in_place and job.cache_dtype:
+        raise LooplmError("cache_dtype is for decoding, and a model that answers in place keeps no cache")
     others = {"unlooped": unlooped(spec), "untied": untied(spec, loops)}
     settings = {"loops": loops, "kv": spec.kv.kind, "vocab_size": spec.vocab_size, "full_context": spec.context}
     settings |= job.model_dump() | {"in_place": spec.in_place}
