@@ -40,6 +40,21 @@ def test_the_first_cell_sees_the_last():
     assert (model(ids).logits[:, 0] - model(other).logits[:, 0]).abs().amax(-1).min() > 1e-4
 
 
+def test_cells_share_the_vector_of_their_column_row_and_box():
+    grid = {"kind": "grid", "columns": 4, "box": 2}
+    model = looplm.build("vanilla", positions=grid, context=16, **DESIGN)
+    assert looplm.plan.parameters(model.spec).total == sum(each.numel() for each in model.parameters())
+    table = torch.tensor([0, 1, 2, 3, 0, 10, 20, 30, 0, 100, 200, 300]).unsqueeze(1)
+    assert model.spec.positions.vectors(table, 16).view(4, 4).tolist() == [
+        [0, 1, 102, 103],
+        [10, 11, 112, 113],
+        [220, 221, 322, 323],
+        [230, 231, 332, 333],
+    ]
+    with pytest.raises(LooplmError, match="no row or column"):
+        looplm.build("trm", positions=grid)
+
+
 @pytest.mark.parametrize(
     "choice",
     [

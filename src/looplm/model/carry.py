@@ -63,6 +63,17 @@ class ShiftCarry(InputCarry):
         return state["source"] + rows.memory.previous(state["hidden"])
 
 
+class NormedInputCarry(InputCarry):
+    """The state is normed after every loop, so the input counts for as much at any depth."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.norm = PlainNorm(spec.width, spec.norm_eps)
+
+    def leave(self, state: State, hidden: Tensor, rows: Rows) -> Tensor:
+        return self.norm(hidden, rows)
+
+
 class UnitInputCarry(CarryModule):
     """Dory: the loop starts from its input, which is added before every loop. Both have length 1."""
 

@@ -27,7 +27,8 @@ class Network(Assembly):
         self.spec = spec
         self.embedding = self.declare("embedding", (spec.vocab_size, spec.width), fan_in(spec.width))
         if spec.positions.has_table:
-            self.positions = self.declare("positions", (spec.scratch + spec.context, spec.width), fan_in(spec.width))
+            table_rows = spec.positions.table_rows(spec.scratch + spec.context)
+            self.positions = self.declare("positions", (table_rows, spec.width), fan_in(spec.width))
         if spec.scratch:
             self.scratch = self.declare("scratch", (spec.width,), constant(0))
         self.norm = final_norm(spec)
@@ -52,7 +53,10 @@ class Network(Assembly):
             x = x * is_cell + table_column(rows, rows.position, [1.0, 0.0]) * self.scratch
         if self.spec.embed_scale != 1:
             x = x * self.spec.embed_scale
-        return x + rows.ops.lookup(self.positions, rows.position) if self.spec.positions.has_table else x
+        if self.spec.positions.has_table:
+            vectors = self.spec.positions.vectors(self.positions, self.spec.context)
+            x = x + rows.ops.lookup(vectors, rows.position).to(x.dtype)
+        return x
 
     def normed(self, x: Tensor, rows: Rows) -> Tensor:
         return self.norm(x, rows) if self.norm else x

@@ -25,8 +25,7 @@ class Parameters:
 def parameters(spec: ModelSpec) -> Parameters:
     inner = body(spec)
     rows = spec.vocab_size if spec.tied_head else 2 * spec.vocab_size
-    if spec.positions.has_table:
-        rows += spec.scratch + spec.context
+    rows += spec.positions.table_rows(spec.scratch + spec.context)
     if spec.scratch:
         rows += 1
     head_gains = spec.vocab_size if spec.unit_head else 0

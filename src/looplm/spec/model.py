@@ -94,7 +94,7 @@ class ModelSpec(Frozen):
                 yield from block.positions.objections_to_heads(kept.head_dim)
         if self.unit_head and self.ends_in_norm:
             yield f"carry '{self.carry.kind}' ends in the final norm, and a unit_head has its own"
-        for choice in (self.conditioning, self.halting, self.carry, self.kv):
+        for choice in (self.positions, self.conditioning, self.halting, self.carry, self.kv):
             yield from choice.objections(self)
         if self.pooled_blocks:
             yield from self._objections_to_pooling()
@@ -193,7 +193,7 @@ class ModelSpec(Frozen):
             why = "this model answers a whole grid in place, and has no next token to predict"
             raise LooplmError(f"{why}; use `looplm solve MODEL GRID`, or GridSolver")
         if in_place and not self.in_place:
-            raise LooplmError("this model writes text, and grids need one that answers in place")
+            raise LooplmError("this model writes text, and grids need one that answers in place, such as demo-sudoku")
 
     def check_tokens(self, *tokens: int) -> None:
         for token in tokens:

@@ -9,6 +9,7 @@ from looplm.plan import block_applications
 _BRANCHES = 0.5  # the size of all that the blocks add to the state, against the embedding's
 _HEAD = 0.1
 _TABLE_RATE = 20.0  # times the rate
+_GRID_TABLE_RATE = 3.0  # a grid's few ids and positions all get a gradient in every step
 _TIED_TABLE_RATE = 2.0  # a table that is also the head must stay small
 
 
@@ -27,4 +28,4 @@ def ease_start(network: Network) -> float:
     factor = (5 * spec.width / 2) ** 0.5 / spec.embed_scale  # from the size of `layers.fan_in` to 1
     for table in network.parameters(recurse=False):
         table.mul_(factor)
-    return _TABLE_RATE / spec.embed_scale
+    return (_GRID_TABLE_RATE if spec.in_place else _TABLE_RATE) / spec.embed_scale

@@ -106,6 +106,15 @@ class ShiftCarry(InputCarry):
         return Count()
 
 
+class NormedInputCarry(InputCarry):
+    kind: Literal["normed-input"] = "normed-input"  # type: ignore[assignment]
+
+    state_copies = 2
+
+    def build(self, spec: ModelSpec) -> modules.CarryModule:
+        return modules.NormedInputCarry(spec)
+
+
 class UnitInputCarry(Carry):
     kind: Literal["unit-input"] = "unit-input"
 

@@ -1,17 +1,30 @@
 """How a model knows where a token stands."""
 
+import math
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
+lazy import torch
+lazy from torch import Tensor
 
 from looplm.spec.choice import Choice, Frozen, Size
 lazy from looplm.model.rope import Rotary
+
+if TYPE_CHECKING:
+    from looplm.spec.model import ModelSpec
 
 
 class Positions(Choice):
     axis = "positions"
     has_table: ClassVar[bool] = False  # whether a learned vector for each position is added to the embedding
+
+    def table_rows(self, length: int) -> int:
+        return length if self.has_table else 0
+
+    def vectors(self, table: Tensor, length: int) -> Tensor:
+        """[position, width], from the learned table."""
+        return table
 
     def rotary(self, head_dim: int) -> Rotary | None:
         """What turns the queries and keys, if anything does."""
@@ -68,6 +81,39 @@ class LearnedPositions(Positions):
     kind: Literal["learned"] = "learned"
 
     has_table = True
+
+
+class GridPositions(Positions):
+    """A cell's vector is the sum of its column's, its row's and its box's. Attention soon finds who shares one."""
+
+    kind: Literal["grid"] = "grid"
+    columns: Size
+    box: Size | None = None  # the side of a square box, if the grid has boxes
+
+    has_table = True
+
+    def _table_indices(self, length: int) -> list[list[int]]:
+        """[cell, part]: the table holds the columns' vectors, then the rows', then the boxes'."""
+        rows = math.ceil(length / self.columns)
+        indices = []
+        for cell in range(length):
+            row, column = divmod(cell, self.columns)
+            own = [column, self.columns + row]
+            if self.box:
+                box = row // self.box * math.ceil(self.columns / self.box) + column // self.box
+                own.append(self.columns + rows + box)
+            indices.append(own)
+        return indices
+
+    def table_rows(self, length: int) -> int:
+        return 1 + max(map(max, self._table_indices(length)))
+
+    def vectors(self, table: Tensor, length: int) -> Tensor:
+        return table[torch.tensor(self._table_indices(length))].float().sum(1)
+
+    def objections(self, spec: ModelSpec) -> Iterator[str]:
+        if spec.scratch:
+            yield "positions 'grid' are for cells, and scratch positions have no row or column"
 
 
 class NoPositions(Positions):
