@@ -39,6 +39,8 @@ BENCHMARKS = {
     "evaluation": "benchmarks.evaluate.evaluation",
     "quantization": "benchmarks.evaluate.quantization",
     "gguf-rounding": "benchmarks.evaluate.gguf_rounding",
+    "sudoku": "benchmarks.grids.sudoku",
+    "sudoku-picture": "benchmarks.grids.sudoku_picture",
     "breadth": "benchmarks.breadth.run",
     "commits": "benchmarks.commits.compare",
     "alternate": "benchmarks.commits.alternate",

@@ -18,7 +18,7 @@ from looplm.util.hub import limit_timeouts
 from looplm.util.progress import showing_progress
 
 DEMO = Path(__file__).parent.parent / "demo"
-BUNDLED = {"demo": DEMO}
+BUNDLED = {"demo": DEMO, "demo-sudoku": DEMO.with_name("demo-sudoku")}
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _HUB_ANSWERS = {
     401: "Hugging Face has no such model, or refuses access to it (401); if it is private, run `hf auth login`",

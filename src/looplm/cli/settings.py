@@ -13,7 +13,9 @@ from looplm.util.errors import LooplmError
 lazy from looplm.llm import LLM
 lazy from looplm.util.machine import parse_bytes
 
-ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A folder, a GGUF file, a Hugging Face id, or demo.")]
+ModelArgument = Annotated[
+    str, Argument(metavar="MODEL", help="A folder, a GGUF file, a Hugging Face id, demo or demo-sudoku.")
+]
 DeviceOption = Annotated[str, Option(help="cpu, cuda, cuda:N, mps, or auto for a GPU if there is one.")]
 ContrastOption = Annotated[
     float | None, Option(help="LoopCD: sample from z + this * (z - the first loop's z). Changes the output.")
