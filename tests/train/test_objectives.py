@@ -19,6 +19,7 @@ from looplm.train.attention import short_attention
 from looplm.train.learner import Learner
 from looplm.train.muon import Muon
 from looplm.train.objective import NextToken, Validation
+from looplm.train.start import ease_start
 from looplm.train.unroll import Unrolling
 
 IDS, TARGETS = random_ids(4, 12), random_ids(4, 12, seed=1)
@@ -313,13 +314,11 @@ def test_a_step_takes_the_clipped_mean_gradient_of_all_micro_batches():
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-4, rtol=0)
 
 
-def test_the_step_code_keeps_its_units_alive_at_the_default_rate():
-    model = looplm.build("tmlt", size=1).train()
-    learner, objective = Learner(model), NextToken(methods.Final(), Unrolling(4))
-    for step in range(40):
-        ids = random_ids(4, 13, seed=step) % 7
-        learner.step(objective, [(0, Batch(ids[:, 1:], ids[:, :-1], None, None))], 0.1 / 64**0.5)
-    code = model.stages[0].blocks[0].modulation
-    angles = torch.arange(4.0).outer(10000 ** -(torch.arange(128) / 128))
-    units = F.linear(torch.cat([angles.cos(), angles.sin()], -1), code.weight0, code.bias0)
-    assert units.abs().max() < 4  # past which SiLU is flat or a line
+def test_a_model_with_the_step_code_starts_to_train_as_the_plain_loop():
+    coded = looplm.build("tmlt", size=1)
+    plain = looplm.build("tmlt", size=1, conditioning="none")
+    plain.load_state_dict(coded.state_dict(), strict=False)
+    for model in (coded, plain):
+        ease_start(model)
+    ids = random_ids(2, 9)
+    torch.testing.assert_close(coded(ids).logits, plain(ids).logits)

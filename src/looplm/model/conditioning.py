@@ -11,7 +11,6 @@ from looplm.ops import reference
 from looplm.spec.axes import Rope
 from looplm.spec.axes.conditioning import CODE_WIDTH
 
-_UNIT_STEP = 8  # in rates
 _CODE_RATES = frequencies(Rope(), CODE_WIDTH)  # made in a block, it would break the compiled graph
 
 
@@ -31,9 +30,10 @@ class Modulation(Part):
             # The last map starts at zero, which makes the block the identity.
             self.declare(f"weight{index}", (outputs, inputs), fan_in(inputs) if index < 2 else constant(0))
             self.declare(f"bias{index}", (outputs,), constant(0))
-        # All tokens give these maps nearly one input, so AdamW moves a unit by the rate times its number of inputs.
-        # At the full rate almost every unit dies, and the loops get one code.
-        self.slowed = {"weight0": _UNIT_STEP / CODE_WIDTH, "weight1": min(1, _UNIT_STEP / width)}
+
+    def open_gates(self) -> None:
+        """A new block then starts as it would with no modulation, and not as the identity."""
+        self.get_parameter("bias2")[: 2 * self.width] = 1
 
     def forward(self, rows: Rows) -> list[tuple[Tensor, Tensor]]:
         """(input gain, output gate) for the mixer and for the MLP."""

@@ -19,7 +19,9 @@ def ease_start(network: Network) -> float:
     spec = network.spec
     share = _BRANCHES * (2 * block_applications(spec)) ** -0.5
     for block in network.modules():
-        if isinstance(block, Block) and block.modulation is None and block.scale is None:  # those scale themselves
+        if isinstance(block, Block) and block.scale is None:  # or it scales itself
+            if block.modulation:  # behind gates near 0, the block's matrices would learn slowly
+                block.modulation.open_gates()
             for parameter in block.branch_ends():
                 parameter.mul_(share)
     if spec.tied_head:
