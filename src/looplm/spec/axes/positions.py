@@ -92,24 +92,25 @@ class GridPositions(Positions):
 
     has_table = True
 
-    def _table_indices(self, length: int) -> list[list[int]]:
-        """[cell, part]: the table holds the columns' vectors, then the rows', then the boxes'."""
+    def _counts(self, length: int) -> list[int]:
+        """Of columns, rows and boxes, whose vectors stand in the table in that order."""
         rows = math.ceil(length / self.columns)
-        indices = []
-        for cell in range(length):
-            row, column = divmod(cell, self.columns)
-            own = [column, self.columns + row]
-            if self.box:
-                box = row // self.box * math.ceil(self.columns / self.box) + column // self.box
-                own.append(self.columns + rows + box)
-            indices.append(own)
-        return indices
+        boxes = math.ceil(rows / self.box) * math.ceil(self.columns / self.box) if self.box else 0
+        return [self.columns, rows, boxes]
 
     def table_rows(self, length: int) -> int:
-        return 1 + max(map(max, self._table_indices(length)))
+        return sum(self._counts(length))
 
     def vectors(self, table: Tensor, length: int) -> Tensor:
-        return table[torch.tensor(self._table_indices(length))].float().sum(1)
+        of_columns, of_rows, of_boxes = table.float().split(self._counts(length))
+        cell = torch.arange(length, device=table.device)
+        row = cell // self.columns
+        column = cell % self.columns
+        vectors = of_columns[column] + of_rows[row]
+        if self.box:
+            boxes_across = math.ceil(self.columns / self.box)
+            vectors = vectors + of_boxes[row // self.box * boxes_across + column // self.box]
+        return vectors
 
     def objections(self, spec: ModelSpec) -> Iterator[str]:
         if spec.scratch:
