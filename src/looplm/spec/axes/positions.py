@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
-lazy import torch
-lazy from torch import Tensor
 
 from looplm.spec.choice import Choice, Frozen, Size
+lazy from looplm.model.grid_positions import cell_vectors
 lazy from looplm.model.rope import Rotary
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from looplm.spec.model import ModelSpec
 
 
@@ -102,15 +103,7 @@ class GridPositions(Positions):
         return sum(self._counts(length))
 
     def vectors(self, table: Tensor, length: int) -> Tensor:
-        of_columns, of_rows, of_boxes = table.float().split(self._counts(length))
-        cell = torch.arange(length, device=table.device)
-        row = cell // self.columns
-        column = cell % self.columns
-        vectors = of_columns[column] + of_rows[row]
-        if self.box:
-            boxes_across = math.ceil(self.columns / self.box)
-            vectors = vectors + of_boxes[row // self.box * boxes_across + column // self.box]
-        return vectors
+        return cell_vectors(table, self._counts(length), self.box, length)
 
     def objections(self, spec: ModelSpec) -> Iterator[str]:
         if spec.scratch:
