@@ -20,7 +20,6 @@ import torch
 
 import looplm
 from benchmarks.peers.eager_sudoku import EagerSudoku
-from benchmarks.peers.training_baseline import adamw
 from benchmarks.turns import in_own_process, processor, with_spread
 from looplm.data import open_grids
 from looplm.data.grid_files import cell_text
@@ -31,6 +30,7 @@ from looplm.tasks.sudoku_rules import is_solution
 from looplm.train import train
 from looplm.train.compiling import gains_from_bfloat16
 from looplm.train.recipe import read_recipe
+lazy from benchmarks.peers.training_baseline import adamw  # it imports transformers, which every process would wait for
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "demo-sudoku.toml"
 DTYPES = ["float32", "bfloat16"] if gains_from_bfloat16(torch.device("cpu")) else ["float32"]

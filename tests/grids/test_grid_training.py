@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import looplm
+from looplm import testing
 from looplm.data import Batch
 from looplm.train import train
 from looplm.train.methods import Segments
@@ -105,3 +106,7 @@ def test_a_recipe_learns_and_its_run_can_be_extended(tmp_path, monkeypatch):
     assert entry["validation"]["loss"] < 0.35  # copying the clues and guessing the rest gives 0.26, and chance 1.6
     with pytest.raises(LooplmError, match="'context' is for text"):
         train(tmp_path / "recipe.toml", tmp_path / "other", context=32)
+
+
+def test_the_demos_parts_pass_the_checks_of_any_design():
+    testing.check("ouro", size=1, carry="normed-input", positions={"kind": "grid", "columns": 4, "box": 2})

@@ -11,7 +11,7 @@ from looplm.ops.checks.cards import FLA, GROUPED_PRODUCTS, trusted
 from looplm.ops.interface import Caps, Function, ScoreBias
 lazy from looplm.ops.cuda.compile_cache import guard_compile_cache
 
-_ROW_STEP = 16
+_ROW_STEP = 16  # of an expert's rows, in training
 _FUNCTIONS = {
     "exp": torch.exp,
     "gelu": lambda x: F.gelu(x, approximate="tanh"),
